@@ -1,0 +1,2214 @@
+#!/usr/bin/env python3
+# /// script
+# requires-python = ">=3.10"
+# dependencies = [
+#   "torch>=2.10,<2.15",
+#   "transformers>=5.17,<5.28",
+#   "peft>=0.21,<0.23",
+#   "datasets>=4.8.5,<5.3",
+#   "lightning-thunder==0.2.7.dev20260201",
+#   "looseversion>=1.3,<2",
+#   "loguru>=0.7.3,<0.9",
+#   "tqdm>=4.66,<5",
+# ]
+# ///
+"""Measure the speed and memory of LoRA fine-tuning on a Hugging Face causal LM.
+
+  python benchmark_peft.py --model tiny
+  python benchmark_peft.py --model meta-llama/Llama-3.1-8B --seq-length 4096 --fast --check
+  python benchmark_peft.py --jit-backend thunder --output result.json
+  torchrun --nproc_per_node=8 benchmark_peft.py --strategy fsdp2
+
+Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 130 interrupted, 1 anything else.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import functools
+import gc
+import glob
+import hashlib
+import importlib
+import importlib.metadata
+import itertools
+import json
+import logging
+import math
+import os
+import platform
+import re
+import shlex
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+# ---- Options ---------------------------------------------------------------------------------------------------------
+
+Options = argparse.Namespace
+Json = dict[str, Any]
+
+FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}
+THUNDER_EXECUTOR_PACKAGES = {
+    "cudnn": "nvidia-cudnn-frontend",
+    "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
+    "transformer_engine": "transformer-engine[pytorch]",
+}
+
+
+class InputError(Exception):
+    """The options or the input cannot be used. The message gives the cause and the remedy."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {message}\nSee --help for the options.\n")
+
+
+def number(kind: type, low: float, below: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if low <= (value := kind(text)) < below:
+                return value
+        limit = f" and below {below}" if below < math.inf else ""
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number of at least {low}{limit}")
+
+    return parse
+
+
+def name_list(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if not names:
+        raise argparse.ArgumentTypeError("give one or more names, separated by commas")
+    return names
+
+
+def build_parser() -> Parser:
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+    def add(flags: str, default: Any, text: str, kind: Any = str, metavar: str | None = None) -> None:
+        """Add a flag to the current group. `kind` is a type or a tuple of choices; a default of False is a switch."""
+        if default is False:
+            group.add_argument(*flags.split(), action="store_true", help=text)
+            return
+        how: Json = {"type": str.lower, "choices": kind} if isinstance(kind, tuple) else {"type": kind}
+        text += "" if default is None else f" (default: {default})"
+        group.add_argument(*flags.split(), default=default, help=text, metavar=metavar, **how)
+
+    count = number(int, 1)
+    group = parser.add_argument_group("model")
+    add("--model", None, "hub id, folder or config.json (default: meta-llama/Llama-3.2-1B; on a CPU, tiny)")
+    add("--load-weights", False, "read the checkpoint; otherwise the weights are random and none are downloaded")
+    add("--fixed-num-hidden-layers", None, "use this many layers", count, "N")
+    add("--attn-implementation", "sdpa", "any that transformers accepts", metavar="NAME")
+    add("--trust-remote-code", False, "allow code from the model's repository to run")
+    add("--dtype", "auto", "auto is bfloat16 on a GPU and float32 on a CPU", ("auto", "bfloat16", "float32"))
+    group = parser.add_argument_group("training")
+    add("--method", "lora", "train adapters, or every weight", ("lora", "full"))
+    add("--lora-rank", 16, "rank of each adapter", count, "N")
+    add("--lora-alpha", 32, "adapters are scaled by alpha / rank", number(float, 1e-6), "X")
+    add("--lora-dropout", 0, "dropout on the adapters' input", number(float, 0, 1), "P")
+    add("--lora-targets", "all-linear", "module names, such as q_proj,v_proj", name_list, "NAMES")
+    add("--adapter-dtype", "auto", "auto follows --dtype", ("auto", "bfloat16", "float32"))
+    add("--lr", 1e-5, "learning rate of fused AdamW", number(float, 0), "X")
+    add("--seed", 0, "decides the random weights and tokens", number(int, 0, 2**63), "N")
+    add("--forward-only", False, "no backward pass and no optimizer")
+    group = parser.add_argument_group("batches")
+    add("--mbs", 1, "rows in a micro-batch, on each rank", count, "N")
+    add("--seq-length", 128, "tokens in a row", number(int, 2), "N")
+    add("--grad-acc-steps", 1, "micro-batches in a step", count, "N")
+    add("--var-seq-length", False, "micro-batches vary in length, up to --seq-length")
+    add("--dataset", None, "text, JSONL or Parquet file, or hub data set (default: random tokens)", metavar="SOURCE")
+    add("--dataset-column", None, "column of text or token ids (default: input_ids, else text)", metavar="NAME")
+    add("--dataset-split", "train", "split of a hub data set", metavar="NAME")
+    add("--tokenizer", None, "hub id or folder (default: the model's, else gpt2's)", metavar="SOURCE")
+    group = parser.add_argument_group("speed and memory")
+    add("--fast", False, f"the best known recipe: {shlex.join(as_flags(FAST_RECIPE))}; flags that you give win")
+    backends = ("eager", "inductor", "torchjit", "thunder", "thunder+jit")
+    add("--jit-backend --compile", "eager", "torchjit is another name for inductor", backends)
+    add("--compile-scope", "block", "compile each block, or the whole model", ("block", "model"))
+    add("--thunder-executors", None, "such as cudnn,nvfuser (default: sdpa,torchcompile)", name_list, "NAMES")
+    add("--kernels", "stock", "stock, or package.module:function to change the model in place", metavar="NAME")
+    add("--loss", "stock", "chunked never holds all the logits", ("stock", "chunked"))
+    add("--sdpa-backend", "auto", "the attention kernel", ("auto", "flash", "cudnn", "efficient", "math"))
+    add("--gradient-checkpointing", False, "recompute each block in the backward pass")
+    group = parser.add_argument_group("devices")
+    add("--device", "auto", "auto is cuda where there is a GPU", ("auto", "cuda", "cpu"))
+    add("--devices", None, "number of ranks; starts torchrun if need be (default: the launcher's, else 1)", count, "N")
+    add("--strategy", "auto", "auto is plain on one rank and fsdp2 on more", ("auto", "ddp", "fsdp2"))
+    group = parser.add_argument_group("measurement")
+    add("--max-steps", 100, "optimizer steps in all", count, "N")
+    add("--skip-iters", 2, "how many of them are warm-up", number(int, 0), "N")
+    add("--check", False, "first compare loss and gradients with stock eager in float32")
+    add("--output", None, "write the result as JSON; - is standard output", metavar="FILE")
+    add("--verbose", False, "debug logs, and a traceback with every error")
+    return parser
+
+
+def as_flags(values: Json) -> list[str]:
+    flags = []
+    for name, value in values.items():
+        flag, text = "--" + name.replace("_", "-"), ",".join(value) if isinstance(value, list) else str(value)
+        flags += [flag] if value is True else [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+    return flags
+
+
+def parse_options(argv: Sequence[str] | None = None) -> Options:
+    """Parse the flags, and refuse what is wrong on any machine."""
+    parser = build_parser()
+    if parser.parse_args(argv).fast:
+        parser.set_defaults(**FAST_RECIPE)
+    o = parser.parse_args(argv)
+    o.jit_backend = "inductor" if o.jit_backend == "torchjit" else o.jit_backend
+    for name in ("attn_implementation", "kernels"):
+        if re.fullmatch(r"\w+", getattr(o, name)):  # A hub id or an import path keeps its case.
+            setattr(o, name, getattr(o, name).lower())
+    launched = int(os.environ["WORLD_SIZE"]) if under_launcher() else None
+    o.devices = o.devices or launched or 1
+    if o.strategy == "auto" and o.devices > 1:
+        o.strategy = "fsdp2"
+    refusals = {
+        f"--devices is {o.devices}, but the launcher started {launched} ranks. Drop --devices, or make them agree.": (
+            launched not in (None, o.devices)
+        ),
+        f"--skip-iters {o.skip_iters} leaves none of --max-steps {o.max_steps} to time. Raise --max-steps.": (
+            o.skip_iters >= o.max_steps
+        ),
+        "--gradient-checkpointing acts on the backward pass, and --forward-only has none. Drop one.": (
+            o.forward_only and o.gradient_checkpointing
+        ),
+        "--thunder-executors needs --jit-backend thunder or thunder+jit.": (
+            o.thunder_executors and "thunder" not in o.jit_backend
+        ),
+        "--compile-scope model cannot run under fsdp2, whose hooks cut the graph at each block. Use block.": (
+            o.compile_scope == "model" and o.strategy == "fsdp2" and o.jit_backend != "eager"
+        ),
+        "--sdpa-backend needs --attn-implementation sdpa.": (
+            o.sdpa_backend != "auto" and o.attn_implementation != "sdpa"
+        ),
+        "Thunder ignores --sdpa-backend cudnn. Use --thunder-executors cudnn.": (
+            o.sdpa_backend == "cudnn" and "thunder" in o.jit_backend
+        ),
+        "--dataset-column, --dataset-split and --tokenizer need --dataset.": (
+            o.dataset is None and (o.dataset_column or o.tokenizer or o.dataset_split != "train")
+        ),
+        f"--kernels {o.kernels} is unknown. Use stock, or package.module:function.": (
+            not re.fullmatch(r"stock|\w[\w.]*:\w+", o.kernels)
+        ),
+        "--model, --dataset and --output cannot be empty. Is a shell variable unset?": (
+            "" in (o.model, o.dataset, o.output)
+        ),
+    }
+    for message, applies in refusals.items():
+        if applies:
+            parser.error(message)
+    if o.output not in (None, "-") and (reason := why_unwritable(o)):
+        parser.error(f"cannot write --output {o.output}: {reason}. Choose another file.")
+    return o
+
+
+def why_unwritable(options: Options) -> str | None:
+    path = Path(options.output)
+    try:
+        if path.is_dir():
+            return "it is a folder"
+        if path.resolve() in [Path(source).resolve() for source in (options.dataset, options.model) if source]:
+            return "it is an input of this run"
+        if path.exists() and not os.access(path, os.W_OK):
+            return "it is read-only"
+        if path.is_file() or not path.exists():
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def under_launcher() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+STARTED = time.perf_counter()
+if __name__ == "__main__":
+    parse_options()  # --help and bad options answer now, not after several seconds of imports.
+
+try:
+    import numpy as np
+    import peft
+    import psutil
+    import safetensors
+    import torch
+    import torch.distributed as dist
+    import torch.nn.functional as F
+    import transformers
+    from loguru import logger
+    from torch import Tensor, nn
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+    from torch.distributed.tensor import DTensor
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.parallel import DistributedDataParallel
+    from torch.utils.checkpoint import checkpoint
+    from tqdm import tqdm
+    from transformers.pytorch_utils import Conv1D
+except ModuleNotFoundError as missing:
+    if __name__ != "__main__":
+        raise
+    print(f"Error: {missing}. Run: pip install -r requirements.txt", file=sys.stderr)
+    sys.exit(2)
+
+Config = transformers.PreTrainedConfig
+
+
+def ranks_here(options: Options) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_launcher() else options.devices
+
+
+def resolve_options(options: Options) -> Options:
+    """Fill in the choices that depend on the machine."""
+    o = copy.copy(options)
+    if o.device == "auto":
+        o.device = "cuda" if torch.cuda.is_available() else "cpu"
+    on_gpu = o.device == "cuda"
+    if on_gpu and (needed := ranks_here(o)) > (gpus := torch.cuda.device_count()):
+        raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {gpus}. Use fewer, or --device cpu.")
+    if o.dtype == "auto":
+        o.dtype = "bfloat16" if on_gpu else "float32"
+    if o.adapter_dtype == "auto":
+        o.adapter_dtype = o.dtype
+    if o.model is None:
+        o.model = "meta-llama/Llama-3.2-1B" if on_gpu else "tiny"
+        if not on_gpu and (under_launcher() or o.devices == 1):
+            logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
+    if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
+        raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
+    if "thunder" in o.jit_backend:
+        asked = [name.lower() for name in o.thunder_executors or []]
+        # Without these two Thunder spells attention out in matmuls and fuses nothing. `torch` closes the list.
+        rest = [] if "torch" in asked else ["sdpa"] if "nvfuser" in asked else ["sdpa", "torchcompile"]
+        o.thunder_executors = list(dict.fromkeys(asked + rest))
+    return o
+
+
+def repeat_command(options: Options) -> str:
+    """The command for this run. --fast is spelled out, so that a change of recipe does not change the run."""
+    defaults = vars(build_parser().parse_args([])) | {"devices": 1, "adapter_dtype": options.dtype}
+    changed = {name: value for name, value in vars(options).items() if value != defaults[name]}
+    for name in ("fast", "output", "verbose"):
+        changed.pop(name, None)
+    here = ranks_here(options)
+    starter = (
+        "python" if here == options.devices else f"torchrun --nnodes={options.devices // here} --nproc_per_node={here}"
+    )
+    return f"{starter} benchmark_peft.py {shlex.join(as_flags(changed))}"
+
+
+@dataclass
+class Report:
+    """The result so far, which is written however the run ends, and the phase that the run is in."""
+
+    result: Json
+    phase: str = "set-up"
+
+    def warn(self, code: str, message: str) -> None:
+        if {"code": code, "message": message} not in self.result["warnings"]:
+            self.result["warnings"].append({"code": code, "message": message})
+            if not self.result["steps"]:  # Later ones are followed at once by the summary, which lists them all.
+                logger.warning(message)
+
+    def enter(self, phase: str) -> None:
+        self.phase = phase
+        logger.debug(f"Starting {phase}")
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(". ")[:400]
+
+
+def size_text(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 / 10 else f"{count / 2**20:.2f} MiB"
+
+
+# ---- Process group ---------------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    store: dist.Store | None = None
+    hosts: Any = None  # A gloo group: the ranks talk through it without waiting for their GPUs.
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def synchronize(self) -> None:
+        """Wait until every rank's device is idle."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        if self.size > 1:
+            dist.barrier(group=self.hosts)
+
+
+def join_world(options: Options) -> World:
+    device = torch.device("cpu")
+    if options.device == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if options.strategy == "auto":
+        return World(0, 1, device)
+    store, rank, size = next(dist.rendezvous("env://")) if under_launcher() else (dist.HashStore(), 0, 1)
+    if device.type == "cuda":
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
+    else:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    return World(rank, size, device, store, dist.new_group(backend="gloo") if size > 1 else None)
+
+
+def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
+    """Run this script under torchrun, and return the ranks' own exit status where torchrun would give 1."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
+    launcher = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    try:
+        torchrun.run(torchrun.parse_args([*launcher, "--", __file__, *argv]))
+    except SignalException as stop:
+        return 128 + stop.sigval
+    except ChildFailedError as failed:
+        rank, first = failed.get_first_failure()
+        known = [failure.exitcode for failure in failed.failures.values() if failure.exitcode in (2, 3, 4, 130)]
+        if not known and first.exitcode < 0:
+            logger.error(
+                f"Rank {rank} was killed by {first.signal_name()}. SIGKILL often means no host memory is left."
+            )
+        return known[0] if known else 1
+    return 0
+
+
+# ---- Config ----------------------------------------------------------------------------------------------------------
+
+SHAPE_KEYS = (
+    "model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
+    "vocab_size", "max_position_embeddings", "tie_word_embeddings", "sliding_window",
+)  # fmt: skip
+SHAPES: dict[str, tuple[Any, ...]] = {
+    "tiny": ("llama", 64, 128, 2, 4, 2, 256, 131072, False),
+    "meta-llama/Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 128256, 131072, True),
+    "microsoft/Phi-3-mini-4k-instruct": ("phi3", 3072, 8192, 32, 32, 32, 32064, 4096, False, 2047),
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B": ("qwen2", 3584, 18944, 28, 28, 4, 152064, 131072, False),
+    "meta-llama/Llama-3.1-8B": ("llama", 4096, 14336, 32, 32, 8, 128256, 131072, False),
+    "lmsys/vicuna-13b-v1.5": ("llama", 5120, 13824, 40, 40, 40, 32000, 4096, False),
+    "meta-llama/CodeLlama-34b-Instruct-hf": ("llama", 8192, 22016, 48, 64, 8, 32000, 16384, False),
+    "meta-llama/Llama-2-70b-hf": ("llama", 8192, 28672, 80, 64, 8, 32000, 4096, False),
+}
+
+
+def load_config(options: Options) -> tuple[Config, str]:
+    """The model's config, and where it came from: built-in, local or hub."""
+    name, path = options.model, Path(options.model)
+    if path.is_file() or (path / "config.json").is_file():
+        source = "local"
+    elif name == "tiny" and options.load_weights:
+        raise InputError(
+            "`tiny` is a shape and has no weights. Drop --load-weights, or name a checkpoint with --model."
+        )
+    elif name in SHAPES and not options.load_weights:
+        source = "built-in"
+    elif path.exists() or name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise InputError(f"No config.json at --model {name}. Give a model folder, a config.json or a hub id.")
+    else:
+        source = "hub"
+    if source == "built-in":
+        config = transformers.AutoConfig.for_model(**dict(zip(SHAPE_KEYS, SHAPES[name], strict=False)))
+    else:
+        try:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+        except Exception as error:  # The hub client and the config validators raise many kinds.
+            raise InputError(f"Cannot read the config of {name}: {explain_source_error(error)}") from error
+    config.get_text_config().use_cache = False
+    return with_layers(config, options.fixed_num_hidden_layers), source
+
+
+def explain_source_error(error: BaseException) -> str:
+    kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
+    if "trust_remote_code" in str(error):
+        return "it needs code from its own repository. Read that code, then pass --trust-remote-code."
+    if "GatedRepoError" in kinds:
+        return "it is gated. Accept its licence on the hub, and log in with `hf auth login`."
+    if re.search("RepositoryNotFoundError|DatasetNotFoundError", kinds):
+        return "it is neither a local path nor on the hub. Check the spelling; if it is private, run `hf auth login`."
+    if re.search("LocalEntryNotFoundError|ConnectError|ConnectionError|OfflineMode|Timeout", kinds):
+        return "it is not cached, and the hub cannot be reached. Check the network and HF_HUB_OFFLINE, or give a path."
+    return f"{first_line(error)}. Check the name and the files."
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def with_layers(config: Config, layers: int | None) -> Config:
+    """A copy with that many layers. Per-layer lists such as `layer_types` are cut or repeated to match."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    if layers is not None:
+        for key, value in list(vars(text).items()):
+            if isinstance(value, list) and len(value) == text.num_hidden_layers and re.search("layer|block", key):
+                setattr(text, key, list(itertools.islice(itertools.cycle(value), layers)))
+        text.num_hidden_layers = layers
+    return config
+
+
+# ---- Meta model, LoRA and kernels ------------------------------------------------------------------------------------
+
+
+def construct(config: Config, options: Options) -> Any:
+    try:
+        return transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config),
+            dtype=getattr(torch, options.dtype),
+            attn_implementation=options.attn_implementation,
+            trust_remote_code=options.trust_remote_code,
+        )
+    except (ValueError, ImportError, KeyError) as error:
+        cause = explain_source_error(error) if "trust_remote_code" in str(error) else first_line(error) + "."
+        raise InputError(
+            f"Cannot build {options.model} as a causal LM with --attn-implementation {options.attn_implementation}: "
+            f"{cause} Every causal LM accepts --attn-implementation eager."
+        ) from error
+
+
+def meta_model(config: Config, options: Options) -> Any:
+    """The model with its adapters, on the meta device."""
+    with torch.device("meta"):
+        model = construct(config, options)
+        if options.method == "lora":
+            model = add_lora(model, options)
+    return model.train(not options.forward_only)
+
+
+def add_lora(model: Any, options: Options) -> Any:
+    targets: Any = options.lora_targets
+    if [name.lower() for name in targets] == ["all-linear"]:
+        targets = "all-linear"
+    elif unmatched := [t for t in targets if not any(f".{n}".endswith(f".{t}") for n, _ in model.named_modules())]:
+        linears = {
+            n.rpartition(".")[2] for n, module in model.named_modules() if isinstance(module, (nn.Linear, Conv1D))
+        }
+        raise InputError(f"--lora-targets {','.join(unmatched)} matches nothing. This model has {sorted(linears)}.")
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=options.lora_rank,
+        lora_alpha=options.lora_alpha,
+        lora_dropout=options.lora_dropout,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    try:
+        model = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
+    except ValueError as error:
+        raise InputError(f"peft cannot adapt this model: {first_line(error)}. Try other --lora-targets.") from error
+    for name, parameter in model.named_parameters():
+        if is_adapter(name):
+            parameter.data = parameter.data.to(getattr(torch, options.adapter_dtype))
+    return model
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def base_name(name: str) -> str:
+    """A tensor's name in the model without peft."""
+    return name.removeprefix("base_model.model.").replace(".base_layer", "")
+
+
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+def find_blocks(model: Any) -> list[nn.Module]:
+    """The repeated layers: the unit of checkpointing, compilation, sharding and initialisation."""
+    base = base_of(model)
+    layers, whole = base.config.get_text_config().num_hidden_layers, base._no_split_modules or ()
+
+    def search(module: nn.Module) -> list[nn.Module]:
+        if isinstance(module, nn.ModuleList) and (
+            len(module) == layers or any(type(m).__name__ in whole for m in module)
+        ):
+            return list(module)
+        return [block for child in module.children() for block in search(child)]
+
+    if not (blocks := search(base)):
+        raise InputError(
+            f"{type(base).__name__} has no list of repeated layers to shard or compile. Try another model."
+        )
+    return blocks
+
+
+def check_length(model: Any, length: int, report: Report) -> None:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(limit, int) or not 0 < limit < length:
+        return
+    words = model.get_input_embeddings().weight
+    tables = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.weight is not words]
+    tables += [buffer for buffer in model.buffers() if buffer.ndim > 1]
+    if any(limit <= len(table) <= limit + 2 for table in tables):  # Some tables begin with two spare rows.
+        raise InputError(
+            f"--seq-length {length} is beyond this model's table of {limit} positions. Use {limit} or less."
+        )
+    report.warn(
+        "beyond_trained_length",
+        f"--seq-length {length} is beyond the {limit} positions that this model was made for. Speed and memory hold; "
+        f"for a loss that means something, use {limit} or less.",
+    )
+
+
+def find_kernels(spec: str) -> Any:
+    if spec == "stock":
+        return None
+    module, _, function = spec.partition(":")
+    try:
+        with patch.object(sys, "path", [*sys.path, os.getcwd()]):
+            return getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"Cannot load --kernels {spec}: {error}. Install it, or put it on PYTHONPATH.") from error
+
+
+def apply_kernels(model: Any, options: Options) -> list[str]:
+    """Let --kernels change the meta model. Returns what it says it changed."""
+    changes = []
+    if kernels := find_kernels(options.kernels):
+        changes = kernels(model)
+        if not isinstance(changes, list) or not changes:
+            raise InputError(
+                f"--kernels {options.kernels} returned {changes!r:.60}, so this run would be stock under another name. "
+                "It must change the model in place, and return a list of what it changed."
+            )
+    strays = [name for name, p in model.named_parameters() if p.requires_grad and not is_adapter(name)]
+    if options.method == "lora" and strays:
+        raise InputError(f"{strays[0]} is trainable, but is not an adapter. Freeze it, or use --method full.")
+    return [str(change) for change in changes]
+
+
+# ---- Checkpointing and compilation -----------------------------------------------------------------------------------
+
+BUCKETS = 4  # With --var-seq-length, a compiled backend sees at most this many lengths.
+GRAPHS_PER_SHAPE = 8  # dynamo's own limit, here granted for each length.
+
+
+def import_thunder() -> Any:
+    """Import Thunder, with stand-ins for what lightning-thunder 0.2.7 looks up and newer torch lacks."""
+    try:
+        with contextlib.ExitStack() as stack, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It warns of each optional executor that is absent.
+            for name in ("align_as", "align_to", "has_names", "refine_names", "rename"):
+                if not hasattr(Tensor, name):  # torch 2.13 dropped named tensors.
+                    stand_in = functools.partial(NotImplementedError, name)
+                    stand_in.__dict__.update(__name__=name, __qualname__=f"Tensor.{name}", __module__="torch")
+                    stack.enter_context(patch.object(Tensor, name, stand_in, create=True))
+            apply = torch.autograd.Function.apply
+            if not hasattr(apply, "__func__"):  # torch 2.14 has it in C++.
+                stack.enter_context(patch.object(torch.autograd.Function, "apply", classmethod(lambda *_: None)))
+            importlib.import_module("thunder.dynamo")
+            return importlib.import_module("thunder")
+    except Exception as error:  # A torch that Thunder does not know can break its import in any way.
+        raise InputError(
+            f"Thunder does not load on torch {torch.__version__} ({first_line(error)}). Run: pip install "
+            "'torch>=2.10,<2.15' lightning-thunder==0.2.7.dev20260201 looseversion. Or use --jit-backend inductor."
+        ) from error
+
+
+def thunder_settings(options: Options) -> Json:
+    thunder = import_thunder()
+    known = {str(executor.name): executor for executor in thunder.get_all_executors()}
+    for name in options.thunder_executors:
+        if name in THUNDER_EXECUTOR_PACKAGES and (name not in known or options.device != "cuda"):
+            raise InputError(
+                f"Thunder's {name} executor needs a GPU and the package {THUNDER_EXECUTOR_PACKAGES[name]}."
+            )
+        if name not in known:
+            raise InputError(f"Thunder has no executor {name}. Here it has {', '.join(sorted(known))}.")
+    settings: Json = {"executors": [known[name] for name in options.thunder_executors]}
+    if "transformer_engine" in options.thunder_executors:
+        settings["transforms"] = [thunder.executors.transformer_engineex.TransformerEngineTransform()]
+    return settings
+
+
+@contextlib.contextmanager
+def compiler_settings(options: Options) -> Iterator[None]:
+    """The process-wide settings that a backend needs, for as long as its model is in use."""
+    with contextlib.ExitStack() as stack:
+        if options.sdpa_backend != "auto":
+            name = options.sdpa_backend.upper()
+            stack.enter_context(sdpa_kernel(getattr(SDPBackend, name if name == "MATH" else f"{name}_ATTENTION")))
+        if options.jit_backend != "eager":
+            torch.compiler.reset()
+            torch._dynamo.utils.counters.clear()
+            dynamo = {
+                "recompile_limit": GRAPHS_PER_SHAPE * (BUCKETS if options.var_seq_length else 1),
+                "fail_on_recompile_limit_hit": True,  # Otherwise the remaining blocks run in eager.
+                "suppress_errors": False,
+                "optimize_ddp": False,  # It would cut graphs at DDP's buckets.
+                "use_lazy_graph_module": "thunder" not in options.jit_backend,  # Thunder trips on them from torch 2.13.
+            }
+            stack.enter_context(torch._dynamo.config.patch(dynamo))
+            keep_attention_maskless(stack)
+        if "thunder" in options.jit_backend:
+            keep_attention_in_thunder(stack)
+        yield
+
+
+def keep_attention_maskless(stack: contextlib.ExitStack) -> None:
+    """When traced, transformers 5.17 to 5.27 assume packed rows and build a dense mask, which turns flash off.
+
+    Each of our rows is one document, so the answers that eager gets are known beforehand.
+    """
+    masks = importlib.import_module("transformers.masking_utils")
+    stack.enter_context(patch.object(masks, "find_packed_sequence_indices", lambda position_ids: None))
+    stack.enter_context(patch.object(masks, "is_torchdynamo_exporting", lambda: False, create=True))
+    is_tracing = masks.is_tracing
+    stack.enter_context(patch.object(masks, "is_tracing", lambda mask=None: mask is not None and is_tracing(mask)))
+
+
+def keep_attention_in_thunder(stack: contextlib.ExitStack) -> None:
+    """The SDPA of lightning-thunder 0.2.7 takes no `enable_gqa`, so have transformers repeat the KV heads."""
+    stack.enter_context(patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_: False))
+
+
+def skip_hub_kernel_routing(model: nn.Module) -> None:
+    """kernels 0.19 sets a global in each attention call, which neither thunder.jit nor a compiled checkpoint can trace.
+
+    The global routes calls to hub kernels, so a module that has none can do without it.
+    """
+    for module in model.modules():
+        slots, forward = vars(module).get("_kernel_funcs", {}), type(module).forward
+        routed = slots and "_ACTIVE_KERNEL_FUNCS" in forward.__code__.co_names
+        if routed and not any("forward" in vars(owner) for owner in (module, *slots.values())):
+            module.forward = forward.__wrapped__.__get__(module)  # type: ignore[attr-defined]
+
+
+def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def call_checkpointed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(function, *args, use_reentrant=False, **kwargs)
+
+
+class Compiler:
+    """Compiles functions with one backend, and keeps account of what really ran."""
+
+    def __init__(self, options: Options) -> None:
+        self.backend = options.jit_backend
+        self.settings = thunder_settings(options) if "thunder" in self.backend else {}
+        self.active = False  # Until `compile_ahead`, compiled functions run in eager.
+        self.dynamo_graphs = 0
+        self.jitted: list[Any] = []  # Every function that went through thunder.jit.
+        self.fallbacks: list[str] = []
+
+    def compile(self, function: Callable[..., Any], through: Callable[..., Any] = call) -> Callable[..., Any]:
+        """Returns a compiled `through(function, ...)`. Under dynamo, like blocks share their graphs."""
+        plain = functools.partial(through, function)
+        if self.backend == "thunder+jit":
+            compiled = import_thunder().jit(lambda *args, **kwargs: function(*args, **kwargs), **self.settings)
+            self.jitted.append(compiled)
+        else:
+            compiled = functools.partial(torch.compile(through, backend=self.compile_graph, dynamic=False), function)
+        return lambda *args, **kwargs: (compiled if self.active else plain)(*args, **kwargs)
+
+    def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        self.dynamo_graphs += 1
+        if self.backend == "inductor":
+            return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+        backend = import_thunder().dynamo.ThunderCompiler(**{key: list(value) for key, value in self.settings.items()})
+        # Thunder's splitter computes with the real inputs; a checkpoint around the block must not record that.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            compiled = backend(graph, inputs)
+        self.jitted += backend.subgraph_infos[0].thunder_compiled_fns
+        self.fallbacks += [f"to inductor: {reason.info}" for reason in backend.subgraph_infos[0].split_reasons]
+        return compiled
+
+    def thunder_entries(self) -> list[Any]:
+        return [entry for function in self.jitted for entry in function._lc_cs.interpreter_cache]
+
+    def compilations(self) -> int:
+        """A count that grows with every compilation, also one inside a Thunder executor."""
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"] + len(self.thunder_entries())
+
+    def describe(self) -> Json:
+        if self.backend == "eager":
+            return {"graphs": 0, "cache_hits": 0, "executors": ["eager"], "fallbacks": []}
+        counters, entries = torch._dynamo.utils.counters, self.thunder_entries()
+        traces = [t[-1] for entry in entries for t in (entry.computation_traces, entry.backward_traces) if t]
+        ran = {str(line.sym.executor.name) for trace in traces for line in trace.bound_symbols if line.sym.executor}
+        if self.backend == "inductor" or any(text.startswith("to inductor") for text in self.fallbacks):
+            ran.add("inductor")
+        breaks = [f"graph break: {text.strip().splitlines()[0]}" for text in counters["graph_break"]]
+        return {
+            "graphs": len(entries) if self.backend == "thunder+jit" else self.dynamo_graphs,
+            "cache_hits": counters["inductor"]["fxgraph_cache_hit"],
+            "executors": sorted(ran - {"python"}),
+            "fallbacks": list(dict.fromkeys(self.fallbacks + breaks)),
+        }
+
+
+def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> None:
+    """Both replace `forward` on the instance: parameters keep their names, and FSDP2's hooks stay outside the graph."""
+    if options.jit_backend != "eager":
+        skip_hub_kernel_routing(model)
+    whole = options.compile_scope == "model" and options.jit_backend != "eager"
+    if whole and options.jit_backend == "thunder+jit":
+        whole = False
+        compiler.fallbacks.append("to one graph a block: thunder.jit cannot trace a whole transformers model")
+    for block in find_blocks(model):
+        forward = block.forward
+        if options.jit_backend == "inductor" and not whole:
+            # Inside the graph, inductor leaves out of the recomputation what the backward pass does not need.
+            forward = compiler.compile(forward, call_checkpointed if options.gradient_checkpointing else call)
+        else:
+            if options.jit_backend != "eager" and not whole:
+                forward = compiler.compile(forward)
+            if options.gradient_checkpointing:
+                forward = functools.partial(call_checkpointed, forward)
+        block.forward = forward
+    if whole:
+        base_of(model).forward = compiler.compile(base_of(model).forward)
+
+
+# ---- Loss ------------------------------------------------------------------------------------------------------------
+
+IGNORED = -100  # The label of padding.
+CHUNK_TOKENS = 1024
+
+
+class StockLoss(nn.Module):
+    """The model's own mean loss. This is the root for DDP and FSDP2, so the head is gathered while the loss runs."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
+        return self.model(input_ids=input_ids, labels=labels, attention_mask=mask, use_cache=False).loss
+
+
+def shape_logits(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+    logits = logits.float() if scale == 1 else logits.float() * scale
+    return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+def chunk_loss(logits: Tensor, targets: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor]:
+    """The summed cross-entropy of some rows of logits, and its gradient."""
+    shaped = shape_logits(logits, scale, cap)
+    log_p = torch.log_softmax(shaped, dim=1)
+    counted = (targets != IGNORED).float()[:, None]
+    loss = -(log_p.gather(1, targets.clamp(min=0)[:, None]) * counted).sum()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    gradient = (log_p.exp() - is_target.float()) * (counted * scale)
+    if cap is not None:
+        gradient = gradient * (1 - (shaped / cap) ** 2)
+    return loss, gradient.to(logits.dtype)
+
+
+class HeadAndLoss(torch.autograd.Function):
+    """The head and the summed loss, a chunk at a time. Gradients are made at once, so no logits are kept or redone."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, loss_of: Any, train: bool
+    ) -> Tensor:
+        for_hidden, for_weight, for_bias = (train and needed for needed in ctx.needs_input_grad[:3])
+        total = hidden.new_zeros((), dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden) if for_hidden else None
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
+        d_bias = total.new_zeros(len(weight)) if for_bias else None
+        size = math.ceil(len(hidden) / max(2, math.ceil(len(hidden) / CHUNK_TOKENS)))
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            loss, d_logits = loss_of(F.linear(hidden[rows], weight, bias), targets[rows])
+            total += loss
+            if d_hidden is not None:
+                torch.mm(d_logits, weight, out=d_hidden[rows])
+            if d_weight is not None:
+                d_weight += d_logits.T @ hidden[rows]
+            if d_bias is not None:
+                d_bias += d_logits.sum(0, dtype=torch.float32)
+            del d_logits
+        ctx.save_for_backward(d_hidden, None if d_weight is None else d_weight.to(weight.dtype), d_bias)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if saved is None else saved * incoming[0] for saved in ctx.saved_tensors), None, None, None
+
+
+class ChunkedLoss(nn.Module):
+    """The same loss without the full logits: the model runs with a stand-in head, which hands over its input."""
+
+    def __init__(self, model: Any, compiler: Compiler) -> None:
+        super().__init__()
+        head = model.get_output_embeddings()
+        if type(head) is not nn.Linear or "forward" in vars(head):
+            self.refuse("its head is not a plain linear layer")
+        self.model = model
+        self.aux_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        self.scale: float = 1.0
+        self.cap: float | None = None
+        self.hidden: Tensor | None = None
+        self.planted: Tensor | None = None
+        self.chunk_loss: Any = chunk_loss if compiler.backend == "eager" else compiler.compile(chunk_loss)
+        vars(head)["forward"] = self.stand_in_head
+
+    @staticmethod
+    def refuse(reason: str) -> NoReturn:
+        raise InputError(f"--loss chunked cannot match this model's own loss: {reason}. Use --loss stock.")
+
+    def stand_in_head(self, hidden: Tensor) -> Tensor:
+        self.hidden = hidden
+        vocabulary = self.model.get_output_embeddings().out_features
+        return hidden.new_zeros(len(hidden), 1, vocabulary) if self.planted is None else self.planted.clone()
+
+    def aux_loss(self, output: Any) -> Tensor | float:
+        return 0.0 if getattr(output, "aux_loss", None) is None else self.aux_weight * output.aux_loss
+
+    def forward(self, input_ids: Tensor, labels: Tensor, mask: Tensor | None, probe: bool = False) -> Tensor:
+        if probe:
+            return self.probe(input_ids)
+        output = self.model(input_ids=input_ids, attention_mask=mask, use_cache=False)
+        hidden, self.hidden, head = self.hidden, None, self.model.get_output_embeddings()
+        assert hidden is not None
+        targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+        loss_of = functools.partial(self.chunk_loss, scale=self.scale, cap=self.cap)
+        total = HeadAndLoss.apply(
+            hidden.flatten(0, 1), head.weight, head.bias, targets, loss_of, torch.is_grad_enabled()
+        )
+        return total / (targets != IGNORED).sum() + self.aux_loss(output)
+
+    def probe(self, ids: Tensor) -> Tensor:
+        """Plant known logits, read the scale and soft cap off what the model makes of them, and compare the losses."""
+        shape = (*ids.shape, self.model.get_output_embeddings().out_features)
+        self.planted = planted = 20 * torch.arange(math.prod(shape), device=ids.device).float().sin().view(shape)
+        small, huge = 2.0**-10, 2.0**40
+        planted[0, -1, 0], planted[0, -1, 1] = small, huge  # The last position has no target.
+        output = self.model(input_ids=ids, labels=ids, use_cache=False)
+        hidden, self.hidden, self.planted = self.hidden, None, None
+        if hidden is None or hidden.shape[:-1] != ids.shape or output.logits.shape != shape:
+            self.refuse("its logits are not one call of its head")
+        at_small, at_huge = output.logits[0, -1, :2].tolist()
+        self.scale = float(f"{at_small / small:.7g}")
+        self.cap = at_huge if at_huge < self.scale * huge / 2 else None
+        if not torch.allclose(output.logits.float(), shape_logits(planted, self.scale, self.cap), rtol=1e-5, atol=1e-5):
+            self.refuse("it does more to its logits than scale and cap them")
+        ours = chunk_loss(planted[0, :-1], ids[0, 1:], self.scale, self.cap)[0] / (ids.shape[1] - 1)
+        if not torch.allclose(output.loss.float(), ours + self.aux_loss(output), rtol=1e-5):
+            self.refuse("its loss is more than next-token cross-entropy and a router loss")
+        return output.loss
+
+
+# ---- FSDP2, weights and DDP ------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that a model is built from."""
+
+    options: Options
+    config: Config
+    checkpoint: dict[str, tuple[str, str]] | None
+
+
+def shard(root: nn.Module, blocks: list[nn.Module], world: World) -> None:
+    """One group for each block, and one for the rest, so that a tied embedding and head share theirs."""
+    mesh = dist.device_mesh.init_device_mesh(world.device.type, (world.size,))
+    for module in (*blocks, root):
+        fully_shard(module, mesh=mesh)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def fill(target: Tensor, whole: Any) -> None:
+    """Copy this rank's rows of `whole`, which is a tensor or a lazy slice of a file."""
+    if isinstance(target, DTensor):
+        mesh, mine = target.device_mesh, target.to_local()
+        start = math.ceil(len(target) / mesh.size()) * mesh.get_local_rank()
+        if len(mine):
+            mine.copy_(whole[start : start + len(mine)])
+    else:
+        target.copy_(whole[...])
+
+
+def seed_for(seed: int, purpose: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed} {purpose}".encode()).digest()[:7], "big")
+
+
+def skeleton(config: Config, options: Options) -> Any:
+    """A plain copy of the model with only its matrices on the meta device.
+
+    Its buffers and vectors, rotary frequencies among them, are real and as the model's own code leaves them.
+    """
+
+    def matrices_to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+        return nn.Parameter(parameter.to("meta")) if parameter.ndim > 1 and not parameter.is_meta else None
+
+    torch.manual_seed(seed_for(options.seed, "skeleton"))
+    with nn.modules.module.register_module_parameter_registration_hook(matrices_to_meta):
+        return construct(config, options)
+
+
+def random_weights(plain: Any, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """Run the model's own initialiser on a skeleton, a block at a time, and yield whole tensors.
+
+    Every rank draws the same values and keeps its rows, so the weights do not depend on the sharding.
+    """
+    units = [list(block.modules()) for block in find_blocks(plain)]
+    in_blocks = set(itertools.chain(*units))
+    rest = [module for module in plain.modules() if module not in in_blocks]
+    paths = {module: f"{path}." if path else "" for path, module in plain.named_modules()}
+    for module in in_blocks:
+        module._is_hf_initialized = True  # type: ignore[assignment]
+    for index, unit in enumerate([rest, *units]):
+        for module in unit:
+            module._apply(lambda t: torch.full_like(t, math.nan, device=device) if t.is_meta else t.to(device), False)
+        for module in (*unit, *rest):  # A module's initialiser may also reach into the blocks below it.
+            module._is_hf_initialized = False
+        torch.manual_seed(seed_for(seed, f"unit {index}"))
+        plain.initialize_weights()
+        for module in unit:
+            for name, tensor in module.named_parameters(recurse=False):
+                if tensor.isnan().any():
+                    raise InputError(
+                        f"This model's initialiser leaves {paths[module]}{name} unset. Use --load-weights."
+                    )
+                yield paths[module] + name, tensor
+            module._apply(lambda t: t.to("meta") if isinstance(t, nn.Parameter) else t, False)
+
+
+def find_checkpoint(model: Any, options: Options) -> dict[str, tuple[str, str]]:
+    """For each tensor that the model saves, its file and its key there. Only the files' headers are read."""
+    path = Path(options.model)
+    fetch = functools.partial(transformers.utils.cached_file, str(path.parent) if path.is_file() else options.model)
+    if getattr(model.config, "quantization_config", None):
+        raise InputError(f"{options.model} is quantised. --load-weights needs a checkpoint in a float format.")
+    stored = {}
+    try:
+        index = fetch("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
+        names = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
+        for file in [str(fetch(name)) for name in sorted(names)]:
+            with safetensors.safe_open(file, "pt") as reader:
+                stored.update({key: (file, reader.get_slice(key).get_shape()) for key in reader.keys()})  # noqa: SIM118
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"Cannot read safetensors weights of {options.model}: {explain_source_error(error)}"
+        ) from error
+    aliases: dict[Tensor, list[str]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not is_adapter(name):
+            aliases.setdefault(tensor, []).append(base_name(name))
+    found, prefix = {}, base_of(model).base_model_prefix + "."
+    for tensor, tied in aliases.items():
+        key = next((key for name in tied for key in (name, name.removeprefix(prefix)) if key in stored), None)
+        if key is None or stored[key][1] != list(tensor.shape):
+            has = "no tensor of that name" if key is None else stored[key][1]
+            raise InputError(
+                f"The model needs {tied[0]} {list(tensor.shape)}, and the checkpoint has {has}. Check the config and "
+                "--fixed-num-hidden-layers, or drop --load-weights."
+            )
+        found[tied[0]] = (stored[key][0], key)
+    return found
+
+
+def stored_weights(found: dict[str, tuple[str, str]]) -> Iterator[tuple[str, Any]]:
+    for name, (file, key) in found.items():
+        with safetensors.safe_open(file, "pt") as reader:
+            yield name, reader.get_slice(key)
+
+
+def adapter_weight(name: str, like: Tensor, seed: int, nonzero: bool) -> Tensor:
+    """peft's initial values. `nonzero` also fills the half that starts at zero and hides the other's gradient."""
+    generator = torch.Generator(like.device).manual_seed(seed_for(seed, name))
+    whole = torch.zeros(like.shape, device=like.device)
+    if ".lora_A" in name:
+        return nn.init.kaiming_uniform_(whole, a=math.sqrt(5), generator=generator)
+    if ".lora_embedding_B" in name:
+        return whole.normal_(generator=generator)
+    return whole.normal_(std=0.02, generator=generator) if nonzero else whole
+
+
+@torch.no_grad()
+def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: bool) -> None:
+    """Give every meta tensor memory and its value. One that nothing fills is an error."""
+    options, plain, empty = plan.options, skeleton(plan.config, plan.options), {}
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:  # Swapping keeps the object, and with it any tie.
+            real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, real)
+            if is_adapter(name):
+                fill(parameter, adapter_weight(name, parameter, options.seed, nonzero_adapters))
+            else:
+                empty[base_name(name)] = parameter
+    buffers, saved = dict(plain.named_buffers(remove_duplicate=False)), {}
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        path, _, leaf = name.rpartition(".")
+        if buffer.is_meta and base_name(name) not in buffers:
+            empty[name] = buffer
+            continue
+        saved[base_name(name)] = (buffers[base_name(name)] if buffer.is_meta else buffer).to(device)
+        setattr(model.get_submodule(path), leaf, saved[base_name(name)])
+    weights = stored_weights(plan.checkpoint) if plan.checkpoint else random_weights(plain, options.seed, device)
+    for name, whole in weights:
+        if (target := empty.pop(name, saved.get(name))) is not None:
+            fill(target, whole)
+    if empty:
+        raise InputError(f"Nothing gives {next(iter(empty))} a value. If --kernels adds it, do so in its after_load.")
+    model.to(device)  # FSDP2 pads its shards again here.
+
+
+@dataclass(frozen=True)
+class Trainer:
+    model: Any
+    root: Any  # Takes a batch's tensors and returns its mean loss.
+    compiler: Compiler
+    kernel_changes: list[str]
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+
+def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> Trainer:
+    """From a config to a model that is ready to train. Build and use it inside `compiler_settings`."""
+    options, compiler = plan.options, Compiler(plan.options)
+    model = meta_model(plan.config, options)
+    changes = apply_kernels(model, options)
+    checkpoint_and_compile(model, compiler, options)
+    root: Any = ChunkedLoss(model, compiler) if options.loss == "chunked" else StockLoss(model)
+    if options.strategy == "fsdp2":
+        shard(root, find_blocks(model), world)
+    materialise(model, plan, world.device, nonzero_adapters)
+    if after_load := getattr(find_kernels(options.kernels), "after_load", None):
+        after_load(model)
+    if options.loss == "chunked":
+        ids = torch.arange(min(8, options.seq_length), device=world.device)[None]
+        with torch.no_grad():
+            root(ids, ids, None, probe=True)
+        if isinstance(root, FSDPModule):
+            root.reshard()
+    if options.strategy == "ddp" and not options.forward_only:  # The ranks already hold the same weights.
+        root = DistributedDataParallel(root, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
+    return Trainer(model, root, compiler, changes)
+
+
+# ---- Batches ---------------------------------------------------------------------------------------------------------
+
+FILE_FORMATS = {".txt": "text", ".text": "text", ".md": "text", "": "text", ".jsonl": "json", ".ndjson": "json"}
+FILE_FORMATS |= {".json": "json", ".parquet": "parquet"}
+
+
+@dataclass(frozen=True)
+class Batch:
+    input_ids: Tensor
+    labels: Tensor
+    mask: Tensor | None
+    lengths: list[int]
+    share: float  # Its targets, over those of the whole step on all ranks.
+
+
+@dataclass(frozen=True)
+class Data:
+    """One endless sequence of rows, of which each step takes the next global batch, whatever the number of ranks."""
+
+    options: Options
+    vocabulary: int
+    lengths: list[int]  # Repeats when it runs out.
+    documents: list[Any] | None  # None means random tokens.
+    widths: list[int]  # A micro-batch is padded to the first that holds it; with none, to its longest row.
+    masked: bool  # Padding comes last, where a causal model cannot see it. Only a router loss needs the mask.
+
+    def length(self, row: int) -> int:
+        return self.lengths[row % len(self.lengths)]
+
+    def tokens(self, row: int) -> Any:
+        if self.documents is not None:
+            return self.documents[row % len(self.documents)]
+        return np.random.default_rng([self.options.seed, 0, row]).integers(self.vocabulary, size=self.length(row))
+
+    def step(self, step: int, world: World) -> Iterator[Batch]:
+        mbs, per_step = self.options.mbs, self.options.mbs * self.options.grad_acc_steps * world.size
+        rows = range(step * per_step, (step + 1) * per_step)
+        targets = sum(self.length(row) - 1 for row in rows)
+        for start in rows[world.rank * mbs :: world.size * mbs]:
+            yield self.collate([self.tokens(row) for row in range(start, start + mbs)], targets, world.device)
+
+    def collate(self, rows: list[Any], step_targets: int, device: torch.device) -> Batch:
+        lengths = [len(row) for row in rows]
+        width = next((width for width in self.widths if width >= max(lengths)), max(lengths))
+        labels = torch.full((len(rows), width), IGNORED, pin_memory=device.type == "cuda")
+        for index, row in enumerate(rows):
+            labels.numpy()[index, : len(row)] = row
+        labels = labels.to(device, non_blocking=True)  # Labels are not shifted here: the loss does that.
+        mask = (labels != IGNORED).long() if self.masked else None
+        return Batch(labels.clamp(min=0), labels, mask, lengths, (sum(lengths) - len(rows)) / step_targets)
+
+
+def load_data(config: Config, options: Options, report: Report) -> Data:
+    text, longest = config.get_text_config(), options.seq_length
+    needed = options.max_steps * options.grad_acc_steps * options.mbs * options.devices
+    documents, lengths = None, [longest]
+    if options.dataset:
+        documents = read_documents(options, needed, text.vocab_size, report)
+        lengths = [len(document) for document in documents]
+    elif options.var_seq_length:
+        random = np.random.default_rng([options.seed, 1])
+        lengths = random.integers(max(2, longest // 8), longest + 1, size=min(needed, 2**20)).tolist()
+    widths = [] if options.var_seq_length else [longest]
+    if options.var_seq_length and options.jit_backend != "eager":
+        stride = 8 * math.ceil(max(lengths) / BUCKETS / 8)
+        widths = sorted({min(longest, stride * math.ceil(length / stride)) for length in set(lengths)})
+    masked = bool(getattr(text, "output_router_logits", False))
+    return Data(options, text.vocab_size, lengths, documents, widths, masked)
+
+
+def stream_rows(options: Options) -> Iterator[Json]:
+    try:
+        import datasets
+    except ModuleNotFoundError as error:
+        raise InputError(f"--dataset needs a package: {error}. Run: pip install datasets") from error
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Reading a local file must not touch the network.
+    datasets.logging.set_verbosity(logging.DEBUG if options.verbose else logging.CRITICAL)
+    name, path = options.dataset, Path(options.dataset)
+    source: Json = {"path": name}
+    if path.is_file():
+        if (kind := FILE_FORMATS.get(path.suffix.lower())) is None:
+            raise InputError(f"--dataset cannot read {path.suffix} files. Save it as .txt, .jsonl or .parquet.")
+        source = {"path": kind, "data_files": glob.escape(str(path.absolute()))}
+        source |= {"encoding": "utf-8-sig"} if kind == "text" else {}
+    elif not path.is_dir() and (path.suffix in FILE_FORMATS.keys() - {""} or name.startswith((".", "/"))):
+        raise InputError(f"--dataset {name} does not exist. Check the path.")
+    try:
+        yield from datasets.load_dataset(**source, split=options.dataset_split, streaming=True)
+    except UnicodeError as error:
+        raise InputError(f"--dataset {name} is not UTF-8 ({error}). Save it as UTF-8.") from error
+    except Exception as error:  # datasets passes on whatever its readers raise.
+        raise InputError(f"Cannot read --dataset {name}: {explain_source_error(error)}") from error
+
+
+def load_tokenizer(options: Options, report: Report) -> Any:
+    def load(name: str) -> Any:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+        except Exception as error:  # Each tokenizer class fails in its own way.
+            raise InputError(f"Cannot load the tokenizer of {name}: {explain_source_error(error)}") from error
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # From a bare config, transformers makes an empty one.
+            raise InputError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer.")
+        return tokenizer
+
+    if options.tokenizer:
+        return load(options.tokenizer)
+    path, reason = Path(options.model), "`tiny` has no tokenizer."
+    if options.model != "tiny" or path.exists():
+        try:
+            return load(str(path.parent) if path.is_file() else options.model)
+        except InputError as error:
+            reason = str(error)
+    report.warn(
+        "fallback_tokenizer", f"{reason} Using gpt2's, so lengths and loss are not this model's; see --tokenizer."
+    )
+    return load("openai-community/gpt2")
+
+
+def pick_column(row: Json, options: Options) -> str:
+    for name in [options.dataset_column] if options.dataset_column else ["input_ids", "text"]:
+        if name in row:
+            return name
+    if options.dataset_column is None and len(row) == 1:
+        return next(iter(row))
+    wanted = options.dataset_column or "input_ids or text"
+    raise InputError(f"--dataset has no column {wanted}. Give --dataset-column one of: {', '.join(row)}.")
+
+
+def read_documents(options: Options, needed: int, vocabulary: int, report: Report) -> list[Any]:
+    """The first `needed` usable rows, in order, each cut to --seq-length."""
+    documents: list[Any] = []
+    column, tokenizer, skipped, truncated = None, None, 0, 0
+    for number, row in enumerate(stream_rows(options), 1):
+        column = column or pick_column(row, options)
+        ids, where = row.get(column), f"Row {number} of {options.dataset}"
+        if isinstance(ids, str) and column != "input_ids":
+            if "\0" in ids:
+                raise InputError(f"{where} holds NUL characters, as UTF-16 and binary files do. Save it as UTF-8 text.")
+            tokenizer = load_tokenizer(options, report) if tokenizer is None else tokenizer
+            ids = tokenizer(ids, verbose=False)["input_ids"] if ids.strip() else None
+        if ids is not None and not (isinstance(ids, list) and all(type(token) is int for token in ids)):
+            raise InputError(f"{where} has {ids!r:.40} under {column}, not text or token ids. Check --dataset-column.")
+        if ids is None or len(ids) < 2:  # One token has nothing to predict.
+            skipped += 1
+            continue
+        truncated += len(ids) > options.seq_length
+        ids = ids[: options.seq_length]
+        if outside := [token for token in ids if not 0 <= token < vocabulary]:
+            raise InputError(
+                f"{where} has token id {outside[0]}, outside the model's vocabulary of {vocabulary}. "
+                "Use a tokenizer that belongs to the model (--tokenizer)."
+            )
+        documents.append(np.array(ids, dtype=np.int32))
+        if len(documents) == needed:
+            break
+    if not documents:
+        raise InputError(
+            f"--dataset {options.dataset} has no row of two tokens or more. Check the file and the column."
+        )
+    counts = {"rows": len(documents), "rows_skipped": skipped, "rows_truncated": truncated}
+    report.result["data"] = {"column": column, "tokenizer": getattr(tokenizer, "name_or_path", None), **counts}
+    if len(documents) < needed:
+        message = (
+            f"The run takes {needed} rows and the data set has {len(documents)}, so it repeats, which lowers the loss."
+        )
+        report.warn("data_repeats", f"{message} Give more data or fewer --max-steps.")
+    return documents
+
+
+# ---- Forward, backward and the check ---------------------------------------------------------------------------------
+
+FLOAT32_TOLERANCE = 1e-4
+
+
+def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Options) -> Tensor:
+    """Accumulate one micro-batch's gradients. Returns its part of the step's loss."""
+    root = trainer.root
+    if isinstance(root, FSDPModule):  # Holding back a full fine-tune's gradients would leave them unsharded.
+        root.set_requires_gradient_sync(last or options.method == "full")
+    hold_back = root.no_sync() if isinstance(root, DistributedDataParallel) and not last else contextlib.nullcontext()
+    with hold_back, torch.set_grad_enabled(not options.forward_only):
+        loss = root(batch.input_ids, batch.labels, batch.mask).float() * batch.share
+        if not options.forward_only:
+            (loss * options.devices).backward()  # DDP and FSDP2 divide by the number of ranks.
+    return loss.detach()
+
+
+def require_gradients(trainer: Trainer) -> None:
+    if idle := [name for name, parameter in trainer.trainable().items() if parameter.grad is None]:
+        raise InputError(
+            f"{len(idle)} trainable tensor(s) got no gradient, first {base_name(idle[0])}. The model does not call "
+            "that layer, or --kernels cuts the graph. Choose --lora-targets among the layers that run."
+        )
+
+
+def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
+    """Compile for every width that the run will meet. Returns the seconds by which first passes outlast repeats."""
+    options, compiler, seconds = data.options, trainer.compiler, 0.0
+    if options.jit_backend == "eager":
+        return seconds
+    compiler.active, progress = True, []
+
+    def note_progress(*_: Any) -> None:
+        progress.append(len(compiler.thunder_entries()) if compiler.settings else compiler.dynamo_graphs)
+
+    for width, sign in itertools.product(reversed(data.widths), (1, -1)):
+        batch = data.collate([np.arange(width) % data.vocabulary] * options.mbs, width * options.mbs, world.device)
+        world.synchronize()
+        start = time.perf_counter()
+        try:
+            with trainer.model.register_forward_hook(note_progress):  # Before a chunked loss adds graphs of its own.
+                forward_backward(trainer, batch, True, options)
+        except torch._dynamo.exc.FailOnRecompileLimitHit as error:
+            raise RuntimeError(
+                f"dynamo reached its recompile limit after {compiler.dynamo_graphs} graphs, so some blocks would run "
+                "in eager. TORCH_LOGS=recompiles shows how they differ. Try --compile-scope model."
+            ) from error
+        world.synchronize()
+        seconds += sign * (time.perf_counter() - start)
+        if not progress[0]:
+            raise RuntimeError(
+                f"--jit-backend {options.jit_backend} compiled nothing, so this run would be eager under another name. "
+                "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks shows other causes."
+            )
+        if not options.forward_only:
+            require_gradients(trainer)
+        trainer.model.zero_grad()
+    return max(seconds, 0.0)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The first step's loss and whole gradients, over all ranks."""
+
+    loss: float
+    gradients: dict[str, Tensor]
+    token_losses: Tensor | None = None
+
+
+def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
+    options = plan.options
+    with compiler_settings(options):
+        trainer = build_trainer(plan, world, nonzero_adapters=True)
+        compile_ahead(trainer, data, world)
+        batches = list(data.step(0, world))
+        loss = sum(forward_backward(trainer, batch, batch is batches[-1], options).item() for batch in batches)
+    gradients = {}
+    if not options.forward_only:
+        require_gradients(trainer)
+        found: Json = {name: parameter.grad for name, parameter in trainer.trainable().items()}
+        gradients = {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in found.items()}
+    return Outcome(sum(world.gather(loss)), gradients)
+
+
+def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Outcome:
+    """The same from transformers and peft alone, unsharded. It recomputes blocks, which changes no value, to fit."""
+    model, train = meta_model(plan.config, plan.options), not plan.options.forward_only
+    materialise(model, plan, world.device, nonzero_adapters=True)
+    if in_float32:
+        model.float()
+    for block in find_blocks(model):
+        block.forward = functools.partial(call_checkpointed, block.forward)
+    loss, token_losses = 0.0, []
+    for batch in data.step(0, world):
+        with torch.set_grad_enabled(train):
+            output = model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False)
+        for logits, labels, length in zip(output.logits.detach(), batch.labels, batch.lengths, strict=True):
+            token_losses.append(F.cross_entropy(logits[: length - 1].float(), labels[1:length], reduction="none"))
+        part = output.loss.float() * batch.share
+        del output, logits
+        if train:
+            part.backward()
+        loss += part.item()
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    for gradient in gradients.values() if world.size > 1 else ():
+        dist.all_reduce(gradient)
+    return Outcome(sum(world.gather(loss)), gradients, torch.cat(world.gather(torch.cat(token_losses).cpu())))
+
+
+def gradient_errors(found: Outcome, reference: Outcome) -> dict[str, float]:
+    """Relative L2 errors. A gradient that is only rounding noise is measured against 1/1000 of the median one."""
+    norms = {name: gradient.norm().item() for name, gradient in reference.gradients.items()}
+    floor = max(1e-3 * statistics.median(norms.values() or [0]), sys.float_info.min)
+    errors = {}
+    for name, gradient in reference.gradients.items():
+        distance = (found.gradients[name].float() - gradient).norm().item() if name in found.gradients else math.inf
+        errors[name] = distance / max(norms[name], floor) if math.isfinite(distance) else math.inf
+    return errors
+
+
+def free_bytes(world: World) -> int:
+    release_memory()
+    world.synchronize()
+    if world.device.type == "cuda":
+        return min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
+    return min(world.gather(psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def layers_that_fit(plan: Plan, free: int) -> int:
+    """How many layers the float32 reference can have, by a generous estimate."""
+    model, options, text = meta_model(plan.config, plan.options), plan.options, plan.config.get_text_config()
+
+    def floats(module: nn.Module) -> int:  # The three outcomes each hold a gradient.
+        return sum(parameter.numel() * (4 if parameter.requires_grad else 1) for parameter in module.parameters())
+
+    blocks, tokens = [floats(block) for block in find_blocks(model)], options.mbs * options.seq_length
+    scores = getattr(text, "num_attention_heads", 0) * options.seq_length
+    fixed = floats(model) - sum(blocks) + tokens * (max(4 * text.vocab_size, 4 * scores) + 64 * text.hidden_size)
+    fitting = (0.85 * free / 4 - fixed) // (max(blocks) + tokens * text.hidden_size)
+    return int(min(max(fitting, 1), text.num_hidden_layers))
+
+
+def without_dropout(config: Config) -> Config:
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    for key, value in list(vars(text).items()):
+        if isinstance(value, float) and re.search("drop|jitter", key):
+            setattr(text, key, 0.0)
+    return config
+
+
+def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
+    """Compare the chosen path with stock eager in float32, on models of their own that are gone before the timing."""
+    start, layers = time.perf_counter(), layers_that_fit(plan, free_bytes(world))
+    options = Options(
+        **vars(plan.options) | {"lora_dropout": 0.0, "grad_acc_steps": min(2, plan.options.grad_acc_steps)}
+    )
+    if layers < (all_layers := plan.config.get_text_config().num_hidden_layers):
+        report.warn(
+            "check_fewer_layers",
+            f"The float32 reference does not fit, so the check covers {layers} of {all_layers} layers. "
+            "A smaller --mbs or --seq-length leaves room for more.",
+        )
+    plan = Plan(options, without_dropout(with_layers(plan.config, layers)), plan.checkpoint)
+    data = replace(data, options=options)
+    chosen = chosen_outcome(plan, data, world)
+    torch.compiler.reset()
+    release_memory()
+    report.enter("the check's reference")
+    reference = stock_outcome(plan, data, world, in_float32=True)
+    errors = gradient_errors(chosen, reference)
+    loss_error = abs(chosen.loss - reference.loss) / abs(reference.loss)
+    loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(errors, FLOAT32_TOLERANCE)
+    if "bfloat16" in (options.dtype, options.adapter_dtype):
+        release_memory()
+        stock = stock_outcome(plan, data, world, in_float32=False)
+        bounds = {name: max(2 * error, FLOAT32_TOLERANCE) for name, error in gradient_errors(stock, reference).items()}
+        # Stock's error in the mean can cancel to nothing by luck, so its error is taken over the tokens' losses.
+        assert stock.token_losses is not None and reference.token_losses is not None
+        spread = ((stock.token_losses - reference.token_losses).norm() / reference.token_losses.norm()).item()
+        loss_bound = max(2 * spread, 2 * abs(stock.loss / reference.loss - 1), FLOAT32_TOLERANCE)
+    worst = max(errors, key=lambda name: errors[name] / bounds[name], default="")
+    passed = loss_error <= loss_bound < math.inf and all(errors[name] <= bounds[name] < math.inf for name in errors)
+    return {
+        "passed": all(world.gather(passed)),
+        "loss_error": loss_error,
+        "loss_bound": loss_bound,
+        "gradient_error": errors.get(worst),
+        "gradient_bound": bounds.get(worst),
+        "worst_gradient": base_name(worst) or None,
+        "layers": layers,
+        "seconds": time.perf_counter() - start,
+    }
+
+
+# ---- Timed steps -----------------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rank's part of a step. On a GPU the values are not ready until the next sync."""
+
+    slots: int
+    lengths: list[int]
+    loss: Tensor | float
+    grad_norm: Tensor | float
+    end: Any
+
+
+def mark(device: torch.device) -> Any:
+    """The moment at which the work queued so far is done. On a GPU this does not wait for it."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
+
+
+def train_step(trainer: Trainer, optimizer: Any, data: Data, world: World, bar: Any, step: int) -> Step:
+    options, slots, lengths, losses, grad_norm = data.options, 0, [], [], 0.0
+    for index, batch in enumerate(data.step(step, world), 1):
+        losses.append(forward_backward(trainer, batch, index == options.grad_acc_steps, options))
+        slots += batch.input_ids.numel()
+        lengths += batch.lengths
+    if optimizer is not None:
+        if step == 0:
+            require_gradients(trainer)
+        with torch.no_grad():
+            gradients = [local(parameter.grad) for parameter in optimizer.param_groups[0]["params"]]
+            grad_norm = torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).norm()
+        optimizer.step()
+        optimizer.zero_grad()
+    bar.update()
+    return Step(slots, lengths, sum(losses[1:], losses[0]), grad_norm, mark(world.device))
+
+
+def run_steps(step_once: Callable[[int], Step], numbers: range, world: World) -> tuple[list[Step], Any, float, bool]:
+    """The timed region. Returns this rank's steps, their starting mark, the wall-clock seconds, and if Ctrl-C came."""
+    steps, stopped = [], False
+    world.synchronize()
+    wall, start = time.perf_counter(), mark(world.device)
+    try:
+        with interrupt_together(world) as poll:
+            for number in numbers:
+                steps.append(step_once(number))
+                poll()
+    except KeyboardInterrupt:
+        stopped = True
+    world.synchronize()
+    return steps, start, time.perf_counter() - wall, stopped
+
+
+@contextlib.contextmanager
+def interrupt_together(world: World) -> Iterator[Callable[[], None]]:
+    """A rank that stopped mid-step would hang the others, so Ctrl-C is held until `poll` raises it on all of them."""
+    pressed: list[bool] = []
+    votes = []
+
+    def poll() -> None:
+        vote = torch.tensor([len(pressed)])
+        votes.append((vote, dist.all_reduce(vote, group=world.hosts, async_op=True)))
+        if len(votes) > 1:
+            vote, work = votes.pop(0)  # The vote of the step before, which has long arrived.
+            work.wait()
+            if vote:
+                raise KeyboardInterrupt
+
+    if world.size == 1:
+        yield lambda: None
+        return
+    with contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, lambda *_: pressed.append(True)))
+        yield poll
+        poll()
+        poll()
+
+
+def merge_ranks(steps: list[Step], start: Any, first: int, world: World, options: Options) -> list[Json]:
+    """The result's steps, from every rank's. A step ends when its slowest rank does."""
+    mine = [Step(s.slots, s.lengths, float(s.loss), float(s.grad_norm), seconds_between(start, s.end)) for s in steps]
+    merged, previous_end = [], 0.0
+    for number, parts in enumerate(zip(*world.gather(mine), strict=True), first):
+        end, lengths = max(part.end for part in parts), [length for part in parts for length in part.lengths]
+        norms = [part.grad_norm for part in (parts if options.strategy == "fsdp2" else parts[:1])]
+        merged.append({
+            "step": number,
+            "warmup": number < options.skip_iters,
+            "seconds": end - previous_end,
+            "slots": sum(part.slots for part in parts),
+            "tokens": sum(lengths),
+            "targets": sum(lengths) - len(lengths),
+            "loss": sum(part.loss for part in parts),
+            "grad_norm": None if options.forward_only else math.hypot(*norms),
+        })  # fmt: skip
+        previous_end = end
+    return merged
+
+
+# nvidia-smi's bits for a clock held down by a fault. The power cap is absent: it is normal under full load.
+THROTTLE_BITS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
+
+
+@contextlib.contextmanager
+def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None]:
+    """Sample this rank's GPU through nvidia-smi while the block runs, and warn if it was shared or throttled."""
+    if world.device.type != "cuda":
+        yield
+        return
+    uuid, name, processes = torch.cuda.get_device_properties(world.device).uuid, f"the GPU of rank {world.rank}", []
+    smi = ["nvidia-smi", f"--id=GPU-{uuid}", "--format=csv,noheader,nounits"]
+    with tempfile.TemporaryFile("w+") as log:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, subprocess.SubprocessError):  # Reported below, as no samples.
+                listed = subprocess.run([*smi, "--query-compute-apps=pid"], capture_output=True, text=True, timeout=30)
+                processes = re.findall(r"^\d+$", listed.stdout, re.MULTILINE)
+                query = [*smi, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"]
+                stack.callback(stack.enter_context(subprocess.Popen(query, stdout=log, stderr=log)).terminate)
+                deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
+                while not os.fstat(log.fileno()).st_size and time.monotonic() < deadline:
+                    time.sleep(0.02)
+            yield
+        log.seek(0)
+        samples = [int(text, 16) for text in re.findall(r"^0x[0-9a-fA-F]+$", log.read(), re.MULTILINE)]
+    found = {}
+    if len(processes) > 1 or foreign_bytes > 2 * 2**30:  # A container may hide the processes, but not their memory.
+        found["gpu_shared"] = f"Another process uses {name}, which slows it. Pick a free one with CUDA_VISIBLE_DEVICES."
+    if reasons := sorted({text for bit, text in THROTTLE_BITS.items() if any(bit & sample for sample in samples)}):
+        found["gpu_throttled"] = f"Throttling ({', '.join(reasons)}) slowed {name}. Check its cooling and power supply."
+    if not samples:
+        found["gpu_unwatched"] = "nvidia-smi gave no reading, so throttling would go unseen. Check that it runs."
+    for code, message in itertools.chain(*world.gather(list(found.items()))):
+        report.warn(code, message)
+
+
+def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
+    """Run the warm-up steps and the timed steps, and record them with their memory."""
+    options, result, on_gpu = data.options, report.result, world.device.type == "cuda"
+    optimizer = (
+        None if options.forward_only else torch.optim.AdamW(trainer.trainable().values(), options.lr, fused=True)
+    )
+    torch.manual_seed(seed_for(options.seed, f"dropout {world.rank}"))
+    with tqdm(total=options.max_steps, unit="step", disable=world.rank > 0 or None) as bar:
+        step_once = functools.partial(train_step, trainer, optimizer, data, world, bar)
+        report.enter("the warm-up steps")
+        steps, start, _, stopped = run_steps(step_once, range(options.skip_iters), world)
+        result["steps"] += merge_ranks(steps, start, 0, world, options)
+        if not stopped:
+            report.enter("the timed steps")
+            compilations, setup_peak = trainer.compiler.compilations(), take_peak(world.device)
+            steps, start, wall, stopped = run_steps(step_once, range(options.skip_iters, options.max_steps), world)
+            result["steps"] += merge_ranks(steps, start, options.skip_iters, world, options)
+            result["compile"]["recompiles_while_timed"] = max(
+                world.gather(trainer.compiler.compilations() - compilations)
+            )
+            result["timing"]["timed_wall_seconds"] = wall
+            result["memory"] = worst_memory(world.gather(memory_figures(trainer, optimizer, on_gpu, setup_peak)))
+    if stopped:
+        result.update(status="interrupted", error=f"Interrupted after {len(result['steps'])} steps.")
+
+
+# ---- Figures ---------------------------------------------------------------------------------------------------------
+
+# Dense datasheet TFLOP/s in bfloat16 and in float32 (without TF32), by a pattern for the whole device name.
+PEAK_TFLOPS = {
+    r"NVIDIA (H100 80GB HBM3|H200)": (989.4, 66.9),
+    r"NVIDIA H[12]00 NVL": (835.5, 60.0),
+    r"NVIDIA H100 PCIe": (756.0, 51.2),
+    r"NVIDIA A100[- ](SXM4-[48]0GB|PCIE-40GB|80GB PCIe)": (312.0, 19.5),
+    r"NVIDIA B200": (2250.0, 75.0),
+    r"NVIDIA L40S": (362.05, 91.6),
+    r"NVIDIA L4": (121.0, 30.3),
+    r"NVIDIA A40": (149.7, 37.4),
+    r"NVIDIA A10": (125.0, 31.2),
+    r"NVIDIA RTX A6000": (154.8, 38.7),
+    r"NVIDIA GeForce RTX 4090": (165.2, 82.6),
+    r"NVIDIA GeForce RTX 3090": (71.0, 35.6),
+}
+STUDENT_T_975 = {2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
+STEPS_FOR_INTERVAL = 8
+# Config keys of attention whose cost the formula does not describe: latent, local, chunked or sparse.
+OTHER_ATTENTION = ("kv_lora_rank", "window_size", "attention_chunk_size", "attention_window", "index_topk")
+
+
+@dataclass(frozen=True)
+class Flops:
+    """Model FLOPs of a token. Recomputation is not counted."""
+
+    matmuls: float
+    attention: int  # For one layer and one position of context.
+    windows: list[int | None]  # For each layer.
+
+    def per_token(self, length: int) -> float:
+        spans = (length - max(0, length - (window or length)) ** 2 / length for window in self.windows)
+        return self.matmuls + self.attention * sum(spans)
+
+
+def count_flops(model: Any, forward_only: bool) -> Flops | str:
+    """The FLOPs of a LoRA model, or the reason why they are not known."""
+    text, matmuls = model.config.get_text_config(), 0.0
+    for path, module in model.named_modules():
+        if type(module).__name__ == "ParamWrapper":
+            return "adapters on fused expert weights have no FLOP formula here"
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.ndim < 2 or isinstance(module, nn.Embedding):
+                continue
+            active = 1.0
+            if "experts" in path.split("."):
+                experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
+                if not (isinstance(experts, int) and isinstance(getattr(text, "num_experts_per_tok", None), int)):
+                    return "the config does not say how many experts are active"
+                active = 0 if name.endswith("bias") else text.num_experts_per_tok / experts
+            elif not (isinstance(module, (nn.Linear, Conv1D)) or re.search("Router|Gate", type(module).__name__)):
+                return f"{base_name(path)}.{name} is not a matmul weight with a known cost"
+            matmuls += active * weight.numel() * (2 if forward_only else 6 if weight.requires_grad else 4)
+    window, blocks = getattr(text, "sliding_window", None), find_blocks(model)
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(blocks)
+    if (
+        set(kinds) - {"full_attention", "sliding_attention"}
+        or any(getattr(text, key, None) for key in OTHER_ATTENTION)
+        or not len(kinds) == len(blocks) == text.num_hidden_layers
+        or not all(any("Attention" in type(module).__name__ for module in block.modules()) for block in blocks)
+    ):
+        return "not every layer has plain causal or sliding-window attention"
+    heads = text.num_attention_heads
+    width = heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
+    windows = [window if kind == "sliding_attention" else None for kind in kinds]
+    return Flops(matmuls, (2 if forward_only else 6) * width, windows)
+
+
+def describe_model(model: Any, flops: Flops | str, options: Options) -> Json:
+    named = list(model.named_parameters())
+    return {
+        "architecture": type(base_of(model)).__name__,
+        "layers": model.config.get_text_config().num_hidden_layers,
+        "parameters_base": sum(parameter.numel() for name, parameter in named if not is_adapter(name)),
+        "parameters_trainable": sum(parameter.numel() for _, parameter in named if parameter.requires_grad),
+        "flops_per_token": None if isinstance(flops, str) else round(flops.per_token(options.seq_length)),
+    }
+
+
+def rate_interval(tokens: Sequence[float], seconds: Sequence[float]) -> tuple[float, float] | None:
+    """A 95% interval for sum(tokens) / sum(seconds), or None from too few steps.
+
+    The variance comes from the slowest cosine waves in the residuals (the equal-weighted cosine estimator of
+    Lazarus, Lewis, Stock and Watson, 2018), so steps that are like their neighbours widen the interval.
+    """
+    count, rate = len(seconds), sum(tokens) / sum(seconds)
+    if count < STEPS_FOR_INTERVAL:
+        return None
+    waves = min(max(int(0.4 * count ** (2 / 3)), min(STUDENT_T_975)), max(STUDENT_T_975))
+    residuals = np.asarray(tokens) - rate * np.asarray(seconds)
+    cosines = np.cos(np.pi * np.outer(np.arange(1, waves + 1), np.arange(count) + 0.5) / count)
+    margin = STUDENT_T_975[waves] * math.sqrt(2 * np.mean((cosines @ residuals) ** 2)) / sum(seconds)
+    return max(rate - margin, 0.0), rate + margin
+
+
+def throughput_figures(timed: list[Json], flops: Flops | str, data: Data, device_name: str) -> Json:
+    options, seconds = data.options, [step["seconds"] for step in timed]
+    per_gpu = [step["tokens"] / options.devices for step in timed]
+    rate, (low, high) = sum(per_gpu) / sum(seconds), rate_interval(per_gpu, seconds) or (None, None)
+    peaks = next((peaks for name, peaks in PEAK_TFLOPS.items() if re.fullmatch(name, device_name)), None)
+    flops_rate, mfu, reason = None, None, flops if isinstance(flops, str) else f"no datasheet rate for {device_name}"
+    if isinstance(flops, Flops):
+        per_step, per_token = options.mbs * options.grad_acc_steps * options.devices, functools.cache(flops.per_token)
+        lengths = map(data.length, range(timed[0]["step"] * per_step, (timed[-1]["step"] + 1) * per_step))
+        flops_rate = sum(length * per_token(length) for length in lengths) / sum(seconds) / options.devices
+        if "transformer_engine" in (options.thunder_executors or ()):
+            reason = "Transformer Engine runs some of the matmuls in FP8"
+        elif peaks:
+            mfu = flops_rate / (peaks[options.dtype == "float32"] * 1e12)
+    return {
+        "tokens_per_second_per_gpu": rate,
+        "ci95_low": low,
+        "ci95_high": high,
+        "tokens_per_second_total": rate * options.devices,
+        "step_median_seconds": statistics.median(seconds),
+        "step_p90_seconds": float(np.percentile(seconds, 90)),
+        "model_flops_per_second_per_gpu": flops_rate,
+        "mfu": mfu,
+        "mfu_reason": reason if mfu is None else None,
+    }
+
+
+def tensor_bytes(tensors: Any) -> int:
+    return sum(local(tensor).nbytes for tensor in tensors)
+
+
+def host_peak_bytes() -> int:
+    with contextlib.suppress(OSError, IndexError):
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def take_peak(device: torch.device) -> int | None:
+    """The GPU's peak allocation so far. Its peaks then start afresh."""
+    if device.type != "cuda":
+        return None
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
+
+
+def forget_peaks(device: torch.device) -> None:
+    release_memory()
+    take_peak(device)
+    with contextlib.suppress(OSError):  # Only Linux can forget the host's peak.
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: int | None) -> Json:
+    if isinstance(trainer.root, FSDPModule):  # With no backward pass, the root group stays gathered.
+        trainer.root.reshard()
+    states = [] if optimizer is None else [value for state in optimizer.state.values() for value in state.values()]
+    parts = {
+        "weights_bytes": tensor_bytes([*trainer.model.parameters(), *trainer.model.buffers()]),
+        "gradients_bytes": 0 if optimizer is None else tensor_bytes(trainer.trainable().values()),
+        "optimizer_bytes": tensor_bytes(states),
+    }
+    peak = torch.cuda.max_memory_allocated() if on_gpu else None
+    return {
+        "peak_allocated_bytes": peak,
+        "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
+        "setup_peak_bytes": setup_peak,
+        "host_peak_bytes": host_peak_bytes(),
+        "by_component": {**parts, "activations_bytes": None if peak is None else peak - sum(parts.values())},
+    }
+
+
+def worst_memory(ranks: list[Json]) -> Json:
+    """Each peak from the rank where it is highest, and the split from the rank that allocated most."""
+    worst = max(ranks, key=lambda rank: rank["peak_allocated_bytes"] or 0)
+    return worst | {key: max(rank[key] for rank in ranks) for key, value in worst.items() if isinstance(value, int)}
+
+
+def warn_about_executors(report: Report, options: Options) -> None:
+    ran = report.result["compile"]["executors"]
+    no_use_for_sdpa = options.device == "cpu" or options.attn_implementation != "sdpa" or "cudnn" in ran
+    for name in options.thunder_executors or ():
+        if name not in (*ran, "torch") and not (name == "sdpa" and no_use_for_sdpa):
+            message = f"Thunder's {name} executor took no operation, so the figures say nothing about it."
+            report.warn("executor_unused", f"{message} Check --dtype, and its place in --thunder-executors.")
+
+
+def warn_about_steps(report: Report, options: Options) -> None:
+    result = report.result
+    timed = [step for step in result["steps"] if not step["warmup"]]
+    seconds, slots = np.array([step["seconds"] for step in timed]), np.array([step["slots"] for step in timed])
+    expected = np.polyval(np.polyfit(slots, seconds, 1), slots) if np.ptp(slots) else seconds.mean()
+    if (spread := np.std(seconds - expected) / seconds.mean()) > 0.1:
+        report.warn(
+            "unsteady_steps",
+            f"Step times vary by {spread:.0%} (slowest: step {timed[seconds.argmax()]['step']}). If the first steps "
+            "are the slow ones, raise --skip-iters; otherwise stop other work on this machine, or raise --max-steps.",
+        )
+    if recompiles := result["compile"]["recompiles_while_timed"]:
+        report.warn(
+            "recompiled_while_timed",
+            f"{recompiles} graph(s) were compiled during the timed steps, so the speed is understated. "
+            "Raise --skip-iters; TORCH_LOGS=recompiles shows the cause.",
+        )
+    if (padding := 1 - sum(step["tokens"] for step in timed) / slots.sum()) > 0.5:
+        remedy = "Lower --mbs" if options.var_seq_length else "Use --var-seq-length"
+        report.warn(
+            "mostly_padding",
+            f"{padding:.0%} of the slots are padding, which is timed but not counted. {remedy}, or lower --seq-length.",
+        )
+    if bad := [s["step"] for s in result["steps"] if not math.isfinite(s["loss"] + (s["grad_norm"] or 0))]:
+        report.warn(
+            "loss_not_finite",
+            f"The loss or gradient is not finite from step {bad[0]}, and such values run at another speed. "
+            "Lower --lr, or run --check.",
+        )
+    wall = result["timing"]["timed_wall_seconds"]
+    if result["status"] == "ok" and abs(wall - seconds.sum()) > 0.02 * wall + 0.02:
+        report.warn(
+            "clocks_disagree",
+            f"The steps add up to {seconds.sum():.3f} s, but the wall clock says {wall:.3f} s. Distrust this run; "
+            "repeat it on an idle machine.",
+        )
+
+
+# ---- Result ----------------------------------------------------------------------------------------------------------
+
+EXIT_STATUS = {"ok": 0, "error": 1, "oom": 3, "check_failed": 4, "interrupted": 130}
+PACKAGES = ("torch", "transformers", "peft", "datasets", "lightning-thunder", "triton")
+
+
+def new_report(options: Options) -> Report:
+    def unknown(keys: str) -> Json:
+        return dict.fromkeys(keys.split())
+
+    versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    for name in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    environment = {"device_name": None, "world_size": options.devices, "cpu_threads": torch.get_num_threads()}
+    environment |= {"versions": versions, "script_sha256": hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}
+    return Report(
+        {
+            "schema_version": 1,
+            "status": "ok",
+            "error": None,
+            "command": repeat_command(options),
+            "config": vars(options),
+            "environment": environment,
+            "model": unknown("parameters_base parameters_trainable flops_per_token"),
+            "data": None,
+            "steps": [],
+            "throughput": unknown("tokens_per_second_per_gpu ci95_low ci95_high tokens_per_second_total mfu"),
+            "memory": unknown("peak_allocated_bytes peak_reserved_bytes host_peak_bytes") | {"by_component": {}},
+            "compile": unknown("seconds graphs recompiles_while_timed") | {"executors": [], "fallbacks": []},
+            "timing": unknown("setup_seconds timed_wall_seconds"),
+            "check": None,
+            "link": None,
+            "warnings": [],
+        }
+    )
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with contextlib.suppress(OSError, IndexError):
+        return re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0]
+    return f"{platform.machine()} CPU"
+
+
+def check_text(check: Json) -> str:
+    text = f"loss error {check['loss_error']:.1e} (bound {check['loss_bound']:.1e})"
+    if check["worst_gradient"]:
+        text += f", gradient error {check['gradient_error']:.1e} (bound {check['gradient_bound']:.1e})"
+    return text
+
+
+def summary(result: Json) -> str:
+    o, model, speed, memory = Options(**result["config"]), result["model"], result["throughput"], result["memory"]
+    timed, compiled = [step for step in result["steps"] if not step["warmup"]], result["compile"]
+    work = [f"LoRA rank {o.lora_rank}" if o.method == "lora" else "full fine-tune", o.dtype, o.jit_backend]
+    work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
+    work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
+    weights = "loaded weights" if o.load_weights else "random weights"
+    interval = f"no interval from fewer than {STEPS_FOR_INTERVAL} timed steps"
+    if speed["ci95_low"] is not None:
+        interval = f"95% interval {speed['ci95_low']:,.0f} to {speed['ci95_high']:,.0f}"
+    peak = f"host {size_text(memory['host_peak_bytes'])}"
+    if memory["peak_allocated_bytes"] is not None:
+        allocated, reserved = size_text(memory["peak_allocated_bytes"]), size_text(memory["peak_reserved_bytes"])
+        peak = f"{allocated} allocated, {reserved} reserved; {peak}"
+    parts = {key.removesuffix("_bytes"): size for key, size in memory["by_component"].items() if size is not None}
+    compilation = "none"
+    if o.jit_backend != "eager":
+        compilation = f"{compiled['seconds']:.1f} s{' from a warm cache' * bool(compiled['cache_hits'])}"
+        compilation += f", {compiled['graphs']} graph(s), run by {', '.join(compiled['executors'])}"
+    data = result["data"]
+    rows = [
+        ("model", f"{o.model} ({model['layers']} layers, {model['config_source']} config, {weights})"),
+        ("recipe", ", ".join(work)),
+        (
+            "devices",
+            f"{o.devices} x {result['environment']['device_name']}{f', {o.strategy}' * (o.strategy != 'auto')}",
+        ),
+        ("step", f"{o.grad_acc_steps} x {o.mbs} row(s) of {'up to ' * o.var_seq_length}{o.seq_length} tokens a rank"),
+        ("data", data and "{rows:,} rows, {rows_truncated:,} truncated, {rows_skipped:,} skipped".format(**data)),
+        ("parameters", f"{model['parameters_base']:,} base, {model['parameters_trainable']:,} trainable\n"),
+        ("tokens/s/GPU", f"{speed['tokens_per_second_per_gpu']:,.0f} ({interval})"),
+        ("tokens/s", o.devices > 1 and f"{speed['tokens_per_second_total']:,.0f} on all ranks together"),
+        (
+            "step time",
+            f"median {speed['step_median_seconds'] * 1e3:,.1f} ms, p90 {speed['step_p90_seconds'] * 1e3:,.1f} ms",
+        ),
+        ("MFU", f"unknown: {speed['mfu_reason']}" if speed["mfu"] is None else f"{speed['mfu']:.1%}"),
+        ("peak memory", peak),
+        (" ", ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())),
+        ("compile", compilation),
+        *(("fell back", text) for text in compiled["fallbacks"]),
+        (
+            "steps",
+            f"{len(timed)} timed, {o.skip_iters} warm-up, after {result['timing']['setup_seconds']:.1f} s of set-up",
+        ),
+        ("loss", f"{result['steps'][0]['loss']:.4f} at the first step, {timed[-1]['loss']:.4f} at the last"),
+        ("check", result["check"] and f"passed: {check_text(result['check'])}"),
+        ("status", result["error"]),
+        *(("warning", warning["message"]) for warning in result["warnings"]),
+    ]
+    return "\n".join(f"{label:<14}{text}" for label, text in rows if text)
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def publish(result: Json, output: str | None) -> bool:
+    """Print the summary and write the result. If the file cannot be written, print the result and return False."""
+    if result["throughput"]["tokens_per_second_per_gpu"] is not None:
+        print(summary(result), file=sys.stderr if output == "-" else sys.stdout, flush=True)
+    text = json.dumps(strict(result), indent=1, allow_nan=False) + "\n"
+    if output == "-":
+        print(text, end="", flush=True)
+    elif output is not None:
+        path = Path(output).resolve()
+        draft = path.with_name(f".{os.getpid()}.{path.name}"[:200])
+        try:
+            if Path(output).exists() and not path.is_file():  # A device or a pipe must not be replaced.
+                Path(output).write_text(text)
+            else:
+                draft.write_text(text)
+                draft.replace(path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            logger.error(f"Cannot write {output} ({error.strerror}), so the result goes to standard output.")
+            print(text, end="", flush=True)
+            return False
+    return True
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = r"can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+    return any(isinstance(e, (torch.OutOfMemoryError, MemoryError)) or re.search(words, str(e)) for e in causes(error))
+
+
+def memory_advice(error: BaseException, report: Report) -> str:
+    o, model = Options(**report.result["config"]), report.result["model"]
+    text = f"Out of memory in {report.phase}"
+    if o.device == "cuda" and not isinstance(error, MemoryError):
+        total = torch.cuda.get_device_properties().total_memory
+        text += f" (this run held {size_text(torch.cuda.max_memory_allocated())} of {size_text(total)})."
+    else:
+        text += f" ({first_line(error)})."
+    building = report.phase in ("set-up", "building the model")
+    if not building and o.loss == "stock":
+        logits = size_text(4 * o.mbs * o.seq_length * model["vocabulary"])
+        text += f" One float32 copy of the logits takes {logits} at {o.mbs} x {o.seq_length} tokens."
+    remedies = {
+        "dropping --check": report.phase == "the check's reference",
+        "--loss chunked": not building and o.loss == "stock",
+        "--gradient-checkpointing": not (building or o.gradient_checkpointing or o.forward_only),
+        "a smaller --mbs with more --grad-acc-steps": not building and o.mbs > 1,
+        "a shorter --seq-length": not building,
+        "--dtype bfloat16": o.dtype == "float32",
+        "--method lora": o.method == "full" and not building,
+        "--strategy fsdp2 on more GPUs": True,
+        "--fixed-num-hidden-layers": building,
+    }
+    return f"{text} Try {', then '.join(remedy for remedy, helps in remedies.items() if helps)}."
+
+
+def record_failure(error: BaseException, report: Report, world: World | None) -> int:
+    """Put a failure into the result, and return its exit status."""
+    if isinstance(error, KeyboardInterrupt):
+        status, message = "interrupted", f"Interrupted in {report.phase}."
+    elif is_out_of_memory(error):
+        status, message = "oom", memory_advice(error, report)
+    elif isinstance(error, InputError):
+        status, message = "error", str(error)
+    else:
+        status, message = "error", f"{type(error).__name__} in {report.phase}: {first_line(error)}."
+    if world is not None and world.size > 1:
+        message = f"Rank {world.rank}: {message}"
+    report.result.update(status=status, error=message)
+    report.result["memory"]["host_peak_bytes"] = host_peak_bytes()
+    return 2 if status == "error" and isinstance(error, InputError) else EXIT_STATUS[status]
+
+
+@contextlib.contextmanager
+def first_to_fail(world: World | None) -> Iterator[bool]:
+    """True on one rank, which reports. The others wait for it, since torchrun kills every rank when one exits."""
+    store = world.store if world is not None and world.size > 1 else None
+    first = True
+    with contextlib.suppress(dist.DistError):  # The store may have gone down with the rank that failed.
+        first = store is None or store.add("failures", 1) == 1
+        if store is not None and not first:
+            store.wait(["reported"], timedelta(seconds=20))
+    yield first
+    with contextlib.suppress(dist.DistError):
+        if store is not None and first:
+            store.set("reported", "yes")
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keep what libraries print, from Python or C++, out of the summary and the JSON."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def set_up_logs(verbose: bool) -> None:
+    leader = not under_launcher() or os.environ["RANK"] == "0"
+    logger.remove()
+    logger.add(
+        lambda message: tqdm.write(message, file=sys.stderr, end=""),
+        level="ERROR" if not leader else "DEBUG" if verbose else "INFO",
+        format="{time:HH:mm:ss} {level: <7} {message}",
+        backtrace=False,
+        diagnose=False,  # It would print the values of variables, which can hold a hub token.
+    )
+    if not (verbose and leader):
+        transformers.logging.set_verbosity_error()
+
+
+# ---- The run ---------------------------------------------------------------------------------------------------------
+
+
+def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data, Flops | str]:
+    """Read and test every input, before any weight takes memory."""
+    find_kernels(options.kernels)
+    if "thunder" in options.jit_backend:
+        thunder_settings(options)
+    config, source = load_config(options)
+    model = meta_model(config, options)
+    flops = count_flops(model, options.forward_only)
+    report.result["model"] = describe_model(model, flops, options)
+    report.result["model"].update(config_source=source, vocabulary=config.get_text_config().vocab_size)
+    check_length(model, options.seq_length, report)
+    data = load_data(config, options, report)
+    needed = tensor_bytes(model.parameters()) // (world.size if options.strategy == "fsdp2" else 1)
+    if needed > (free := free_bytes(world)):
+        raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")
+    return Plan(options, config, find_checkpoint(model, options) if options.load_weights else None), data, flops
+
+
+def run(options: Options, world: World, report: Report, started: float) -> None:
+    """One run, from resolved options to a filled-in report."""
+    result, foreign_bytes = report.result, 0
+    result["environment"]["device_name"] = " + ".join(sorted(set(world.gather(device_name(world.device)))))
+    if world.device.type == "cuda" and world.size == 1:  # With more ranks, NCCL's buffers would count as foreign.
+        free, total = torch.cuda.mem_get_info()
+        foreign_bytes = total - free - torch.cuda.memory_reserved()
+    plan, data, flops = prepare(options, world, report)
+    if options.check:
+        logger.info("Checking against stock eager in float32")
+        report.enter("the check")
+        check = result["check"] = run_check(plan, data, world, report)
+        if not check["passed"]:
+            where = f" in {check['worst_gradient']}" if check["worst_gradient"] else ""
+            advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
+            result.update(status="check_failed", error=f"The check failed: {check_text(check)}{where}. {advice}")
+            return
+        forget_peaks(world.device)
+    with compiler_settings(options):
+        logger.info(
+            f"Building {options.model}"
+            + f" and compiling with {options.jit_backend}" * (options.jit_backend != "eager")
+        )
+        report.enter("building the model")
+        trainer = build_trainer(plan, world)
+        result["model"]["kernel_changes"] = trainer.kernel_changes
+        report.enter("compilation and the first pass")
+        result["compile"]["seconds"] = max(world.gather(compile_ahead(trainer, data, world)))
+        release_memory()
+        with watch_gpu(world, foreign_bytes, report):
+            result["timing"]["setup_seconds"] = time.perf_counter() - started
+            measure(trainer, data, world, report)
+    result["compile"].update(trainer.compiler.describe())
+    warn_about_executors(report, options)
+    if timed := [step for step in result["steps"] if not step["warmup"]]:
+        result["throughput"] = throughput_figures(timed, flops, data, result["environment"]["device_name"])
+        warn_about_steps(report, options)
+
+
+def main(argv: Sequence[str] | None = None, started: float | None = None) -> int:
+    """Run the benchmark with these flags, and return the exit status."""
+    started = started or time.perf_counter()
+    argv = sys.argv[1:] if argv is None else argv
+    options = parse_options(argv)
+    set_up_logs(options.verbose)
+    report, world = new_report(options), None
+    try:
+        with stdout_to_stderr():
+            options = resolve_options(options)
+        if options.devices > 1 and not under_launcher():
+            return launch_ranks(options.devices, argv)
+        report = new_report(options)
+        if options.fast:
+            logger.info(f"--fast expands to: {shlex.join(as_flags({key: vars(options)[key] for key in FAST_RECIPE}))}")
+        with stdout_to_stderr():
+            world = join_world(options)
+            run(options, world, report, started)
+    except (Exception, KeyboardInterrupt) as error:
+        status = record_failure(error, report, world)
+        with first_to_fail(world) as first:
+            if first:
+                logger.opt(exception=status == 1 or options.verbose).error(report.result["error"])
+                publish(report.result, options.output)
+        if world is not None and world.store is not None and world.size == 1:
+            dist.destroy_process_group()
+        return status
+    status = EXIT_STATUS[report.result["status"]]
+    if world.rank == 0:
+        if report.result["error"]:
+            logger.error(report.result["error"])
+        status = status if publish(report.result, options.output) else 1
+    if world.store is not None:
+        world.synchronize()  # No rank may exit before the result is written.
+        dist.destroy_process_group()
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(started=STARTED))

@@ -1,0 +1,1 @@
+"""Jobs around `benchmark_peft.py`."""

@@ -1,0 +1,20 @@
+"""`peftbench NAME`: hand the remaining arguments to a command."""
+
+import argparse
+import importlib
+import sys
+
+COMMANDS = {"run": "one benchmark run; the same as benchmark-peft"}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="peftbench", description="Benchmark LoRA fine-tuning.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, text in COMMANDS.items():
+        commands.add_parser(name, help=text)
+    command = parser.parse_args(sys.argv[1:2]).command
+    return importlib.import_module(f"peftbench.commands.{command}").main(sys.argv[2:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

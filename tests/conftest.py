@@ -1,0 +1,45 @@
+import json
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+from reference import write_checkpoint, write_rows
+
+import benchmark_peft
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def bench(tmp_path, capfd):
+    """Run `main` in this process. Returns the result, with `exit`, `stdout` and `stderr` added."""
+
+    def run(flags="", *more):
+        output = tmp_path / "result.json"
+        output.unlink(missing_ok=True)
+        base = f"--device cpu --model tiny --seq-length 32 --max-steps 4 --output {output}"
+        capfd.readouterr()
+        status = benchmark_peft.main([*base.split(), *flags.split(), *map(str, more)])
+        out, err = capfd.readouterr()
+        return json.loads(output.read_text()) | {"exit": status, "stdout": out, "stderr": err}
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def rows_file(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl")

@@ -1,0 +1,114 @@
+"""Functions for --kernels: right, wrong and failing."""
+
+import itertools
+import os
+import signal
+import time
+
+import torch
+
+
+def mlps(model):
+    return [module for name, module in model.named_modules() if name.endswith(".mlp")]
+
+
+def with_activation(model, activation):
+    for mlp in mlps(model):
+        mlp.act_fn.forward = activation
+    return ["activation"]
+
+
+def on_call(model, number, action):
+    calls = itertools.count(1)
+    model.register_forward_pre_hook(lambda *_: action() if next(calls) == number else None)
+    return ["hook"]
+
+
+def right(model):
+    return with_activation(model, lambda x: x * torch.sigmoid(x))
+
+
+def wrong_forward(model):
+    return with_activation(model, torch.nn.functional.gelu)
+
+
+def wrong_backward(model):
+    return with_activation(model, lambda x: x * torch.sigmoid(x).detach())
+
+
+def not_finite(model):
+    return with_activation(model, lambda x: x * float("nan"))
+
+
+def cuts_gradient(model):
+    return with_activation(model, lambda x: torch.nn.functional.silu(x).detach())
+
+
+def breaks_graph(model):
+    return with_activation(model, torch.compiler.disable(lambda x: torch.nn.functional.silu(x)))
+
+
+def beyond_thunder(model):
+    return with_activation(model, lambda x: torch.nn.functional.silu(x) * torch.sinc(x))
+
+
+def every_block_differs(model):
+    for index, mlp in enumerate(mlps(model)):
+        mlp.act_fn.forward = eval(f"lambda x: x * {index + 1}")
+    return ["activation"]
+
+
+def recompiles_later(model):
+    return on_call(model, 6, lambda: with_activation(model, lambda x: x * torch.sigmoid(x)) and None)
+
+
+def unfreezes_norm(model):
+    model.get_base_model().model.norm.weight.requires_grad_()
+    return ["norm"]
+
+
+def changes_nothing(model):
+    return []
+
+
+def adds_empty_tensor(model):
+    mlps(model)[0].register_buffer("extra", torch.empty(3, device="meta"))
+    return ["extra"]
+
+
+def zeroes_head(model):
+    return ["head"]
+
+
+zeroes_head.after_load = lambda model: model.get_output_embeddings().weight.data.zero_()
+
+
+def doubles_loss(model):
+    stock = model.get_base_model().loss_function
+    model.get_base_model().loss_function = lambda *args, **kwargs: 2 * stock(*args, **kwargs)
+    return ["loss"]
+
+
+def chatty(model):
+    print("noise from Python")
+    os.write(1, b"noise from C\n")
+    return ["nothing"]
+
+
+def one_slow_step(model):
+    return on_call(model, 4, lambda: time.sleep(1))
+
+
+def slow_second_rank(model):
+    model.register_forward_pre_hook(lambda *_: time.sleep(0.3 * int(os.environ["RANK"])))
+    return ["hook"]
+
+
+def ctrl_c(model):
+    last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+    return on_call(model, 6, lambda: signal.raise_signal(signal.SIGINT) if last_rank else None)
+
+
+def out_of_memory(model):
+    last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+    return on_call(model, 3, lambda: torch.empty(2**50, device=model.device) if last_rank else None)

@@ -1,0 +1,135 @@
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from harness import ROOT, SCRIPT, first_step, on_ranks, torchrun
+from reference import assert_matches_stock, small_config, write_checkpoint
+
+STRATEGIES = ["ddp", "fsdp2"]
+BACKENDS = ["eager", "inductor", "thunder --thunder-executors torch", "thunder+jit --thunder-executors torch"]
+MATRIX = [
+    f"--strategy {strategy} --jit-backend {backend} {checkpointing}".strip()
+    for backend, strategy, checkpointing in itertools.product(BACKENDS, STRATEGIES, ["", "--gradient-checkpointing"])
+]
+OTHERS = [
+    "--strategy ddp --method full --loss chunked",
+    "--strategy fsdp2 --method full --loss chunked",
+    "--strategy fsdp2 --method full",
+    "--strategy fsdp2 --var-seq-length",
+    "--strategy fsdp2 --fast",
+]
+WITH_KERNELS = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    """Tied, and with sizes that two ranks cannot halve."""
+    changes = {"tie_word_embeddings": True, "vocab_size": 257, "intermediate_size": 99}
+    return write_checkpoint(tmp_path_factory.mktemp("tied"), "qwen2", **changes)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, llama, tied, rows_file):
+    job = f"--load-weights --dataset {rows_file} --seq-length 40"
+    cases = {flags: f"--model {llama} {job} --mbs 4 {flags}" for flags in MATRIX}
+    cases |= {flags: f"--model {tied} {job} --mbs 2 --grad-acc-steps 2 {flags}" for flags in OTHERS[:-1]}
+    cases[OTHERS[-1]] = f"--model {llama} {job} --mbs 4 {OTHERS[-1]}"
+    for strategy, method, steps in itertools.product(STRATEGIES, ["lora", "full"], [1, 4]):
+        flags = f"--strategy {strategy} --method {method} --grad-acc-steps {steps} --mbs {4 // steps}"
+        cases[strategy, method, steps] = f"--model {tied} --var-seq-length {flags}"
+    return on_ranks(2, tmp_path_factory.mktemp("ranks"), cases)
+
+
+@pytest.mark.parametrize("flags", MATRIX + OTHERS)
+def test_two_ranks_match_stock_on_one_large_batch(flags, two_ranks, llama, tied):
+    found = two_ranks[flags]
+    assert_matches_stock(found, tied if flags in OTHERS[:-1] else llama)
+    assert found["compile"]["fallbacks"] == []
+    assert found["grad_norm"] == pytest.approx(torch.cat([g.flatten() for g in found["gradients"].values()]).norm(), 1e-4)
+    if "checkpointing" in flags:
+        assert found["saved_bytes"] < two_ranks[flags.removesuffix(" --gradient-checkpointing")]["saved_bytes"] / 2
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_random_weights_and_batches_do_not_depend_on_the_ranks(strategy, method, two_ranks, tied):
+    one = first_step(f"--model {tied} --var-seq-length --method {method} --mbs 8")
+    two = two_ranks[strategy, method, 4]
+    torch.testing.assert_close(two["weights"], one["weights"], rtol=0, atol=0)
+    torch.testing.assert_close(two["gradients"], one["gradients"], rtol=1e-3, atol=1e-5)
+    assert (two["tokens"], two["loss"]) == (one["tokens"], pytest.approx(one["loss"], 1e-5))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "method", "times"), [("ddp", "lora", 1), ("ddp", "full", 1), ("fsdp2", "lora", 1), ("fsdp2", "full", 4)]
+)
+def test_gradients_are_reduced_once_a_step_unless_they_must_stay_sharded(strategy, method, times, two_ranks):
+    once = two_ranks[strategy, method, 1]["reductions"]
+    assert once > 0
+    assert two_ranks[strategy, method, 4]["reductions"] == times * once
+
+
+def test_eight_cpu_ranks_give_the_losses_of_one(tmp_path, bench):
+    done = torchrun(8, SCRIPT, *f"--device cpu --strategy fsdp2 --max-steps 3 --output {tmp_path}/8.json".split())
+    assert done.returncode == 0, done.stderr[-3000:]
+    eight, one = json.loads((tmp_path / "8.json").read_text()), bench("--mbs 8 --seq-length 128 --max-steps 3")
+    for key in ("loss", "grad_norm", "tokens"):
+        assert [step[key] for step in eight["steps"]] == pytest.approx([step[key] for step in one["steps"]], 1e-4)
+    assert eight["throughput"]["tokens_per_second_per_gpu"] == pytest.approx(128 / eight["steps"][2]["seconds"])
+    assert eight["memory"]["by_component"]["weights_bytes"] < one["memory"]["by_component"]["weights_bytes"] / 7
+    assert done.stdout.count("tokens/s/GPU") == 1
+
+
+def start_two(flags):
+    command = [sys.executable, SCRIPT, *f"--device cpu --devices 2 --seq-length 32 --output - {flags}".split()]
+    return subprocess.Popen(command, env=WITH_KERNELS, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def two_devices(flags):
+    process = start_two(flags)
+    out, err = process.communicate(timeout=300)
+    return json.loads(out) | {"exit": process.returncode, "stderr": err}
+
+
+def test_devices_starts_the_ranks_and_the_slowest_sets_the_time():
+    result = two_devices("--forward-only --strategy ddp --max-steps 4 --kernels sample_kernels:slow_second_rank")
+    assert (result["exit"], result["environment"]["world_size"]) == (0, 2)
+    assert sum(step["seconds"] for step in result["steps"][2:]) >= 0.6
+
+
+def test_the_check_passes_on_two_ranks_in_bfloat16():
+    result = two_devices("--check --dtype bfloat16 --adapter-dtype float32 --grad-acc-steps 3 --max-steps 3")
+    assert (result["exit"], result["config"]["strategy"], result["check"]["passed"]) == (0, "fsdp2", True)
+
+
+def test_out_of_memory_on_the_second_rank_is_reported_once_with_status_3():
+    result = two_devices("--kernels sample_kernels:out_of_memory")
+    assert (result["exit"], result["status"]) == (3, "oom")
+    assert result["error"].startswith("Rank 1: Out of memory")
+    assert result["stderr"].count("ERROR") == 1
+
+
+def test_ctrl_c_on_one_rank_stops_both_and_keeps_the_steps():
+    result = two_devices("--kernels sample_kernels:ctrl_c")
+    assert (result["exit"], result["status"], len(result["steps"])) == (130, "interrupted", 7)
+
+
+def test_ctrl_c_on_the_launcher_reaches_the_ranks():
+    process = start_two("--max-steps 100000 --verbose")
+    next(line for line in process.stderr if "the timed steps" in line)
+    process.send_signal(signal.SIGINT)
+    result = json.loads(process.communicate(timeout=60)[0])
+    assert (process.returncode, result["status"]) == (130, "interrupted")
+    assert len(result["steps"]) >= 2
+
+
+def test_a_tied_head_trains_under_fsdp2_on_one_rank_with_no_launcher(bench, tmp_path):
+    small_config("llama", tie_word_embeddings=True).save_pretrained(tmp_path)
+    job = f"--model {tmp_path} --method full --loss chunked --lr 1e-2"
+    sharded, plain = bench(f"{job} --strategy fsdp2"), bench(job)
+    assert [step["loss"] for step in sharded["steps"]] == pytest.approx([step["loss"] for step in plain["steps"]], 1e-4)
