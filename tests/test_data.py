@@ -1,0 +1,146 @@
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tokenizers
+import torch
+import transformers
+from harness import options_for
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import small_config, write_rows
+
+import benchmark_peft as b
+
+LINES = ["the cat sat", "the dog sat on the cat", "naïve cat"]
+WORDS = ["<unk>", "the", "cat", "sat", "dog", "on", "naïve"]
+IDS = [[1, 2, 3], [1, 4, 3, 5, 1, 2], [6, 2]]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("with-tokenizer")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, unk_token="<unk>").save_pretrained(folder)
+    small_config("llama").save_pretrained(folder)
+    return folder
+
+
+def load(flags):
+    options = options_for(flags)
+    report = b.new_report(options)
+    return b.load_data(b.load_config(options)[0], options, report), report.result
+
+
+def json_lines(column):
+    return "".join(json.dumps({"id": 7, column: line}) + "\n" for line in LINES)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "flags"),
+    [
+        ("a.txt", "\n".join(LINES), ""),
+        ("a[1].TXT", "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n", ""),
+        ("a.jsonl", json_lines("text"), ""),
+        ("a.jsonl", json_lines("body"), "--dataset-column body"),
+        ("a.json", json.dumps([{"content": line} for line in LINES]), ""),
+    ],
+)
+def test_files_give_the_tokenizers_ids(name, text, flags, model, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    data, result = load(f"--model {model} --dataset {tmp_path / name} {flags}")
+    assert [document.tolist() for document in data.documents] == IDS
+    assert result["data"]["tokenizer"] == str(model)
+
+
+def test_input_ids_and_random_tokens_need_no_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: pytest.fail("loaded"))
+    pyarrow.parquet.write_table(pyarrow.table({"text": LINES, "input_ids": IDS}), tmp_path / "a.parquet")
+    assert [document.tolist() for document in load(f"--dataset {tmp_path}/a.parquet")[0].documents] == IDS
+    assert len(load("")[0].tokens(0)) == 32
+
+
+def test_a_data_set_folder_gives_its_split(model, tmp_path):
+    write_rows(tmp_path / "train.jsonl", IDS[:1])
+    write_rows(tmp_path / "test.jsonl", IDS[1:])
+    data, _ = load(f"--model {model} --dataset {tmp_path} --dataset-split test")
+    assert [document.tolist() for document in data.documents] == IDS[1:]
+
+
+def test_without_a_tokenizer_gpt2s_is_used_with_a_warning(model, llama, tmp_path, monkeypatch):
+    real = transformers.AutoTokenizer.from_pretrained
+    monkeypatch.setattr(
+        transformers.AutoTokenizer, "from_pretrained", lambda name, **how: real(model if "gpt2" in name else name, **how)
+    )
+    (tmp_path / "a.txt").write_text(LINES[0])
+    data, result = load(f"--model {llama} --dataset {tmp_path}/a.txt")
+    assert (data.documents[0].tolist(), result["warnings"][0]["code"]) == (IDS[0], "fallback_tokenizer")
+    _, result = load(f"--model {llama} --dataset {tmp_path}/a.txt --tokenizer {model}")
+    assert [warning["code"] for warning in result["warnings"]] == ["data_repeats"]
+
+
+def test_slots_tokens_and_targets(tmp_path, bench):
+    result = bench(f"--dataset {write_rows(tmp_path / 'a.jsonl', [[0] * 10, [2] * 30])} --mbs 2")
+    assert {(step["slots"], step["tokens"], step["targets"]) for step in result["steps"]} == {(64, 40, 38)}
+    seconds = sum(step["seconds"] for step in result["steps"][2:])
+    assert result["throughput"]["tokens_per_second_per_gpu"] == pytest.approx(80 / seconds)
+
+
+def test_skipped_and_truncated_rows_are_counted_and_padding_is_reported(tmp_path, bench):
+    file = write_rows(tmp_path / "a.jsonl", [[1, 2], [], None, [5], [3] * 40, [1, 2], [1, 2], [9] * 40])
+    result = bench(f"--dataset {file}")
+    assert [result["data"][key] for key in ("rows", "rows_skipped", "rows_truncated")] == [4, 3, 1]
+    assert "mostly_padding" in [warning["code"] for warning in result["warnings"]]
+    assert "mostly_padding" not in str(bench(f"--dataset {file} --var-seq-length")["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.jsonl", b'{"input_ids": [1, 2]}\n{"input_ids": [1, 256]}\n', "Row 2 of"),
+        ("a.jsonl", b'{"input_ids": [1, -100]}\n', "outside the model's vocabulary"),
+        ("a.jsonl", b'{"input_ids": [1.5, 2]}\n', "not text or token ids"),
+        ("a.jsonl", b'{"question": "a", "answer": "b"}\n', "one of: question, answer"),
+        ("a.jsonl", b'{"text": "the cat"}\n{"text": "the', "Cannot read --dataset"),
+        ("a.txt", b"\n\n", "no row of two tokens"),
+        ("a.txt", "naïve cat".encode("cp1252"), "UTF-8"),
+        ("a.txt", "the cat".encode("utf-16-le"), "UTF-8"),
+        ("a.xlsx", b"PK", "cannot read .xlsx"),
+        ("a.txt", None, "does not exist"),
+    ],
+)
+def test_bad_data_is_refused_with_its_cause(name, content, words, model, tmp_path, bench):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    result = bench(f"--model {model} --dataset {tmp_path / name}")
+    assert result["exit"] == 2
+    assert words in result["error"]
+
+
+@given(
+    st.integers(1, 3),
+    st.integers(1, 3),
+    st.integers(1, 3),
+    st.integers(2, 70),
+    st.sampled_from(["eager", "inductor"]),
+    st.integers(0, 3),
+)
+def test_ranks_share_out_the_batch_that_one_rank_gets(ranks, mbs, accumulate, length, backend, step):
+    def rows(batches):
+        return sorted(row[row != -100].tolist() for batch in batches for row in batch.labels)
+
+    job = f"--var-seq-length --seq-length {length} --jit-backend {backend} --max-steps 4"
+    one, _ = load(f"{job} --mbs {ranks * mbs * accumulate}")
+    many, _ = load(f"{job} --devices {ranks} --mbs {mbs} --grad-acc-steps {accumulate}")
+    batches = [batch for rank in range(ranks) for batch in many.step(step, b.World(rank, ranks, CPU))]
+    assert rows(batches) == rows(one.step(step, b.World(0, 1, CPU)))
+    assert rows(batches) != rows(one.step(step + 1, b.World(0, 1, CPU)))
+    assert sum(batch.share for batch in batches) == pytest.approx(1)
+    assert len(many.widths) <= 4
+    for batch in batches:
+        assert batch.labels.shape[1] in (many.widths if backend == "inductor" else [max(batch.lengths)])
+        assert batch.labels.shape[1] <= length
+        assert batch.lengths == (batch.labels != -100).sum(1).tolist()

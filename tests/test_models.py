@@ -1,0 +1,173 @@
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from harness import built, first_step
+from reference import GPT2, assert_matches_stock, small_config, write_checkpoint
+
+import benchmark_peft as b
+
+FAMILIES = {
+    "llama": {},
+    "qwen2": {"tie_word_embeddings": True},
+    "phi3": {"sliding_window": 8},
+    "gemma2": {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": None},
+    "gpt2": GPT2,
+}
+
+
+@pytest.fixture
+def empty_is_nan():
+    """Fresh memory is often zero, which would hide a tensor that nothing fills."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("strategy", ["auto", "fsdp2"])
+@pytest.mark.parametrize("family", [*FAMILIES, "mixtral", "mamba"])
+def test_random_weights_are_as_the_models_own_initialiser_leaves_them(family, strategy, tmp_path, empty_is_nan):
+    config = small_config(family, **FAMILIES.get(family, {}))
+    config.save_pretrained(tmp_path)
+    stocks = []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        stocks.append(dict(stock.named_parameters()) | dict(stock.named_buffers()))
+    flags = f"--model {tmp_path} --method full --dtype bfloat16 --strategy {strategy} --attn-implementation eager"
+    with built(flags) as (trainer, _, _):
+        ours = dict(trainer.model.named_parameters()) | dict(trainer.model.named_buffers())
+        assert ours.keys() == stocks[0].keys()  # A broken tie would add a name.
+        drawn = []
+        for name, wanted in stocks[0].items():
+            found = b.local(ours[name])
+            assert found.dtype == wanted.dtype, name
+            if torch.equal(wanted, stocks[1][name]):
+                assert torch.equal(found, wanted), name
+            else:
+                found, wanted, noise = found.float(), wanted.float(), 6 / wanted.numel() ** 0.5
+                assert abs(found.std() / wanted.std() - 1) < noise, name
+                assert abs(found.mean() - wanted.mean()) < noise * wanted.std(), name
+                drawn.append(tuple(found.flatten()[:16].tolist()))
+        assert len(set(drawn)) == len(drawn) > 8
+
+
+def test_adapters_start_as_peft_starts_them(empty_is_nan):
+    with built("--adapter-dtype bfloat16", nonzero_adapters=False) as (trainer, _, _):
+        adapters = trainer.trainable()
+    assert len(adapters) == 2 * 7 * 2
+    for name, weight in adapters.items():
+        assert weight.dtype == torch.bfloat16
+        bound = 0 if "lora_B" in name else weight.shape[1] ** -0.5
+        assert weight.abs().max().item() == pytest.approx(bound, 0.02), name
+
+
+def test_the_seed_decides_the_run(bench):
+    def losses(flags):
+        return [step["loss"] for step in bench(f"--lora-dropout 0.3 --lr 1e-2 {flags}")["steps"]]
+
+    assert losses("--seed 1") == losses("--seed 1") != losses("--seed 2")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loaded_weights_match_from_pretrained(family, tmp_path, rows_file, empty_is_nan):
+    write_checkpoint(tmp_path, family, **FAMILIES[family])
+    job = f"--model {tmp_path} --load-weights --dataset {rows_file} --mbs 8"
+    assert_matches_stock(first_step(job), tmp_path)
+    assert_matches_stock(first_step(f"{job} --strategy fsdp2 --method full"), tmp_path)
+
+
+def test_a_sharded_checkpoint_loads_and_chosen_targets_train(llama, tmp_path, rows_file):
+    transformers.AutoModelForCausalLM.from_pretrained(llama).save_pretrained(tmp_path, max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    job = f"--model {tmp_path}/config.json --load-weights --dataset {rows_file} --mbs 8 --lora-targets q_proj,up_proj"
+    assert_matches_stock(first_step(job), llama, targets=["q_proj", "up_proj"])
+
+
+@pytest.mark.parametrize("damage", ["missing", "misshapen", "cut off", "absent"])
+def test_a_damaged_checkpoint_is_an_error(damage, llama, tmp_path, bench):
+    file = shutil.copytree(llama, tmp_path / "model") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items()}
+    norm = tensors.pop("model.norm.weight")
+    safetensors.torch.save_file(tensors | ({} if damage == "missing" else {"model.norm.weight": norm[:-1]}), file)
+    if damage == "cut off":
+        file.write_bytes(file.read_bytes()[:-100])
+    if damage == "absent":
+        file.unlink()
+    result = bench(f"--model {file.parent} --load-weights")
+    assert result["exit"] == 2
+    assert ("model.norm.weight" if damage.startswith("mis") else "Cannot read safetensors") in result["error"]
+
+
+def test_a_layer_override_keeps_the_layer_types_in_step(tmp_path, bench):
+    small_config("gemma2", head_dim=16).save_pretrained(tmp_path)
+    counts = [bench(f"--model {tmp_path} --fixed-num-hidden-layers {n}")["model"]["parameters_base"] for n in (1, 5)]
+    stock = [small_config("gemma2", head_dim=16, num_hidden_layers=n) for n in (1, 5)]
+    assert counts == [transformers.AutoModelForCausalLM.from_config(config).num_parameters() for config in stock]
+
+
+def test_a_length_beyond_learned_positions_is_refused_and_rotary_runs_with_a_warning(tmp_path, bench):
+    small_config("gpt2", **GPT2).save_pretrained(tmp_path / "learned")
+    small_config("llama", max_position_embeddings=64).save_pretrained(tmp_path / "rotary")
+    assert bench(f"--model {tmp_path}/learned --seq-length 64")["exit"] == 0
+    learned, rotary = (bench(f"--model {tmp_path}/{name} --seq-length 65") for name in ("learned", "rotary"))
+    assert (learned["exit"], rotary["exit"]) == (2, 0)
+    assert "table of 64 positions" in learned["error"]
+    assert rotary["warnings"][0]["code"] == "beyond_trained_length"
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--lora-targets q_proj,qproj", "qproj matches nothing"),
+        ("--lora-targets mlp", "peft cannot adapt"),
+        ("--load-weights", "has no weights"),
+        ("--model ./absent", "No config.json"),
+        ("--attn-implementation quick", "Cannot build tiny"),
+        ("--kernels absent:apply", "Cannot load --kernels"),
+        ("--kernels sample_kernels:unfreezes_norm", "trainable, but is not an adapter"),
+        ("--kernels sample_kernels:cuts_gradient", "got no gradient"),
+        ("--kernels sample_kernels:changes_nothing", "stock under another name"),
+        ("--kernels sample_kernels:adds_empty_tensor", "Nothing gives"),
+    ],
+)
+def test_a_model_that_cannot_be_measured_is_refused(flags, words, bench):
+    result = bench(flags)
+    assert (result["exit"], result["status"], result["steps"], result["stdout"]) == (2, "error", [], "")
+    assert words in result["error"]
+    assert "Traceback" not in result["stderr"]
+
+
+def test_kernels_get_a_step_after_loading(llama, bench):
+    result = bench(f"--model {llama} --load-weights --kernels sample_kernels:zeroes_head")
+    assert result["steps"][0]["loss"] == pytest.approx(torch.tensor(256.0).log().item())
+    assert result["model"]["kernel_changes"] == ["head"]
+
+
+REMOTE_CODE = """
+import pathlib
+from transformers import LlamaConfig, LlamaForCausalLM
+pathlib.Path({marker!r}).touch()
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path, bench, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    marker, folder = tmp_path / "ran", tmp_path / "model"
+    folder.mkdir()
+    (folder / "own.py").write_text(REMOTE_CODE.format(marker=str(marker)))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    config = small_config("llama").to_dict() | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    refused = bench(f"--model {folder}")
+    assert (refused["exit"], marker.exists()) == (2, False)
+    assert "--trust-remote-code" in refused["error"]
+    trusted = bench(f"--model {folder} --trust-remote-code")
+    assert (trusted["exit"], marker.exists(), trusted["model"]["architecture"]) == (0, True, "OwnModel")

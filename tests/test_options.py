@@ -1,0 +1,130 @@
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+from harness import SCRIPT, options_for
+from hypothesis import given
+from hypothesis import strategies as st
+
+import benchmark_peft as b
+
+
+def refusal(flags, capsys):
+    with pytest.raises(SystemExit) as stop:
+        b.parse_options(shlex.split(flags))
+    assert stop.value.code == 2
+    return capsys.readouterr().err
+
+
+def test_the_defaults_on_a_cpu():
+    o = b.resolve_options(b.parse_options(["--device", "cpu"]))
+    assert (o.model, o.jit_backend, o.strategy, o.devices, o.dtype) == ("tiny", "eager", "auto", 1, "float32")
+    assert (o.mbs, o.seq_length, o.grad_acc_steps, o.max_steps, o.skip_iters) == (1, 128, 1, 100, 2)
+    assert (o.lora_rank, o.lora_alpha, o.lora_dropout, o.lora_targets, o.lr) == (16, 32, 0, ["all-linear"], 1e-5)
+
+
+def test_the_defaults_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(b.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(b.torch.cuda, "device_count", lambda: 2)
+    o = b.resolve_options(b.parse_options(["--devices", "2"]))
+    assert (o.model, o.dtype, o.adapter_dtype) == ("meta-llama/Llama-3.2-1B", "bfloat16", "bfloat16")
+    assert o.strategy == "fsdp2"
+    with pytest.raises(b.InputError, match="needs 3 GPU"):
+        b.resolve_options(b.parse_options(["--devices", "3"]))
+
+
+def test_aliases_and_letter_case():
+    o = options_for("--compile TorchJIT --strategy DDP --attn-implementation SDPA --kernels Stock --lora-targets a,b")
+    assert (o.jit_backend, o.strategy, o.attn_implementation, o.kernels) == ("inductor", "ddp", "sdpa", "stock")
+    assert o.lora_targets == ["a", "b"]
+
+
+def test_fast_expands_and_given_flags_win():
+    assert (options_for("--fast").jit_backend, options_for("--fast").loss) == ("inductor", "chunked")
+    assert (options_for("--loss stock --fast").jit_backend, options_for("--loss stock --fast").loss) == (
+        "inductor",
+        "stock",
+    )
+    command = b.repeat_command(options_for("--fast"))
+    assert "--jit-backend inductor --loss chunked" in command
+    assert "--fast" not in command
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--mbs 0", "at least 1"),
+        ("--mbs 1.5", "whole number"),
+        ("--seq-length 1", "at least 2"),
+        ("--lr nan", "not a number"),
+        ("--lr inf", "not a number"),
+        ("--lora-dropout 1", "below 1"),
+        ("--lora-targets ,", "one or more names"),
+        ("--max-steps 2", "leaves none"),
+        ("--jit-backend tvm", "invalid choice"),
+        ("--forward-only --gradient-checkpointing", "Drop one"),
+        ("--thunder-executors cudnn", "needs --jit-backend thunder"),
+        ("--jit-backend inductor --compile-scope model --devices 2", "cannot run under fsdp2"),
+        ("--sdpa-backend flash --attn-implementation eager", "needs --attn-implementation sdpa"),
+        ("--sdpa-backend cudnn --jit-backend thunder", "--thunder-executors cudnn"),
+        ("--tokenizer gpt2", "need --dataset"),
+        ("--kernels quick", "package.module:function"),
+        ("--model ''", "cannot be empty"),
+        ("--output .", "it is a folder"),
+        ("--output no/such/folder/result.json", "No such file"),
+        ("--dataset rows.jsonl --output ./rows.jsonl", "an input of this run"),
+    ],
+)
+def test_bad_options_get_a_short_message(flags, words, capsys):
+    message = refusal(flags, capsys)
+    assert words in message
+    assert len(message.splitlines()) == 2
+
+
+def test_devices_must_agree_with_the_launcher(monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert b.parse_options([]).devices == 4
+    assert "launcher started 4" in refusal("--devices 2", capsys)
+
+
+@pytest.mark.parametrize(("flags", "status", "words"), [("--help", 0, "--jit-backend"), ("--mbs=0", 2, "--mbs")])
+def test_help_and_bad_options_answer_without_importing_torch(flags, status, words):
+    done = subprocess.run([sys.executable, "-X", "importtime", SCRIPT, flags], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status
+    assert words in done.stdout + done.stderr
+    assert "argparse" in imported
+    assert "torch" not in imported
+
+
+def test_a_missing_package_is_named(tmp_path):
+    (tmp_path / "numpy.py").write_text("raise ModuleNotFoundError(\"No module named 'numpy'\")")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run([sys.executable, SCRIPT], capture_output=True, text=True, env=environment)
+    assert done.returncode == 2
+    assert done.stderr == "Error: No module named 'numpy'. Run: pip install -r requirements.txt\n"
+
+
+FLAGS = {
+    "model": st.text(min_size=1).filter(lambda text: "\0" not in text),
+    "mbs": st.integers(1, 64),
+    "lr": st.floats(0, 1),
+    "lora-alpha": st.floats(0.1, 100),
+    "lora-targets": st.sampled_from(["q_proj", "q_proj, v_proj"]),
+    "jit-backend": st.sampled_from(["eager", "torchjit", "Thunder", "thunder+jit"]),
+    "dtype": st.sampled_from(["auto", "bfloat16"]),
+    "adapter-dtype": st.sampled_from(["auto", "bfloat16", "float32"]),
+    "loss": st.sampled_from(["stock", "chunked"]),
+    "devices": st.integers(1, 4),
+}
+
+
+@given(st.fixed_dictionaries({}, optional=FLAGS), st.sets(st.sampled_from(["--fast", "--check", "--var-seq-length"])))
+def test_the_recorded_command_gives_the_same_options(values, switches):
+    flags = ["--device=cpu", *(f"--{name}={value}" for name, value in values.items()), *switches]
+    first = b.resolve_options(b.parse_options(flags))
+    again = b.resolve_options(b.parse_options(shlex.split(b.repeat_command(first))[2:]))
+    assert vars(again) == vars(first) | {"fast": False}
