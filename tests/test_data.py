@@ -73,7 +73,9 @@ def test_a_data_set_folder_gives_its_split(model, tmp_path):
 def test_without_a_tokenizer_gpt2s_is_used_with_a_warning(model, llama, tmp_path, monkeypatch):
     real = transformers.AutoTokenizer.from_pretrained
     monkeypatch.setattr(
-        transformers.AutoTokenizer, "from_pretrained", lambda name, **how: real(model if "gpt2" in name else name, **how)
+        transformers.AutoTokenizer,
+        "from_pretrained",
+        lambda name, **how: real(model if "gpt2" in name else name, **how),
     )
     (tmp_path / "a.txt").write_text(LINES[0])
     data, result = load(f"--model {llama} --dataset {tmp_path}/a.txt")

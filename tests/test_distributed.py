@@ -50,7 +50,9 @@ def test_two_ranks_match_stock_on_one_large_batch(flags, two_ranks, llama, tied)
     found = two_ranks[flags]
     assert_matches_stock(found, tied if flags in OTHERS[:-1] else llama)
     assert found["compile"]["fallbacks"] == []
-    assert found["grad_norm"] == pytest.approx(torch.cat([g.flatten() for g in found["gradients"].values()]).norm(), 1e-4)
+    assert found["grad_norm"] == pytest.approx(
+        torch.cat([g.flatten() for g in found["gradients"].values()]).norm(), 1e-4
+    )
     if "checkpointing" in flags:
         assert found["saved_bytes"] < two_ranks[flags.removesuffix(" --gradient-checkpointing")]["saved_bytes"] / 2
 
@@ -66,7 +68,8 @@ def test_random_weights_and_batches_do_not_depend_on_the_ranks(strategy, method,
 
 
 @pytest.mark.parametrize(
-    ("strategy", "method", "times"), [("ddp", "lora", 1), ("ddp", "full", 1), ("fsdp2", "lora", 1), ("fsdp2", "full", 4)]
+    ("strategy", "method", "times"),
+    [("ddp", "lora", 1), ("ddp", "full", 1), ("fsdp2", "lora", 1), ("fsdp2", "full", 4)],
 )
 def test_gradients_are_reduced_once_a_step_unless_they_must_stay_sharded(strategy, method, times, two_ranks):
     once = two_ranks[strategy, method, 1]["reductions"]

@@ -8,7 +8,9 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("more", ["", "--gradient-checkpointing --loss chunked"])
 @pytest.mark.parametrize("backend", ["eager", "inductor", "thunder", "thunder+jit"])
 def test_every_backend_passes_the_check(backend, more, strategy, llama, bench):
-    result = bench(f"--device cuda --model {llama} --mbs 2 --check --jit-backend {backend} --strategy {strategy} {more}")
+    result = bench(
+        f"--device cuda --model {llama} --mbs 2 --check --jit-backend {backend} --strategy {strategy} {more}"
+    )
     assert result["exit"] == 0, result["error"]
     assert (result["compile"]["fallbacks"], result["compile"]["recompiles_while_timed"]) == ([], 0)
     assert "thunder" not in backend or "sdpa" in result["compile"]["executors"]

@@ -8,7 +8,7 @@ import benchmark_peft as b
 
 HEADS = {
     "llama": {"tie_word_embeddings": True},
-    "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+    "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0},
     "cohere": {"logit_scale": 0.3},
     "granite": {"logits_scaling": 3.0},
     "phi": {},  # Its head has a bias.
@@ -21,7 +21,7 @@ def test_chunked_loss_is_the_models_own(family, method, tmp_path, rows_file, mon
     monkeypatch.setattr(b, "CHUNK_TOKENS", 50)
     write_checkpoint(tmp_path, family, **HEADS[family])
     job = f"--model {tmp_path} --load-weights --dataset {rows_file} --mbs 8 --loss chunked --method {method}"
-    assert_matches_stock(first_step(job), tmp_path)
+    assert_matches_stock(first_step(f"{job} --attn-implementation eager"), tmp_path)
 
 
 def test_chunked_loss_includes_the_router_loss(tmp_path, rows_file):
@@ -40,7 +40,10 @@ def test_chunked_loss_includes_the_router_loss(tmp_path, rows_file):
 
 @pytest.mark.parametrize(
     ("flags", "words"),
-    [("--lora-targets q_proj,lm_head", "not a plain linear"), ("--kernels sample_kernels:doubles_loss", "is more than")],
+    [
+        ("--lora-targets q_proj,lm_head", "not a plain linear"),
+        ("--kernels sample_kernels:doubles_loss", "is more than"),
+    ],
 )
 def test_chunked_loss_is_refused_where_it_would_differ(flags, words, bench):
     assert bench(flags)["exit"] == 0

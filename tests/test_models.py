@@ -14,7 +14,7 @@ FAMILIES = {
     "llama": {},
     "qwen2": {"tie_word_embeddings": True},
     "phi3": {"sliding_window": 8},
-    "gemma2": {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": None},
+    "gemma2": {"head_dim": 16, "sliding_window": 8},
     "gpt2": GPT2,
 }
 
@@ -76,6 +76,7 @@ def test_the_seed_decides_the_run(bench):
 def test_loaded_weights_match_from_pretrained(family, tmp_path, rows_file, empty_is_nan):
     write_checkpoint(tmp_path, family, **FAMILIES[family])
     job = f"--model {tmp_path} --load-weights --dataset {rows_file} --mbs 8"
+    job += " --attn-implementation eager" * (family == "gemma2")  # SDPA cannot cap attention scores.
     assert_matches_stock(first_step(job), tmp_path)
     assert_matches_stock(first_step(f"{job} --strategy fsdp2 --method full"), tmp_path)
 
@@ -104,7 +105,8 @@ def test_a_damaged_checkpoint_is_an_error(damage, llama, tmp_path, bench):
 
 def test_a_layer_override_keeps_the_layer_types_in_step(tmp_path, bench):
     small_config("gemma2", head_dim=16).save_pretrained(tmp_path)
-    counts = [bench(f"--model {tmp_path} --fixed-num-hidden-layers {n}")["model"]["parameters_base"] for n in (1, 5)]
+    job = f"--model {tmp_path} --attn-implementation eager"
+    counts = [bench(f"{job} --fixed-num-hidden-layers {n}")["model"]["parameters_base"] for n in (1, 5)]
     stock = [small_config("gemma2", head_dim=16, num_hidden_layers=n) for n in (1, 5)]
     assert counts == [transformers.AutoModelForCausalLM.from_config(config).num_parameters() for config in stock]
 
