@@ -50,9 +50,8 @@ def test_two_ranks_match_stock_on_one_large_batch(flags, two_ranks, llama, tied)
     found = two_ranks[flags]
     assert_matches_stock(found, tied if flags in OTHERS[:-1] else llama)
     assert found["compile"]["fallbacks"] == []
-    assert found["grad_norm"] == pytest.approx(
-        torch.cat([g.flatten() for g in found["gradients"].values()]).norm(), 1e-4
-    )
+    norm = torch.cat([gradient.flatten() for gradient in found["gradients"].values()]).norm().item()
+    assert found["grad_norm"] == pytest.approx(norm, 1e-4)
     if "checkpointing" in flags:
         assert found["saved_bytes"] < two_ranks[flags.removesuffix(" --gradient-checkpointing")]["saved_bytes"] / 2
 
