@@ -27,8 +27,8 @@ def test_loss_and_gradients_match_stock_with_and_without_checkpointing(backend, 
 
 @pytest.mark.parametrize("backend", ["thunder", "thunder+jit"])
 def test_thunder_fuses_with_torch_compile_by_default(backend, job, llama):
-    found = first_step(f"{job} --jit-backend {backend} --loss chunked")
-    assert_matches_stock(found, llama)
+    found = first_step(f"{job} --jit-backend {backend} --loss chunked --lora-targets k_proj")
+    assert_matches_stock(found, llama, targets=["k_proj"])
     assert "torchcompile" in found["compile"]["executors"]
     assert "sdpa" not in found["compile"]["executors"]  # It is on the list, but takes nothing on a CPU.
 
@@ -46,10 +46,12 @@ def test_the_whole_model_compiles_to_one_graph_that_checkpoints(backend, job, ll
 
 
 def test_thunder_jit_cannot_trace_a_whole_model_and_the_result_says_so(bench):
-    model = b.transformers.AutoModelForCausalLM.from_config(small_config("llama", num_key_value_heads=4))
+    model = b.transformers.AutoModelForCausalLM.from_config(
+        small_config("llama", num_key_value_heads=4, num_hidden_layers=1)
+    )
     with pytest.raises(Exception, match=r"ContextVar|global_var|Token"):
         b.import_thunder().jit(model, executors=[])(**padded(ROWS[:1]), use_cache=False)
-    result = bench(f"--jit-backend {BACKENDS[3]} --compile-scope model --fixed-num-hidden-layers 1")
+    result = bench(f"--jit-backend {BACKENDS[3]} --compile-scope model --fixed-num-hidden-layers 1 --method full")
     assert "cannot trace a whole" in result["compile"]["fallbacks"][0]
     assert "cannot trace a whole" in result["stdout"]
 

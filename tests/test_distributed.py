@@ -12,6 +12,7 @@ from reference import assert_matches_stock, small_config, write_checkpoint
 
 STRATEGIES = ["ddp", "fsdp2"]
 BACKENDS = ["eager", "inductor", "thunder --thunder-executors torch", "thunder+jit --thunder-executors torch"]
+TARGETS = ["k_proj", "down_proj"]  # Tracing time grows with the number of adapters, and the matrix is large.
 MATRIX = [
     f"--strategy {strategy} --jit-backend {backend} {checkpointing}".strip()
     for backend, strategy, checkpointing in itertools.product(BACKENDS, STRATEGIES, ["", "--gradient-checkpointing"])
@@ -36,7 +37,7 @@ def tied(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory, llama, tied, rows_file):
     job = f"--load-weights --dataset {rows_file} --seq-length 40"
-    cases = {flags: f"--model {llama} {job} --mbs 4 {flags}" for flags in MATRIX}
+    cases = {flags: f"--model {llama} {job} --mbs 4 --lora-targets {','.join(TARGETS)} {flags}" for flags in MATRIX}
     cases |= {flags: f"--model {tied} {job} --mbs 2 --grad-acc-steps 2 {flags}" for flags in OTHERS[:-1]}
     cases[OTHERS[-1]] = f"--model {llama} {job} --mbs 4 {OTHERS[-1]}"
     for strategy, method, steps in itertools.product(STRATEGIES, ["lora", "full"], [1, 4]):
@@ -48,7 +49,9 @@ def two_ranks(tmp_path_factory, llama, tied, rows_file):
 @pytest.mark.parametrize("flags", MATRIX + OTHERS)
 def test_two_ranks_match_stock_on_one_large_batch(flags, two_ranks, llama, tied):
     found = two_ranks[flags]
-    assert_matches_stock(found, tied if flags in OTHERS[:-1] else llama)
+    assert_matches_stock(
+        found, tied if flags in OTHERS[:-1] else llama, targets=TARGETS if flags in MATRIX else "all-linear"
+    )
     assert found["compile"]["fallbacks"] == []
     norm = torch.cat([gradient.flatten() for gradient in found["gradients"].values()]).norm().item()
     assert found["grad_norm"] == pytest.approx(norm, 1e-4)
