@@ -33,6 +33,7 @@ import glob
 import hashlib
 import importlib
 import importlib.metadata
+import importlib.util
 import itertools
 import json
 import logging
@@ -583,12 +584,15 @@ def check_length(model: Any, length: int, report: Report) -> None:
     )
 
 
-def find_kernels(spec: str) -> Any:
+def find_kernels(spec: str, load: bool = True) -> Any:
+    """The --kernels function. Without `load`, only look for its package, whose import may already patch classes."""
     if spec == "stock":
         return None
     module, _, function = spec.partition(":")
     try:
         with patch.object(sys, "path", [*sys.path, os.getcwd()]):
+            if not load and importlib.util.find_spec(module.partition(".")[0]):
+                return None
             return getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError) as error:
         raise InputError(f"Cannot load --kernels {spec}: {error}. Install it, or put it on PYTHONPATH.") from error
@@ -1351,37 +1355,53 @@ def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The first step's loss and whole gradients, over all ranks."""
+    """The first step's loss, and its whole gradients or, with no backward pass, the last block's output."""
 
     loss: float
-    gradients: dict[str, Tensor]
+    tensors: dict[str, Tensor]
     token_losses: Tensor | None = None
+    compile_seconds: float = 0.0
+
+
+def watch_last_block(model: Any, options: Options) -> dict[str, Tensor]:
+    """Errors cancel in a mean loss, so a check with no gradients needs something more to compare."""
+    seen = {}
+
+    def keep(_block: nn.Module, _inputs: Any, output: Any) -> None:
+        seen["the last block's output"] = (output[0] if isinstance(output, tuple) else output).clone()
+
+    if options.forward_only:
+        find_blocks(model)[-1].register_forward_hook(keep)
+    return seen
 
 
 def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     options = plan.options
     with compiler_settings(options):
         trainer = build_trainer(plan, world, nonzero_adapters=True)
-        compile_ahead(trainer, data, world)
+        tensors = watch_last_block(trainer.model, options)
+        seconds = compile_ahead(trainer, data, world)
         batches = list(data.step(0, world))
         loss = sum(forward_backward(trainer, batch, batch is batches[-1], options).item() for batch in batches)
-    gradients = {}
     if not options.forward_only:
         require_gradients(trainer)
         found: Json = {name: parameter.grad for name, parameter in trainer.trainable().items()}
-        gradients = {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in found.items()}
-    return Outcome(sum(world.gather(loss)), gradients)
+        tensors = {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in found.items()}
+    return Outcome(sum(world.gather(loss)), tensors, compile_seconds=max(world.gather(seconds)))
 
 
 def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Outcome:
-    """The same from transformers and peft alone, unsharded. It recomputes blocks, which changes no value, to fit."""
+    """The same from the stock model in eager, unsharded. It recomputes blocks, which changes no value, to fit."""
+    release_memory()
+    if plan.options.attn_implementation not in ("eager", "sdpa"):  # None is transformers' own choice of those two.
+        plan = replace(plan, options=Options(**vars(plan.options) | {"attn_implementation": None}))
     model, train = meta_model(plan.config, plan.options), not plan.options.forward_only
     materialise(model, plan, world.device, nonzero_adapters=True)
     if in_float32:
         model.float()
     for block in find_blocks(model):
         block.forward = functools.partial(call_checkpointed, block.forward)
-    loss, token_losses = 0.0, []
+    loss, token_losses, outputs = 0.0, [], watch_last_block(model, plan.options)
     for batch in data.step(0, world):
         with torch.set_grad_enabled(train):
             output = model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False)
@@ -1395,16 +1415,16 @@ def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Out
     gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
     for gradient in gradients.values() if world.size > 1 else ():
         dist.all_reduce(gradient)
-    return Outcome(sum(world.gather(loss)), gradients, torch.cat(world.gather(torch.cat(token_losses).cpu())))
+    return Outcome(sum(world.gather(loss)), gradients | outputs, torch.cat(world.gather(torch.cat(token_losses).cpu())))
 
 
-def gradient_errors(found: Outcome, reference: Outcome) -> dict[str, float]:
+def tensor_errors(found: Outcome, reference: Outcome) -> dict[str, float]:
     """Relative L2 errors. A gradient that is only rounding noise is measured against 1/1000 of the median one."""
-    norms = {name: gradient.norm().item() for name, gradient in reference.gradients.items()}
-    floor = max(1e-3 * statistics.median(norms.values() or [0]), sys.float_info.min)
+    norms = {name: tensor.norm().item() for name, tensor in reference.tensors.items()}
+    floor = max(1e-3 * statistics.median(norms.values()), sys.float_info.min)
     errors = {}
-    for name, gradient in reference.gradients.items():
-        distance = (found.gradients[name].float() - gradient).norm().item() if name in found.gradients else math.inf
+    for name, tensor in reference.tensors.items():
+        distance = (found.tensors[name].float() - tensor).norm().item() if name in found.tensors else math.inf
         errors[name] = distance / max(norms[name], floor) if math.isfinite(distance) else math.inf
     return errors
 
@@ -1445,6 +1465,14 @@ def without_dropout(config: Config) -> Config:
     return config
 
 
+def bfloat16_bounds(stock: Outcome, reference: Outcome) -> tuple[float, dict[str, float]]:
+    """Twice stock's own errors. That of its mean loss can cancel by luck, so the tokens' losses count too."""
+    assert stock.token_losses is not None and reference.token_losses is not None
+    spread = ((stock.token_losses - reference.token_losses).norm() / reference.token_losses.norm()).item()
+    bounds = {name: max(2 * error, FLOAT32_TOLERANCE) for name, error in tensor_errors(stock, reference).items()}
+    return max(2 * spread, 2 * abs(stock.loss / reference.loss - 1), FLOAT32_TOLERANCE), bounds
+
+
 def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     """Compare the chosen path with stock eager in float32, on models of their own that are gone before the timing."""
     start, layers = time.perf_counter(), layers_that_fit(plan, free_bytes(world))
@@ -1459,34 +1487,32 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
         )
     plan = Plan(options, without_dropout(with_layers(plan.config, layers)), plan.checkpoint)
     data = replace(data, options=options)
+    report.enter("the check's reference")  # It comes first, because --kernels may patch transformers' classes.
+    reference = stock_outcome(plan, data, world, in_float32=True)
+    loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(reference.tensors, FLOAT32_TOLERANCE)
+    if "bfloat16" in (options.dtype, options.adapter_dtype):
+        loss_bound, bounds = bfloat16_bounds(stock_outcome(plan, data, world, in_float32=False), reference)
+    if loose := [name for name, bound in bounds.items() if bound > 0.5]:
+        report.warn(
+            "check_loose",
+            f"Stock bfloat16 is itself over 25% off in {len(loose)} tensor(s), first {base_name(loose[0])}, so the "
+            "check says little about them. Check with --dtype float32 too.",
+        )
+    release_memory()
+    report.enter("the check")
     chosen = chosen_outcome(plan, data, world)
     torch.compiler.reset()
-    release_memory()
-    report.enter("the check's reference")
-    reference = stock_outcome(plan, data, world, in_float32=True)
-    errors = gradient_errors(chosen, reference)
-    loss_error = abs(chosen.loss - reference.loss) / abs(reference.loss)
-    loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(errors, FLOAT32_TOLERANCE)
-    if "bfloat16" in (options.dtype, options.adapter_dtype):
-        release_memory()
-        stock = stock_outcome(plan, data, world, in_float32=False)
-        bounds = {name: max(2 * error, FLOAT32_TOLERANCE) for name, error in gradient_errors(stock, reference).items()}
-        # Stock's error in the mean can cancel to nothing by luck, so its error is taken over the tokens' losses.
-        assert stock.token_losses is not None and reference.token_losses is not None
-        spread = ((stock.token_losses - reference.token_losses).norm() / reference.token_losses.norm()).item()
-        loss_bound = max(2 * spread, 2 * abs(stock.loss / reference.loss - 1), FLOAT32_TOLERANCE)
-    worst = max(errors, key=lambda name: errors[name] / bounds[name], default="")
+    errors, loss_error = tensor_errors(chosen, reference), abs(chosen.loss - reference.loss) / abs(reference.loss)
+    worst, kind = (
+        max(errors, key=lambda name: errors[name] / bounds[name]),
+        "output" if options.forward_only else "gradient",
+    )
     passed = loss_error <= loss_bound < math.inf and all(errors[name] <= bounds[name] < math.inf for name in errors)
-    return {
-        "passed": all(world.gather(passed)),
-        "loss_error": loss_error,
-        "loss_bound": loss_bound,
-        "gradient_error": errors.get(worst),
-        "gradient_bound": bounds.get(worst),
-        "worst_gradient": base_name(worst) or None,
-        "layers": layers,
-        "seconds": time.perf_counter() - start,
-    }
+    check: Json = {"passed": passed, "loss_error": loss_error, "loss_bound": loss_bound}
+    check |= dict.fromkeys(["gradient_error", "gradient_bound", "output_error", "output_bound"])
+    check |= {f"{kind}_error": errors[worst], f"{kind}_bound": bounds[worst], "worst_tensor": base_name(worst)}
+    check |= {"layers": layers, "seconds": time.perf_counter() - start, "compile_seconds": chosen.compile_seconds}
+    return min(world.gather(check), key=lambda check: check["passed"])
 
 
 # ---- Timed steps -----------------------------------------------------------------------------------------------------
@@ -1928,10 +1954,8 @@ def device_name(device: torch.device) -> str:
 
 
 def check_text(check: Json) -> str:
-    text = f"loss error {check['loss_error']:.1e} (bound {check['loss_bound']:.1e})"
-    if check["worst_gradient"]:
-        text += f", gradient error {check['gradient_error']:.1e} (bound {check['gradient_bound']:.1e})"
-    return text
+    kinds = [kind for kind in ("loss", "gradient", "output") if check[f"{kind}_error"] is not None]
+    return ", ".join(f"{k} error {check[f'{k}_error']:.1e} (bound {check[f'{k}_bound']:.1e})" for k in kinds)
 
 
 def summary(result: Json) -> str:
@@ -1952,6 +1976,7 @@ def summary(result: Json) -> str:
     compilation = "none"
     if o.jit_backend != "eager":
         compilation = f"{compiled['seconds']:.1f} s{' from a warm cache' * bool(compiled['cache_hits'])}"
+        compilation += f" (first {result['check']['compile_seconds']:.1f} s, in the check)" if result["check"] else ""
         compilation += f", {compiled['graphs']} graph(s), run by {', '.join(compiled['executors'])}"
     data = result["data"]
     rows = [
@@ -2117,7 +2142,7 @@ def set_up_logs(verbose: bool) -> None:
 
 def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data, Flops | str]:
     """Read and test every input, before any weight takes memory."""
-    find_kernels(options.kernels)
+    find_kernels(options.kernels, load=not options.check)
     if "thunder" in options.jit_backend:
         thunder_settings(options)
     config, source = load_config(options)
@@ -2143,12 +2168,11 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
     plan, data, flops = prepare(options, world, report)
     if options.check:
         logger.info("Checking against stock eager in float32")
-        report.enter("the check")
         check = result["check"] = run_check(plan, data, world, report)
         if not check["passed"]:
-            where = f" in {check['worst_gradient']}" if check["worst_gradient"] else ""
+            found = f"{check_text(check)} in {check['worst_tensor']}"
             advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
-            result.update(status="check_failed", error=f"The check failed: {check_text(check)}{where}. {advice}")
+            result.update(status="check_failed", error=f"The check failed: {found}. {advice}")
             return
         forget_peaks(world.device)
     with compiler_settings(options):

@@ -66,9 +66,11 @@ def tables(results: dict[str, Any]) -> str:
         section, field = key.split(".")
         return (results.get(name) or {}).get(section, {}).get(field)
 
-    lines = [f"| run | {' | '.join(COLUMNS)} |", "|---" * (len(COLUMNS) + 1) + "|"]
+    lines = [f"| run | {' | '.join(COLUMNS)} | warnings and fallbacks |", "|---" * (len(COLUMNS) + 2) + "|"]
     for name, result in results.items():
         cells = ["" if read(name, key) is None else show(read(name, key)) for key, show in COLUMNS.values()]
+        codes = [warning["code"] for warning in (result or {}).get("warnings", [])]
+        cells.append(", ".join(codes + (read(name, "compile.fallbacks") or [])))
         lines.append(f"| {name}{' (failed)' * (result is None)} | {' | '.join(cells)} |")
     lines += ["", "| figure | measured | target | |", "|---" * 4 + "|"]
     for text, key, name, baseline, low, high in TARGETS:

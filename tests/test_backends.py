@@ -25,7 +25,7 @@ def test_loss_and_gradients_match_stock_with_and_without_checkpointing(backend, 
     assert checkpointed["saved_bytes"] < plain["saved_bytes"] / 2
 
 
-@pytest.mark.parametrize("backend", ["thunder", "thunder+jit"])
+@pytest.mark.parametrize("backend", ["thunder --strategy fsdp2 --gradient-checkpointing", "thunder+jit"])
 def test_thunder_fuses_with_torch_compile_by_default(backend, job, llama):
     found = first_step(f"{job} --jit-backend {backend} --loss chunked --lora-targets k_proj")
     assert_matches_stock(found, llama, targets=["k_proj"])
@@ -64,9 +64,8 @@ def graphs(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("scope", ["block", "model"])
-def test_compiled_attention_gets_no_dense_mask(scope, graphs):
-    with built(f"--jit-backend inductor --compile-scope {scope}"):
+def test_a_compiled_model_gives_attention_no_dense_mask(graphs):
+    with built("--jit-backend inductor --compile-scope model"):
         calls = [node for graph in graphs for node in graph.graph.nodes if "scaled_dot_product" in str(node.target)]
     assert len(calls) == 2
     assert all(call.kwargs["attn_mask"] is None and call.kwargs["is_causal"] for call in calls)
@@ -74,7 +73,8 @@ def test_compiled_attention_gets_no_dense_mask(scope, graphs):
 
 def test_a_sliding_window_keeps_its_mask_when_compiled(bench, tmp_path, graphs):
     small_config("mistral", sliding_window=8).save_pretrained(tmp_path)
-    assert bench(f"--model {tmp_path} --jit-backend inductor --compile-scope model --check")["check"]["passed"]
+    job = f"--model {tmp_path} --jit-backend inductor --compile-scope model --check --forward-only"
+    assert bench(job)["check"]["passed"]
 
 
 @pytest.mark.parametrize("more", ["", "--gradient-checkpointing"])

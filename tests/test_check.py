@@ -1,5 +1,8 @@
 import pytest
+import torch
+import transformers
 from reference import GPT2, small_config
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import benchmark_peft as b
 
@@ -31,9 +34,41 @@ def test_a_wrong_backward_pass_shows_in_the_gradients_alone(bench):
     assert check["loss_error"] < 1e-6 < 1e-2 < check["gradient_error"]
 
 
-def test_forward_only_checks_the_loss(job, bench):
-    assert bench(f"{job} --forward-only")["exit"] == 0
-    assert bench(f"{job} --forward-only --kernels sample_kernels:wrong_forward")["exit"] == 4
+@pytest.mark.parametrize("flags", ["", "--strategy fsdp2 --loss chunked"])
+def test_forward_only_sees_what_cancels_in_the_mean_loss(flags, bench):
+    job = f"--check --forward-only --seq-length 128 {flags}"
+    assert bench(f"{job} --kernels sample_kernels:right")["exit"] == 0
+    result = bench(f"{job} --kernels sample_kernels:wrong_forward")
+    assert (result["exit"], result["check"]["gradient_error"]) == (4, None)
+    assert result["check"]["loss_error"] < 1e-4 < result["check"]["output_error"]
+
+
+def test_kernels_that_patch_a_class_on_import_do_not_reach_the_reference(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(LlamaMLP, "forward", LlamaMLP.forward)  # Undoes the patch afterwards.
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "patching.py").write_text(
+        "from transformers.models.llama.modeling_llama import LlamaMLP\n"
+        "LlamaMLP.forward = lambda self, x: self.down_proj(self.gate_proj(x).tanh() * self.up_proj(x))\n"
+        "def apply(model): return ['every MLP']\n"
+    )
+    assert bench("--check --kernels patching:apply")["exit"] == 4
+    assert bench("--check --kernels absent.module:apply")["exit"] == 2
+
+
+def test_a_wrong_attention_implementation_is_not_compared_with_itself(bench, monkeypatch):
+    def sees_the_future(module, query, key, value, mask, **_):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True).transpose(
+            1, 2
+        ), None
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "leaky", sees_the_future)
+    assert bench("--check --attn-implementation leaky")["exit"] == 4
+
+
+def test_a_bound_too_loose_to_tell_much_is_reported(bench, tmp_path):
+    small_config("llama", initializer_range=1.0, num_hidden_layers=4).save_pretrained(tmp_path)
+    assert "check_loose" in str(bench(f"--model {tmp_path} --check --dtype bfloat16")["warnings"])
+    assert "check_loose" not in str(bench("--check --dtype bfloat16")["warnings"])
 
 
 def test_the_check_leaves_no_trace_even_with_dropout(bench, tmp_path):

@@ -97,8 +97,13 @@ def test_memory_by_component_on_a_cpu(bench):
     assert parts["gradients_bytes"] == 4 * 16_384
     assert parts["optimizer_bytes"] == 8 * 16_384 + 4 * 28  # Two moments, and a step count for each tensor.
     assert (memory["peak_allocated_bytes"], memory["peak_reserved_bytes"], parts["activations_bytes"]) == (None,) * 3
-    held = torch.ones(2**26)
-    assert b.host_peak_bytes() > held.nbytes
+
+
+def test_the_host_peak_remembers_memory_that_was_freed():
+    b.forget_peaks(torch.device("cpu"))
+    before = b.host_peak_bytes()
+    torch.ones(2**27)
+    assert b.host_peak_bytes() - before == pytest.approx(2**29, 0.1)
 
 
 def test_memory_is_the_worst_ranks():

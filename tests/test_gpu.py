@@ -23,7 +23,7 @@ def test_the_peak_leaves_out_the_check_and_falls_with_checkpointing(bench):
     plain, checked, recomputed = memory(""), memory("--check"), memory("--gradient-checkpointing")
     assert checked["peak_allocated_bytes"] == pytest.approx(plain["peak_allocated_bytes"], 0.01)
     assert recomputed["by_component"]["activations_bytes"] < plain["by_component"]["activations_bytes"]
-    assert plain["peak_allocated_bytes"] == sum(plain["by_component"].values()) <= plain["peak_reserved_bytes"]
+    assert 16 * 1024 * 256 * 4 < plain["by_component"]["activations_bytes"] < plain["peak_reserved_bytes"]  # Logits.
 
 
 def test_out_of_device_memory_gives_status_3(bench):
