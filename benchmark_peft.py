@@ -452,6 +452,8 @@ def explain_source_error(error: BaseException) -> str:
     kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
     if "trust_remote_code" in str(error):
         return "it needs code from its own repository. Read that code, then pass --trust-remote-code."
+    if "JSON parse error" in str(error):
+        return "it is not valid JSON Lines. Each line must be one whole object, with no comment or trailing comma."
     if "GatedRepoError" in kinds:
         return "it is gated. Accept its licence on the hub, and log in with `hf auth login`."
     if re.search("RepositoryNotFoundError|DatasetNotFoundError", kinds):
@@ -1205,6 +1207,8 @@ def stream_rows(options: Options) -> Iterator[Json]:
     if path.is_file():
         if (kind := FILE_FORMATS.get(path.suffix.lower())) is None:
             raise InputError(f"--dataset cannot read {path.suffix} files. Save it as .txt, .jsonl or .parquet.")
+        if not path.stat().st_size:
+            raise InputError(f"--dataset {name} is empty. Check the file.")
         source = {"path": kind, "data_files": glob.escape(str(path.absolute()))}
         source |= {"encoding": "utf-8-sig"} if kind == "text" else {}
     elif not path.is_dir() and (path.suffix in FILE_FORMATS.keys() - {""} or name.startswith((".", "/"))):
