@@ -448,6 +448,11 @@ def load_config(options: Options) -> tuple[Config, str]:
     return with_layers(config, options.fixed_num_hidden_layers), source
 
 
+def model_home(options: Options) -> str:
+    """The folder or hub id that holds the model's weights and tokenizer."""
+    return str(Path(options.model).parent) if Path(options.model).is_file() else options.model
+
+
 def explain_source_error(error: BaseException) -> str:
     kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
     if "trust_remote_code" in str(error):
@@ -1013,8 +1018,7 @@ def random_weights(plain: Any, seed: int, device: torch.device) -> Iterator[tupl
 
 def find_checkpoint(model: Any, options: Options) -> dict[str, tuple[str, str]]:
     """For each tensor that the model saves, its file and its key there. Only the files' headers are read."""
-    path = Path(options.model)
-    fetch = functools.partial(transformers.utils.cached_file, str(path.parent) if path.is_file() else options.model)
+    fetch = functools.partial(transformers.utils.cached_file, model_home(options))
     if getattr(model.config, "quantization_config", None):
         raise InputError(f"{options.model} is quantised. --load-weights needs a checkpoint in a float format.")
     stored = {}
@@ -1131,6 +1135,10 @@ FILE_FORMATS = {".txt": "text", ".text": "text", ".md": "text", "": "text", ".js
 FILE_FORMATS |= {".json": "json", ".parquet": "parquet"}
 
 
+def rows_per_step(options: Options) -> int:
+    return options.mbs * options.grad_acc_steps * options.devices
+
+
 @dataclass(frozen=True)
 class Batch:
     input_ids: Tensor
@@ -1160,7 +1168,7 @@ class Data:
         return np.random.default_rng([self.options.seed, 0, row]).integers(self.vocabulary, size=self.length(row))
 
     def step(self, step: int, world: World) -> Iterator[Batch]:
-        mbs, per_step = self.options.mbs, self.options.mbs * self.options.grad_acc_steps * world.size
+        mbs, per_step = self.options.mbs, rows_per_step(self.options)
         rows = range(step * per_step, (step + 1) * per_step)
         targets = sum(self.length(row) - 1 for row in rows)
         for start in rows[world.rank * mbs :: world.size * mbs]:
@@ -1179,7 +1187,7 @@ class Data:
 
 def load_data(config: Config, options: Options, report: Report) -> Data:
     text, longest = config.get_text_config(), options.seq_length
-    needed = options.max_steps * options.grad_acc_steps * options.mbs * options.devices
+    needed = options.max_steps * rows_per_step(options)
     documents, lengths = None, [longest]
     if options.dataset:
         documents = read_documents(options, needed, text.vocab_size, report)
@@ -1233,10 +1241,10 @@ def load_tokenizer(options: Options, report: Report) -> Any:
 
     if options.tokenizer:
         return load(options.tokenizer)
-    path, reason = Path(options.model), "`tiny` has no tokenizer."
-    if options.model != "tiny" or path.exists():
+    reason = "`tiny` has no tokenizer."
+    if options.model != "tiny" or Path(options.model).exists():
         try:
-            return load(str(path.parent) if path.is_file() else options.model)
+            return load(model_home(options))
         except InputError as error:
             reason = str(error)
     report.warn(
@@ -1507,10 +1515,8 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     chosen = chosen_outcome(plan, data, world)
     torch.compiler.reset()
     errors, loss_error = tensor_errors(chosen, reference), abs(chosen.loss - reference.loss) / abs(reference.loss)
-    worst, kind = (
-        max(errors, key=lambda name: errors[name] / bounds[name]),
-        "output" if options.forward_only else "gradient",
-    )
+    worst = max(errors, key=lambda name: errors[name] / bounds[name])
+    kind = "output" if options.forward_only else "gradient"
     passed = loss_error <= loss_bound < math.inf and all(errors[name] <= bounds[name] < math.inf for name in errors)
     check: Json = {"passed": passed, "loss_error": loss_error, "loss_bound": loss_bound}
     check |= dict.fromkeys(["gradient_error", "gradient_bound", "output_error", "output_bound"])
@@ -1791,7 +1797,7 @@ def throughput_figures(timed: list[Json], flops: Flops | str, data: Data, device
     peaks = next((peaks for name, peaks in PEAK_TFLOPS.items() if re.fullmatch(name, device_name)), None)
     flops_rate, mfu, reason = None, None, flops if isinstance(flops, str) else f"no datasheet rate for {device_name}"
     if isinstance(flops, Flops):
-        per_step, per_token = options.mbs * options.grad_acc_steps * options.devices, functools.cache(flops.per_token)
+        per_step, per_token = rows_per_step(options), functools.cache(flops.per_token)
         lengths = map(data.length, range(timed[0]["step"] * per_step, (timed[-1]["step"] + 1) * per_step))
         flops_rate = sum(length * per_token(length) for length in lengths) / sum(seconds) / options.devices
         if "transformer_engine" in (options.thunder_executors or ()):
