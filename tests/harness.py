@@ -19,6 +19,13 @@ SCRIPT = str(ROOT / "benchmark_peft.py")
 
 import benchmark_peft as b  # noqa: E402
 
+# The torch executor takes seconds where torchcompile takes half a minute, so torchcompile gets fewer cases.
+BACKENDS = ["eager", "inductor", "thunder --thunder-executors torch", "thunder+jit --thunder-executors torch"]
+
+
+def codes(result):
+    return [warning["code"] for warning in result["warnings"]]
+
 
 def options_for(flags):
     return b.resolve_options(b.parse_options(f"--device cpu --model tiny --seq-length 32 {flags}".split()))

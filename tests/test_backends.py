@@ -1,12 +1,9 @@
 import pytest
 import torch
-from harness import built, first_step, options_for
+from harness import BACKENDS, built, codes, first_step, options_for
 from reference import ROWS, assert_matches_stock, padded, small_config
 
 import benchmark_peft as b
-
-# The torch executor takes seconds where torchcompile takes half a minute, so torchcompile gets fewer cases.
-BACKENDS = ["eager", "inductor", "thunder --thunder-executors torch", "thunder+jit --thunder-executors torch"]
 
 
 @pytest.fixture
@@ -96,7 +93,7 @@ def test_every_length_is_compiled_before_the_timing(bench, graphs):
 def test_a_recompile_in_the_timed_steps_is_reported(bench, graphs):
     result = bench("--jit-backend inductor --max-steps 6 --kernels sample_kernels:recompiles_later")
     assert result["compile"]["recompiles_while_timed"] == 2
-    assert "recompiled_while_timed" in [warning["code"] for warning in result["warnings"]]
+    assert "recompiled_while_timed" in codes(result)
 
 
 def test_a_graph_break_is_reported(bench, graphs):
@@ -127,7 +124,7 @@ def test_what_thunder_hands_to_inductor_is_named(bench):
 def test_an_executor_that_took_nothing_is_reported(bench):
     result = bench("--jit-backend thunder --thunder-executors torchcompile_cat,torch --forward-only")
     assert result["compile"]["executors"] == ["torch"]
-    assert "executor_unused" in [warning["code"] for warning in result["warnings"]]
+    assert "executor_unused" in codes(result)
 
 
 @pytest.mark.parametrize(

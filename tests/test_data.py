@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from harness import options_for
+from harness import codes, options_for
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import small_config, write_rows
@@ -81,7 +81,7 @@ def test_without_a_tokenizer_gpt2s_is_used_with_a_warning(model, llama, tmp_path
     data, result = load(f"--model {llama} --dataset {tmp_path}/a.txt")
     assert (data.documents[0].tolist(), result["warnings"][0]["code"]) == (IDS[0], "fallback_tokenizer")
     _, result = load(f"--model {llama} --dataset {tmp_path}/a.txt --tokenizer {model}")
-    assert [warning["code"] for warning in result["warnings"]] == ["data_repeats"]
+    assert codes(result) == ["data_repeats"]
 
 
 def test_slots_tokens_and_targets(tmp_path, bench):
@@ -95,7 +95,7 @@ def test_skipped_and_truncated_rows_are_counted_and_padding_is_reported(tmp_path
     file = write_rows(tmp_path / "a.jsonl", [[1, 2], [], None, [5], [3] * 40, [1, 2], [1, 2], [9] * 40])
     result = bench(f"--dataset {file}")
     assert [result["data"][key] for key in ("rows", "rows_skipped", "rows_truncated")] == [4, 3, 1]
-    assert "mostly_padding" in [warning["code"] for warning in result["warnings"]]
+    assert "mostly_padding" in codes(result)
     assert "mostly_padding" not in str(bench(f"--dataset {file} --var-seq-length")["warnings"])
 
 

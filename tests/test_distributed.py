@@ -7,11 +7,10 @@ import sys
 
 import pytest
 import torch
-from harness import ROOT, SCRIPT, first_step, on_ranks, torchrun
+from harness import BACKENDS, ROOT, SCRIPT, first_step, on_ranks, torchrun
 from reference import assert_matches_stock, small_config, write_checkpoint
 
 STRATEGIES = ["ddp", "fsdp2"]
-BACKENDS = ["eager", "inductor", "thunder --thunder-executors torch", "thunder+jit --thunder-executors torch"]
 TARGETS = ["k_proj", "down_proj"]  # Tracing time grows with the number of adapters, and the matrix is large.
 MATRIX = [
     f"--strategy {strategy} --jit-backend {backend} {checkpointing}".strip()

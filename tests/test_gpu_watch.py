@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import options_for
+from harness import codes, options_for
 
 import benchmark_peft as b
 
@@ -30,4 +30,4 @@ def test_warnings_follow_what_nvidia_smi_says(processes, reasons, foreign_gib, w
     report = b.new_report(options_for(""))
     with b.watch_gpu(b.World(0, 1, torch.device("cuda", 0)), foreign_gib * 2**30, report):
         pass
-    assert [warning["code"] for warning in report.result["warnings"]] == wanted
+    assert codes(report.result) == wanted

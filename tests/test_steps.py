@@ -2,14 +2,10 @@ import time
 
 import pytest
 import torch
-from harness import built, first_step
+from harness import built, codes, first_step
 from reference import ROWS, assert_matches_stock, padded, stock_model
 
 import benchmark_peft as b
-
-
-def codes(result):
-    return [warning["code"] for warning in result["warnings"]]
 
 
 @pytest.mark.parametrize("flags", ["--mbs 1 --grad-acc-steps 8", "--mbs 2 --grad-acc-steps 4 --var-seq-length"])
