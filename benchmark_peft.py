@@ -959,15 +959,27 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def own_rows(tensor: DTensor) -> slice:
+    start = math.ceil(len(tensor) / tensor.device_mesh.size()) * tensor.device_mesh.get_local_rank()
+    return slice(start, start + len(tensor.to_local()))
+
+
 def fill(target: Tensor, whole: Any) -> None:
     """Copy this rank's rows of `whole`, which is a tensor or a lazy slice of a file."""
-    if isinstance(target, DTensor):
-        mesh, mine = target.device_mesh, target.to_local()
-        start = math.ceil(len(target) / mesh.size()) * mesh.get_local_rank()
-        if len(mine):
-            mine.copy_(whole[start : start + len(mine)])
-    else:
+    if not isinstance(target, DTensor):
         target.copy_(whole[...])
+    elif len(target.to_local()):
+        target.to_local().copy_(whole[own_rows(target)])
+
+
+def unsharded(tensor: Tensor) -> Tensor:
+    """Not `full_tensor`: gloo's worker threads race after its coalesced gather, and now and then corrupt the heap."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    whole = tensor.to_local().new_zeros(tensor.shape)
+    whole[own_rows(tensor)] = tensor.to_local()
+    dist.all_reduce(whole)
+    return whole
 
 
 def seed_for(seed: int, purpose: str) -> int:
@@ -1125,7 +1137,8 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
         if isinstance(root, FSDPModule):
             root.reshard()
     if options.strategy == "ddp" and not options.forward_only:  # The ranks already hold the same weights.
-        root = DistributedDataParallel(root, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
+        root = DistributedDataParallel(root, init_sync=False, gradient_as_bucket_view=True)
+        root.broadcast_buffers = False  # The argument's name depends on the torch version.
     return Trainer(model, root, compiler, changes)
 
 
@@ -1398,7 +1411,7 @@ def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     if not options.forward_only:
         require_gradients(trainer)
         found: Json = {name: parameter.grad for name, parameter in trainer.trainable().items()}
-        tensors = {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in found.items()}
+        tensors = {name: unsharded(gradient) for name, gradient in found.items()}
     return Outcome(sum(world.gather(loss)), tensors, compile_seconds=max(world.gather(seconds)))
 
 

@@ -32,7 +32,12 @@ def options_for(flags):
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+    """Independent of the script's `unsharded`, and like it free of `full_tensor`."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach().clone()
+    shards = [None] * dist.get_world_size()
+    dist.all_gather_object(shards, tensor.to_local().detach().clone())
+    return torch.cat(shards)
 
 
 @contextlib.contextmanager
@@ -113,4 +118,5 @@ if __name__ == "__main__":
         found = first_step(case, shared_world)
         if shared_world.rank == 0:
             torch.save(found, Path(sys.argv[1]) / f"{index}.pt")
+    shared_world.synchronize()  # A gloo thread that still holds Python tensors at exit aborts the process.
     dist.destroy_process_group()

@@ -111,6 +111,13 @@ def test_the_check_passes_on_two_ranks_in_bfloat16():
     assert (result["exit"], result["config"]["strategy"], result["check"]["passed"]) == (0, "fsdp2", True)
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_check_passes_with_uneven_and_empty_shards(strategy, tied):
+    result = two_devices(f"--check --strategy {strategy} --model {tied} --lora-rank 1 --max-steps 3")
+    assert (result["exit"], result["check"]["passed"]) == (0, True)
+    assert "FutureWarning" not in result["stderr"]
+
+
 def test_out_of_memory_on_the_second_rank_is_reported_once_with_status_3():
     result = two_devices("--kernels sample_kernels:out_of_memory")
     assert (result["exit"], result["status"]) == (3, "oom")
