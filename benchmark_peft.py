@@ -1276,6 +1276,34 @@ def pick_column(row: Json, options: Options) -> str:
     raise InputError(f"--dataset has no column {wanted}. Give --dataset-column one of: {', '.join(row)}.")
 
 
+def attended(values: list[int], row: Json, where: str) -> list[int]:
+    """A row's token ids or labels, without the padding that its `attention_mask` marks."""
+    if (mask := row.get("attention_mask")) is None:
+        return values
+    if not (isinstance(mask, list) and len(mask) == len(values) and all(flag in (0, 1) for flag in mask)):
+        raise InputError(f"{where} has an attention_mask that is not a 0 or 1 for each token. Correct or drop it.")
+    return list(itertools.compress(values, mask))
+
+
+def warn_about_documents(documents: list[Any], needed: int, report: Report) -> None:
+    if len(documents) < needed:
+        message = (
+            f"The run takes {needed} rows and the data set has {len(documents)}, so it repeats, which lowers the loss."
+        )
+        report.warn("data_repeats", f"{message} Give more data or fewer --max-steps.")
+    filler = 0
+    for document in documents:
+        changes = np.flatnonzero(np.diff(document))
+        repeats = max(changes[0], len(document) - changes[-1] - 2) if len(changes) else len(document) - 1
+        filler += repeats if repeats > 2 else 0
+    if (share := filler / sum(map(len, documents))) > 0.02:
+        report.warn(
+            "data_looks_padded",
+            f"{share:.0%} of the tokens repeat one id at an end of their row. If that is padding, it is counted as "
+            "tokens and overstates the speed. Remove it, or mark it in an attention_mask column.",
+        )
+
+
 def read_documents(options: Options, needed: int, vocabulary: int, report: Report) -> list[Any]:
     """The first `needed` usable rows, in order, each cut to --seq-length."""
     documents: list[Any] = []
@@ -1290,6 +1318,13 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
             ids = tokenizer(ids, verbose=False)["input_ids"] if ids.strip() else None
         if ids is not None and not (isinstance(ids, list) and all(type(token) is int for token in ids)):
             raise InputError(f"{where} has {ids!r:.40} under {column}, not text or token ids. Check --dataset-column.")
+        if ids and isinstance(row[column], list):
+            labels = row.get("labels")
+            labels = attended(labels, row, where) if isinstance(labels, list) and len(labels) == len(ids) else labels
+            ids = attended(ids, row, where)
+            if isinstance(labels, list) and labels[1:] != ids[1:]:
+                message = "The data set's labels are not its token ids. They are ignored, and every token is a target."
+                report.warn("labels_ignored", f"{message} Speed and memory hold; the loss is not that of your job.")
         if ids is None or len(ids) < 2:  # One token has nothing to predict.
             skipped += 1
             continue
@@ -1309,11 +1344,7 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
         )
     counts = {"rows": len(documents), "rows_skipped": skipped, "rows_truncated": truncated}
     report.result["data"] = {"column": column, "tokenizer": getattr(tokenizer, "name_or_path", None), **counts}
-    if len(documents) < needed:
-        message = (
-            f"The run takes {needed} rows and the data set has {len(documents)}, so it repeats, which lowers the loss."
-        )
-        report.warn("data_repeats", f"{message} Give more data or fewer --max-steps.")
+    warn_about_documents(documents, needed, report)
     return documents
 
 

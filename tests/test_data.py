@@ -99,12 +99,31 @@ def test_skipped_and_truncated_rows_are_counted_and_padding_is_reported(tmp_path
     assert "mostly_padding" not in str(bench(f"--dataset {file} --var-seq-length")["warnings"])
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_in_the_file_is_dropped_by_its_mask_or_warned_of(side, model, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, pad_token="<unk>", padding_side=side)
+    rows = [dict(tokenizer(line, padding="max_length", max_length=40)) for line in LINES]
+    for row in rows:
+        row["labels"] = [token or -100 for token in row["input_ids"]]
+
+    def read(*columns):
+        (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({key: row[key] for key in columns}) for row in rows))
+        data, result = load(f"--dataset {tmp_path}/a.jsonl --max-steps 3")
+        return [document.tolist() for document in data.documents], codes(result)
+
+    assert read("input_ids", "attention_mask", "labels") == (IDS, [])
+    assert read("input_ids")[1] == ["data_looks_padded"]
+    rows[1]["labels"] = [-100] * 40
+    assert read("input_ids", "attention_mask", "labels") == (IDS, ["labels_ignored"])
+
+
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
         ("a.jsonl", b'{"input_ids": [1, 2]}\n{"input_ids": [1, 256]}\n', "Row 2 of"),
         ("a.jsonl", b'{"input_ids": [1, -100]}\n', "outside the model's vocabulary"),
         ("a.jsonl", b'{"input_ids": [1.5, 2]}\n', "not text or token ids"),
+        ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [1]}\n', "0 or 1 for each token"),
         ("a.jsonl", b'{"question": "a", "answer": "b"}\n', "one of: question, answer"),
         ("a.jsonl", b'{"text": "the cat"}\n{"text": "the', "not valid JSON Lines"),
         ("a.jsonl", b"", "is empty"),
