@@ -267,6 +267,10 @@ except ModuleNotFoundError as missing:
         raise
     print(f"Error: {missing}. Run: pip install -r requirements.txt", file=sys.stderr)
     sys.exit(2)
+except KeyboardInterrupt:
+    if __name__ != "__main__":
+        raise
+    sys.exit(130)
 
 Config = transformers.PreTrainedConfig
 
@@ -380,6 +384,15 @@ def join_world(options: Options) -> World:
     return World(rank, size, device, store, dist.new_group(backend="gloo") if size > 1 else None)
 
 
+@contextlib.contextmanager
+def on_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
 def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
     """Run this script under torchrun, and return the ranks' own exit status where torchrun would give 1."""
     from torch.distributed import run as torchrun
@@ -389,10 +402,23 @@ def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     launcher = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    launcher.append("--signals-to-handle=SIGTERM,SIGHUP,SIGQUIT")  # On Ctrl-C it would kill the ranks after 30 s.
+    pressed: list[bool] = []
+
+    def pass_on(*_: Any) -> None:
+        pressed.append(True)
+        if len(pressed) > 1 or not (children := psutil.Process().children()):
+            raise SignalException("Ctrl-C", signal.SIGTERM)
+        os.write(2, b"Stopping. Ctrl-C again ends the run at once, with no result.\n")
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.send_signal(signal.SIGINT)
+
     try:
-        torchrun.run(torchrun.parse_args([*launcher, "--", __file__, *argv]))
+        with on_ctrl_c(pass_on):
+            torchrun.run(torchrun.parse_args([*launcher, "--", __file__, *argv]))
     except SignalException as stop:
-        return 128 + stop.sigval
+        return 130 if pressed else 128 + stop.sigval
     except ChildFailedError as failed:
         rank, first = failed.get_first_failure()
         known = [failure.exitcode for failure in failed.failures.values() if failure.exitcode in (2, 3, 4, 130)]
@@ -400,7 +426,7 @@ def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
             logger.error(
                 f"Rank {rank} was killed by {first.signal_name()}. SIGKILL often means no host memory is left."
             )
-        return known[0] if known else 1
+        return known[0] if known else 130 if pressed else 1
     return 0
 
 
@@ -1648,8 +1674,7 @@ def interrupt_together(world: World) -> Iterator[Callable[[], None]]:
     if world.size == 1:
         yield lambda: None
         return
-    with contextlib.ExitStack() as stack:
-        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, lambda *_: pressed.append(True)))
+    with on_ctrl_c(lambda *_: pressed.append(True)):
         yield poll
         poll()
         poll()

@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 import torch
 from harness import BACKENDS, ROOT, SCRIPT, first_step, on_ranks, torchrun
@@ -89,9 +91,9 @@ def test_eight_cpu_ranks_give_the_losses_of_one(tmp_path, bench):
     assert done.stdout.count("tokens/s/GPU") == 1
 
 
-def start_two(flags):
+def start_two(flags, **env):
     command = [sys.executable, SCRIPT, *f"--device cpu --devices 2 --seq-length 32 --output - {flags}".split()]
-    return subprocess.Popen(command, env=WITH_KERNELS, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    return subprocess.Popen(command, env=WITH_KERNELS | env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
 def two_devices(flags):
@@ -130,13 +132,27 @@ def test_ctrl_c_on_one_rank_stops_both_and_keeps_the_steps():
     assert (result["exit"], result["status"], len(result["steps"])) == (130, "interrupted", 7)
 
 
-def test_ctrl_c_on_the_launcher_reaches_the_ranks():
-    process = start_two("--max-steps 100000 --verbose")
+def test_ctrl_c_on_the_launcher_keeps_steps_that_outlast_torchruns_patience():
+    slow = "--skip-iters 0 --grad-acc-steps 5 --kernels sample_kernels:slow_second_rank"
+    process = start_two(f"{slow} --verbose", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="1")
     next(line for line in process.stderr if "the timed steps" in line)
+    time.sleep(1)
     process.send_signal(signal.SIGINT)
     result = json.loads(process.communicate(timeout=60)[0])
     assert (process.returncode, result["status"]) == (130, "interrupted")
     assert len(result["steps"]) >= 2
+
+
+def test_a_second_ctrl_c_ends_the_ranks_at_once():
+    process = start_two("--skip-iters 0 --grad-acc-steps 1000 --kernels sample_kernels:slow_second_rank --verbose")
+    next(line for line in process.stderr if "the timed steps" in line)
+    ranks = psutil.Process(process.pid).children()
+    time.sleep(1)
+    process.send_signal(signal.SIGINT)
+    next(line for line in process.stderr if "Ctrl-C again" in line)
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=60)
+    assert (process.returncode, [rank.is_running() for rank in ranks]) == (130, [False, False])
 
 
 def test_a_tied_head_trains_under_fsdp2_on_one_rank_with_no_launcher(bench, tmp_path):
