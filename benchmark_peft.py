@@ -470,8 +470,24 @@ def load_config(options: Options) -> tuple[Config, str]:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
         except Exception as error:  # The hub client and the config validators raise many kinds.
             raise InputError(f"Cannot read the config of {name}: {explain_source_error(error)}") from error
+    if reason := why_unusable(config):
+        raise InputError(f"Cannot measure {name}: {reason}.")
     config.get_text_config().use_cache = False
     return with_layers(config, options.fixed_num_hidden_layers), source
+
+
+def why_unusable(config: Config) -> str | None:
+    """transformers builds some models as causal LMs that do not predict the next token from the earlier ones."""
+    text, kind = config.get_text_config(), type(config)
+    if getattr(kind, "is_encoder_decoder", False):
+        return f"{config.model_type} is an encoder-decoder family. Choose a decoder-only model"
+    one_way = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
+    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not one_way:
+        return "it is an encoder, whose tokens see those that follow. Choose a decoder-only model"
+    heads, groups = (vars(text).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(groups, int) and groups and heads % groups:
+        return f"its {heads} attention heads are no multiple of its {groups} key-value heads. Correct the config"
+    return None
 
 
 def model_home(options: Options) -> str:
@@ -1076,14 +1092,26 @@ def find_checkpoint(model: Any, options: Options) -> dict[str, tuple[str, str]]:
             aliases.setdefault(tensor, []).append(base_name(name))
     found, prefix = {}, base_of(model).base_model_prefix + "."
     for tensor, tied in aliases.items():
-        key = next((key for name in tied for key in (name, name.removeprefix(prefix)) if key in stored), None)
-        if key is None or stored[key][1] != list(tensor.shape):
-            has = "no tensor of that name" if key is None else stored[key][1]
+        keys = {key: (stored[key][0], key) for n in tied for key in (n, n.removeprefix(prefix)) if key in stored}
+        if not keys:
             raise InputError(
-                f"The model needs {tied[0]} {list(tensor.shape)}, and the checkpoint has {has}. Check the config and "
-                "--fixed-num-hidden-layers, or drop --load-weights."
+                f"The checkpoint has no {tied[0]}. Either it has fewer layers than this run, or it uses names that "
+                "transformers converts on loading, which --load-weights cannot. Without that flag, weights are random."
             )
-        found[tied[0]] = (stored[key][0], key)
+        first = next(iter(keys))
+        if stored[first][1] != list(tensor.shape):
+            raise InputError(
+                f"The model needs {tied[0]} {list(tensor.shape)}, and the checkpoint has {stored[first][1]}. "
+                "Check the config, or drop --load-weights."
+            )
+        if len(keys) > 1:
+            one, *others = (whole[...] for _, whole in stored_weights(keys))
+            if not all(torch.equal(one, other) for other in others):
+                raise InputError(
+                    f"The config ties {' and '.join(keys)}, but they differ in the checkpoint. "
+                    "Set tie_word_embeddings to false in its config.json."
+                )
+        found[tied[0]] = keys[first]
     return found
 
 

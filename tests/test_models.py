@@ -103,6 +103,32 @@ def test_a_damaged_checkpoint_is_an_error(damage, llama, tmp_path, bench):
     assert ("model.norm.weight" if damage.startswith("mis") else "Cannot read safetensors") in result["error"]
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1, 0), (2, 2)])
+def test_a_tied_head_that_is_saved_too_must_equal_the_embedding(factor, status, tmp_path, bench):
+    file = write_checkpoint(tmp_path / "model", "llama", tie_word_embeddings=True) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items()}
+    safetensors.torch.save_file(tensors | {"lm_head.weight": factor * tensors["model.embed_tokens.weight"]}, file)
+    result = bench(f"--model {file.parent} --load-weights")
+    assert (result["exit"], "tie_word_embeddings" in str(result["error"])) == (status, status == 2)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("bert", {}, "it is an encoder"),
+        ("bert", {"is_decoder": True}, None),
+        ("gpt_neox", {"is_decoder": False}, None),
+        ("bart", {"is_encoder_decoder": False}, "encoder-decoder family"),
+        ("llama", {"num_key_value_heads": 3}, "no multiple"),
+    ],
+)
+def test_only_next_token_models_run(family, changes, words, tmp_path, bench):
+    small_config(family, **changes).save_pretrained(tmp_path)
+    result = bench(f"--model {tmp_path}")
+    assert result["exit"] == (2 if words else 0)
+    assert words is None or words in result["error"]
+
+
 def test_a_layer_override_keeps_the_layer_types_in_step(tmp_path, bench):
     small_config("gemma2", head_dim=16).save_pretrained(tmp_path)
     job = f"--model {tmp_path} --attn-implementation eager"
