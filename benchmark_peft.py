@@ -223,10 +223,15 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
 def why_unwritable(options: Options) -> str | None:
     path = Path(options.output)
     try:
-        if path.is_dir():
+        if path.is_dir() or options.output.endswith(os.sep):
             return "it is a folder"
-        if path.resolve() in [Path(source).resolve() for source in (options.dataset, options.model) if source]:
+        inputs = [Path(source).resolve() for source in (options.dataset, options.model, options.tokenizer) if source]
+        if path.resolve() in inputs:
             return "it is an input of this run"
+        if path.is_file() and set(inputs) & set(path.absolute().parent.resolve().joinpath(path.name).parents):
+            with path.open("rb") as file:
+                if (start := file.read(64)) and b'"schema_version"' not in start:
+                    return "it is in an input folder of this run, and is not an earlier result"
         if path.exists() and not os.access(path, os.W_OK):
             return "it is read-only"
         if path.is_file() or not path.exists():
@@ -334,6 +339,21 @@ class Report:
     def enter(self, phase: str) -> None:
         self.phase = phase
         logger.debug(f"Starting {phase}")
+
+
+def warn_about_idle_flags(o: Options, report: Report) -> None:
+    """A warning and not a refusal, so that one command line can serve a comparison of methods or backends."""
+    defaults = vars(build_parser().parse_args([])) | {"adapter_dtype": o.dtype}
+    idle = {
+        "with --method full": "lora_rank lora_alpha lora_dropout lora_targets adapter_dtype" * (o.method == "full"),
+        "with --forward-only": "lr lora_dropout" * o.forward_only,
+        "without a compiler": "compile_scope" * (o.jit_backend == "eager"),
+        "on token ids": "tokenizer" * ((report.result["data"] or {}).get("tokenizer") is None),
+    }
+    for when, names in idle.items():
+        for name in names.split():
+            if vars(o)[name] != defaults[name]:
+                report.warn("flag_unused", f"--{name.replace('_', '-')} has no effect {when}. Drop it.")
 
 
 def first_line(error: BaseException) -> str:
@@ -2259,6 +2279,7 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
     report.result["model"].update(config_source=source, vocabulary=config.get_text_config().vocab_size)
     check_length(model, options.seq_length, report)
     data = load_data(config, options, report)
+    warn_about_idle_flags(options, report)
     needed = tensor_bytes(model.parameters()) // (world.size if options.strategy == "fsdp2" else 1)
     if needed > (free := free_bytes(world)):
         raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")

@@ -7,6 +7,7 @@ import pytest
 from harness import SCRIPT, options_for
 from hypothesis import given
 from hypothesis import strategies as st
+from reference import small_config
 
 import benchmark_peft as b
 
@@ -73,6 +74,7 @@ def test_fast_expands_and_given_flags_win():
         ("--kernels quick", "package.module:function"),
         ("--model ''", "cannot be empty"),
         ("--output .", "it is a folder"),
+        ("--output new/", "it is a folder"),
         ("--output no/such/folder/result.json", "No such file"),
         ("--dataset rows.jsonl --output ./rows.jsonl", "an input of this run"),
     ],
@@ -81,6 +83,29 @@ def test_bad_options_get_a_short_message(flags, words, capsys):
     message = refusal(flags, capsys)
     assert words in message
     assert len(message.splitlines()) == 2
+
+
+def test_a_result_may_sit_in_the_model_folder_but_replaces_none_of_its_files(tmp_path, bench, capfd):
+    small_config("llama").save_pretrained(tmp_path)
+    job = f"--device cpu --model {tmp_path} --max-steps 3 --output"
+    assert "not an earlier result" in refusal(f"{job} {tmp_path}/config.json", capfd)
+    assert bench(f"--model {tmp_path}")["exit"] == 0
+    assert b.main(f"{job} {tmp_path}/result.json".split()) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "unused"),
+    [
+        ("--method full --lora-rank 4 --adapter-dtype bfloat16 --lr 1e-4", ["--lora-rank", "--adapter-dtype"]),
+        ("--forward-only --lr 1 --lora-rank 4", ["--lr"]),
+        ("--compile-scope model", ["--compile-scope"]),
+        ("--dataset {rows} --tokenizer absent", ["--tokenizer"]),
+        ("--method full --forward-only", []),
+    ],
+)
+def test_flags_with_no_effect_are_named(flags, unused, rows_file, bench):
+    warnings = bench(flags.format(rows=rows_file))["warnings"]
+    assert [warning["message"].split()[0] for warning in warnings if warning["code"] == "flag_unused"] == unused
 
 
 def test_devices_must_agree_with_the_launcher(monkeypatch, capsys):
