@@ -73,6 +73,10 @@ class InputError(Exception):
     """The options or the input cannot be used. The message gives the cause and the remedy."""
 
 
+class CompileError(RuntimeError):
+    """The backend did not compile all that it should have. The message gives the cause and the remedy."""
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"Error: {message}\nSee --help for the options.\n")
@@ -196,6 +200,9 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
         "--compile-scope model cannot run under fsdp2, whose hooks cut the graph at each block. Use block.": (
             o.compile_scope == "model" and o.strategy == "fsdp2" and o.jit_backend != "eager"
         ),
+        "--lora-targets takes all-linear or a list of module names, not both.": (
+            len(o.lora_targets) > 1 and "all-linear" in map(str.lower, o.lora_targets)
+        ),
         "--sdpa-backend needs --attn-implementation sdpa.": (
             o.sdpa_backend != "auto" and o.attn_implementation != "sdpa"
         ),
@@ -228,7 +235,7 @@ def why_unwritable(options: Options) -> str | None:
         inputs = [Path(source).resolve() for source in (options.dataset, options.model, options.tokenizer) if source]
         if path.resolve() in inputs:
             return "it is an input of this run"
-        if path.is_file() and set(inputs) & set(path.absolute().parent.resolve().joinpath(path.name).parents):
+        if path.is_file() and set(inputs) & set((path.parent.resolve() / path.name).parents):
             with path.open("rb") as file:
                 if (start := file.read(64)) and b'"schema_version"' not in start:
                     return "it is in an input folder of this run, and is not an earlier result"
@@ -302,6 +309,8 @@ def resolve_options(options: Options) -> Options:
             logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
     if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
         raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
+    if not on_gpu and o.attn_implementation == "flex_attention" and not o.forward_only:
+        raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
     if "thunder" in o.jit_backend:
         asked = [name.lower() for name in o.thunder_executors or []]
         # Without these two Thunder spells attention out in matmuls and fuses nothing. `torch` closes the list.
@@ -357,7 +366,10 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(". ")[:400]
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    if first.rstrip().endswith((":", "(")):  # The sentence goes on.
+        first = " ".join(" ".join([first, *rest]).split())
+    return first.rstrip(". ")[:400]
 
 
 def size_text(count: float) -> str:
@@ -519,7 +531,7 @@ def explain_source_error(error: BaseException) -> str:
     kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
     if "trust_remote_code" in str(error):
         return "it needs code from its own repository. Read that code, then pass --trust-remote-code."
-    if "JSON parse error" in str(error):
+    if re.search("JSON parse error|JSON document stream", str(error)):
         return "it is not valid JSON Lines. Each line must be one whole object, with no comment or trailing comma."
     if "GatedRepoError" in kinds:
         return "it is gated. Accept its licence on the hub, and log in with `hf auth login`."
@@ -596,7 +608,9 @@ def add_lora(model: Any, options: Options) -> Any:
     try:
         model = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
     except ValueError as error:
-        raise InputError(f"peft cannot adapt this model: {first_line(error)}. Try other --lora-targets.") from error
+        whole = re.match(r"Target module (\w+)\(", str(error))
+        cause = f"it has no adapter for a {whole[1]}" if whole else first_line(error)
+        raise InputError(f"peft cannot adapt this model: {cause}. Name linear layers in --lora-targets.") from error
     for name, parameter in model.named_parameters():
         if is_adapter(name):
             parameter.data = parameter.data.to(getattr(torch, options.adapter_dtype))
@@ -662,9 +676,13 @@ def find_kernels(spec: str, load: bool = True) -> Any:
         with patch.object(sys, "path", [*sys.path, os.getcwd()]):
             if not load and importlib.util.find_spec(module.partition(".")[0]):
                 return None
-            return getattr(importlib.import_module(module), function)
+            found = getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError) as error:
-        raise InputError(f"Cannot load --kernels {spec}: {error}. Install it, or put it on PYTHONPATH.") from error
+        remedy = "Drop the .py" if module.endswith(".py") else "Install it, or put it on PYTHONPATH"
+        raise InputError(f"Cannot load --kernels {spec}: {error}. {remedy}.") from error
+    if not callable(found):
+        raise InputError(f"--kernels {spec} is a {type(found).__name__}. Name a function that takes the model.")
+    return found
 
 
 def apply_kernels(model: Any, options: Options) -> list[str]:
@@ -1096,6 +1114,8 @@ def find_checkpoint(model: Any, options: Options) -> dict[str, tuple[str, str]]:
     if getattr(model.config, "quantization_config", None):
         raise InputError(f"{options.model} is quantised. --load-weights needs a checkpoint in a float format.")
     stored = {}
+    if Path(model_home(options)).is_dir() and not any(Path(model_home(options)).glob("*.safetensors")):
+        raise InputError(f"Cannot read safetensors weights: {model_home(options)} has none. Drop --load-weights.")
     try:
         index = fetch("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
         names = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
@@ -1220,6 +1240,7 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
 
 FILE_FORMATS = {".txt": "text", ".text": "text", ".md": "text", "": "text", ".jsonl": "json", ".ndjson": "json"}
 FILE_FORMATS |= {".json": "json", ".parquet": "parquet"}
+FILE_SUFFIXES = {*FILE_FORMATS, ".csv", ".tsv", ".arrow", ".gz"} - {""}  # Such a name is not a hub id.
 
 
 def rows_per_step(options: Options) -> int:
@@ -1306,7 +1327,7 @@ def stream_rows(options: Options) -> Iterator[Json]:
             raise InputError(f"--dataset {name} is empty. Check the file.")
         source = {"path": kind, "data_files": glob.escape(str(path.absolute()))}
         source |= {"encoding": "utf-8-sig"} if kind == "text" else {}
-    elif not path.is_dir() and (path.suffix in FILE_FORMATS.keys() - {""} or name.startswith((".", "/"))):
+    elif not path.is_dir() and (path.suffix.lower() in FILE_SUFFIXES or name.startswith((".", "/"))):
         raise InputError(f"--dataset {name} does not exist. Check the path.")
     try:
         yield from datasets.load_dataset(**source, split=options.dataset_split, streaming=True)
@@ -1328,15 +1349,13 @@ def load_tokenizer(options: Options, report: Report) -> Any:
 
     if options.tokenizer:
         return load(options.tokenizer)
-    reason = "`tiny` has no tokenizer."
-    if options.model != "tiny" or Path(options.model).exists():
-        try:
-            return load(model_home(options))
-        except InputError as error:
-            reason = str(error)
-    report.warn(
-        "fallback_tokenizer", f"{reason} Using gpt2's, so lengths and loss are not this model's; see --tokenizer."
-    )
+    if options.model == "tiny" and not Path(options.model).exists():
+        raise InputError("`tiny` has no tokenizer, and only 256 token ids. For text, choose a real model with --model.")
+    try:
+        return load(model_home(options))
+    except InputError as error:
+        message = f"{error} Using gpt2's, so lengths and loss are not this model's; see --tokenizer."
+        report.warn("fallback_tokenizer", message)
     return load("openai-community/gpt2")
 
 
@@ -1466,14 +1485,14 @@ def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
             with trainer.model.register_forward_hook(note_progress):  # Before a chunked loss adds graphs of its own.
                 forward_backward(trainer, batch, True, options)
         except torch._dynamo.exc.FailOnRecompileLimitHit as error:
-            raise RuntimeError(
+            raise CompileError(
                 f"dynamo reached its recompile limit after {compiler.dynamo_graphs} graphs, so some blocks would run "
                 "in eager. TORCH_LOGS=recompiles shows how they differ. Try --compile-scope model."
             ) from error
         world.synchronize()
         seconds += sign * (time.perf_counter() - start)
         if not progress[0]:
-            raise RuntimeError(
+            raise CompileError(
                 f"--jit-backend {options.jit_backend} compiled nothing, so this run would be eager under another name. "
                 "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks shows other causes."
             )
@@ -2192,6 +2211,7 @@ def memory_advice(error: BaseException, report: Report) -> str:
         text += f" One float32 copy of the logits takes {logits} at {o.mbs} x {o.seq_length} tokens."
     remedies = {
         "dropping --check": report.phase == "the check's reference",
+        "--attn-implementation sdpa": not building and o.attn_implementation == "eager",
         "--loss chunked": not building and o.loss == "stock",
         "--gradient-checkpointing": not (building or o.gradient_checkpointing or o.forward_only),
         "a smaller --mbs with more --grad-acc-steps": not building and o.mbs > 1,
@@ -2206,11 +2226,13 @@ def memory_advice(error: BaseException, report: Report) -> str:
 
 def record_failure(error: BaseException, report: Report, world: World | None) -> int:
     """Put a failure into the result, and return its exit status."""
+    if "InvalidCxxCompiler" in "".join(f"{type(cause)} {cause}" for cause in causes(error)):
+        error = InputError("No C++ compiler was found. Install g++ or set CXX, or use --jit-backend eager.")
     if isinstance(error, KeyboardInterrupt):
         status, message = "interrupted", f"Interrupted in {report.phase}."
     elif is_out_of_memory(error):
         status, message = "oom", memory_advice(error, report)
-    elif isinstance(error, InputError):
+    elif isinstance(error, (InputError, CompileError)):
         status, message = "error", str(error)
     else:
         status, message = "error", f"{type(error).__name__} in {report.phase}: {first_line(error)}."
@@ -2346,7 +2368,8 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
         status = record_failure(error, report, world)
         with first_to_fail(world) as first:
             if first:
-                logger.opt(exception=status == 1 or options.verbose).error(report.result["error"])
+                unforeseen = status == 1 and not isinstance(error, CompileError)
+                logger.opt(exception=unforeseen or options.verbose).error(report.result["error"])
                 publish(report.result, options.output)
         if world is not None and world.store is not None and world.size == 1:
             dist.destroy_process_group()

@@ -1,6 +1,10 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
-from harness import BACKENDS, built, codes, first_step, options_for
+from harness import BACKENDS, SCRIPT, built, codes, first_step, options_for
 from reference import ROWS, assert_matches_stock, padded, small_config
 
 import benchmark_peft as b
@@ -113,6 +117,13 @@ def test_compiling_nothing_is_an_error(backend, bench, monkeypatch):
     result = bench(f"--jit-backend {backend}")
     assert (result["exit"], result["steps"]) == (1, [])
     assert "compiled nothing" in result["error"]
+    assert "Traceback" not in result["stderr"]
+
+
+def test_a_missing_compiler_is_named(tmp_path):
+    env = os.environ | {"CXX": "absent", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, SCRIPT, "--device=cpu", "--fast"], env=env, capture_output=True, text=True)
+    assert (done.returncode, "No C++ compiler" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
 
 
 def test_what_thunder_hands_to_inductor_is_named(bench):

@@ -126,6 +126,7 @@ def test_padding_in_the_file_is_dropped_by_its_mask_or_warned_of(side, model, tm
         ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [1]}\n', "0 or 1 for each token"),
         ("a.jsonl", b'{"question": "a", "answer": "b"}\n', "one of: question, answer"),
         ("a.jsonl", b'{"text": "the cat"}\n{"text": "the', "not valid JSON Lines"),
+        ("a.jsonl", b'{"text": "the cat"}\n{"text": "the\n', "not valid JSON Lines"),
         ("a.jsonl", b"", "is empty"),
         ("a.txt", b"\n\n", "no row of two tokens"),
         ("a.txt", "naïve cat".encode("cp1252"), "UTF-8"),
@@ -140,6 +141,12 @@ def test_bad_data_is_refused_with_its_cause(name, content, words, model, tmp_pat
     result = bench(f"--model {model} --dataset {tmp_path / name}")
     assert result["exit"] == 2
     assert words in result["error"]
+
+
+def test_a_missing_table_is_not_sought_on_the_hub_and_tiny_takes_no_text(tmp_path, bench):
+    assert "does not exist" in bench("--dataset absent.csv")["error"]
+    (tmp_path / "a.txt").write_text(LINES[0])
+    assert "choose a real model" in bench(f"--dataset {tmp_path}/a.txt")["error"]
 
 
 @given(

@@ -63,6 +63,7 @@ def test_fast_expands_and_given_flags_win():
         ("--lr inf", "not a number"),
         ("--lora-dropout 1", "below 1"),
         ("--lora-targets ,", "one or more names"),
+        ("--lora-targets all-linear,lm_head", "not both"),
         ("--max-steps 2", "leaves none"),
         ("--jit-backend tvm", "invalid choice"),
         ("--forward-only --gradient-checkpointing", "Drop one"),
