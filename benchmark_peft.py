@@ -513,8 +513,10 @@ def why_unusable(config: Config) -> str | None:
     text, kind = config.get_text_config(), type(config)
     if getattr(kind, "is_encoder_decoder", False):
         return f"{config.model_type} is an encoder-decoder family. Choose a decoder-only model"
+    if config.model_type in ("cpmant", "trocr", "xlnet"):  # Nothing in their configs shows it.
+        return f"{config.model_type} does not shift its labels, so its loss is not next-token loss. Choose another"
     one_way = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
-    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not one_way:
+    if (kind in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation") and not one_way:
         return "it is an encoder, whose tokens see those that follow. Choose a decoder-only model"
     heads, groups = (vars(text).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
     if isinstance(heads, int) and isinstance(groups, int) and groups and heads % groups:

@@ -117,6 +117,8 @@ def test_a_tied_head_that_is_saved_too_must_equal_the_embedding(factor, status, 
     [
         ("bert", {}, "it is an encoder"),
         ("bert", {"is_decoder": True}, None),
+        ("bert-generation", {}, "it is an encoder"),
+        ("trocr", {}, "does not shift its labels"),
         ("gpt_neox", {"is_decoder": False}, None),
         ("bart", {"is_encoder_decoder": False}, "encoder-decoder family"),
         ("llama", {"num_key_value_heads": 3}, "no multiple"),
