@@ -319,10 +319,14 @@ def resolve_options(options: Options) -> Options:
     return o
 
 
+def changed_options(options: Options) -> Json:
+    defaults = vars(build_parser().parse_args([])) | {"devices": 1, "adapter_dtype": options.dtype}
+    return {name: value for name, value in vars(options).items() if value != defaults[name]}
+
+
 def repeat_command(options: Options) -> str:
     """The command for this run. --fast is spelled out, so that a change of recipe does not change the run."""
-    defaults = vars(build_parser().parse_args([])) | {"devices": 1, "adapter_dtype": options.dtype}
-    changed = {name: value for name, value in vars(options).items() if value != defaults[name]}
+    changed = changed_options(options)
     for name in ("fast", "output", "verbose"):
         changed.pop(name, None)
     here = ranks_here(options)
@@ -348,21 +352,6 @@ class Report:
     def enter(self, phase: str) -> None:
         self.phase = phase
         logger.debug(f"Starting {phase}")
-
-
-def warn_about_idle_flags(o: Options, report: Report) -> None:
-    """A warning and not a refusal, so that one command line can serve a comparison of methods or backends."""
-    defaults = vars(build_parser().parse_args([])) | {"adapter_dtype": o.dtype}
-    idle = {
-        "with --method full": "lora_rank lora_alpha lora_dropout lora_targets adapter_dtype" * (o.method == "full"),
-        "with --forward-only": "lr lora_dropout" * o.forward_only,
-        "without a compiler": "compile_scope" * (o.jit_backend == "eager"),
-        "on token ids": "tokenizer" * ((report.result["data"] or {}).get("tokenizer") is None),
-    }
-    for when, names in idle.items():
-        for name in names.split():
-            if vars(o)[name] != defaults[name]:
-                report.warn("flag_unused", f"--{name.replace('_', '-')} has no effect {when}. Drop it.")
 
 
 def first_line(error: BaseException) -> str:
@@ -414,6 +403,19 @@ def join_world(options: Options) -> World:
     else:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     return World(rank, size, device, store, dist.new_group(backend="gloo") if size > 1 else None)
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def free_bytes(world: World) -> int:
+    release_memory()
+    world.synchronize()
+    if world.device.type == "cuda":
+        return min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
+    return min(world.gather(psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
 @contextlib.contextmanager
@@ -1112,12 +1114,13 @@ def random_weights(plain: Any, seed: int, device: torch.device) -> Iterator[tupl
 
 def find_checkpoint(model: Any, options: Options) -> dict[str, tuple[str, str]]:
     """For each tensor that the model saves, its file and its key there. Only the files' headers are read."""
-    fetch = functools.partial(transformers.utils.cached_file, model_home(options))
+    home = model_home(options)
+    fetch = functools.partial(transformers.utils.cached_file, home)
     if getattr(model.config, "quantization_config", None):
         raise InputError(f"{options.model} is quantised. --load-weights needs a checkpoint in a float format.")
+    if Path(home).is_dir() and not any(Path(home).glob("*.safetensors")):
+        raise InputError(f"Cannot read safetensors weights: {home} has none. Drop --load-weights.")
     stored = {}
-    if Path(model_home(options)).is_dir() and not any(Path(model_home(options)).glob("*.safetensors")):
-        raise InputError(f"Cannot read safetensors weights: {model_home(options)} has none. Drop --load-weights.")
     try:
         index = fetch("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
         names = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
@@ -1371,13 +1374,19 @@ def pick_column(row: Json, options: Options) -> str:
     raise InputError(f"--dataset has no column {wanted}. Give --dataset-column one of: {', '.join(row)}.")
 
 
-def attended(values: list[int], row: Json, where: str) -> list[int]:
-    """A row's token ids or labels, without the padding that its `attention_mask` marks."""
-    if (mask := row.get("attention_mask")) is None:
-        return values
-    if not (isinstance(mask, list) and len(mask) == len(values) and all(flag in (0, 1) for flag in mask)):
-        raise InputError(f"{where} has an attention_mask that is not a 0 or 1 for each token. Correct or drop it.")
-    return list(itertools.compress(values, mask))
+def unpadded(ids: list[int], row: Json, where: str, report: Report) -> list[int]:
+    """A row's token ids, without the padding that its `attention_mask` marks. Warns if its labels are others."""
+    mask, labels = row.get("attention_mask"), row.get("labels")
+    if mask is not None:
+        if not (isinstance(mask, list) and len(mask) == len(ids) and all(flag in (0, 1) for flag in mask)):
+            raise InputError(f"{where} has an attention_mask that is not a 0 or 1 for each token. Correct or drop it.")
+        ids = list(itertools.compress(ids, mask))
+        if isinstance(labels, list) and len(labels) == len(mask):
+            labels = list(itertools.compress(labels, mask))
+    if isinstance(labels, list) and labels[1:] != ids[1:]:
+        message = "The data set's labels are not its token ids. They are ignored, and every token is a target."
+        report.warn("labels_ignored", f"{message} Speed and memory hold; the loss is not that of your job.")
+    return ids
 
 
 def warn_about_documents(documents: list[Any], needed: int, report: Report) -> None:
@@ -1414,12 +1423,7 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
         if ids is not None and not (isinstance(ids, list) and all(type(token) is int for token in ids)):
             raise InputError(f"{where} has {ids!r:.40} under {column}, not text or token ids. Check --dataset-column.")
         if ids and isinstance(row[column], list):
-            labels = row.get("labels")
-            labels = attended(labels, row, where) if isinstance(labels, list) and len(labels) == len(ids) else labels
-            ids = attended(ids, row, where)
-            if isinstance(labels, list) and labels[1:] != ids[1:]:
-                message = "The data set's labels are not its token ids. They are ignored, and every token is a target."
-                report.warn("labels_ignored", f"{message} Speed and memory hold; the loss is not that of your job.")
+            ids = unpadded(ids, row, where, report)
         if ids is None or len(ids) < 2:  # One token has nothing to predict.
             skipped += 1
             continue
@@ -1578,19 +1582,6 @@ def tensor_errors(found: Outcome, reference: Outcome) -> dict[str, float]:
         distance = (found.tensors[name].float() - tensor).norm().item() if name in found.tensors else math.inf
         errors[name] = distance / max(norms[name], floor) if math.isfinite(distance) else math.inf
     return errors
-
-
-def free_bytes(world: World) -> int:
-    release_memory()
-    world.synchronize()
-    if world.device.type == "cuda":
-        return min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
-    return min(world.gather(psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def layers_that_fit(plan: Plan, free: int) -> int:
@@ -2289,6 +2280,20 @@ def set_up_logs(verbose: bool) -> None:
 
 
 # ---- The run ---------------------------------------------------------------------------------------------------------
+
+
+def warn_about_idle_flags(o: Options, report: Report) -> None:
+    """A warning and not a refusal, so that one command line can serve a comparison of methods or backends."""
+    changed, tokenizer = changed_options(o), (report.result["data"] or {}).get("tokenizer")
+    for when, applies, names in (
+        ("with --method full", o.method == "full", "lora_rank lora_alpha lora_dropout lora_targets adapter_dtype"),
+        ("with --forward-only", o.forward_only, "lr lora_dropout"),
+        ("without a compiler", o.jit_backend == "eager", "compile_scope"),
+        ("on token ids", tokenizer is None, "tokenizer"),
+    ):
+        for name in names.split():
+            if applies and name in changed:
+                report.warn("flag_unused", f"--{name.replace('_', '-')} has no effect {when}. Drop it.")
 
 
 def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data, Flops | str]:

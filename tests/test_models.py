@@ -153,7 +153,7 @@ def test_a_length_beyond_learned_positions_is_refused_and_rotary_runs_with_a_war
     ("flags", "words"),
     [
         ("--lora-targets q_proj,qproj", "qproj matches nothing"),
-        ("--lora-targets mlp", "no adapter for a LlamaMLP."),
+        ("--lora-targets mlp", "peft cannot adapt this model: it has no adapter for a LlamaMLP."),
         ("--attn-implementation flex_attention", "no backward pass on a CPU"),
         ("--kernels sample_kernels.py:right", "Drop the .py"),
         ("--kernels sample_kernels:torch", "is a module"),
