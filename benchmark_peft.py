@@ -1287,6 +1287,10 @@ class Data:
         for start in rows[world.rank * mbs :: world.size * mbs]:
             yield self.collate([self.tokens(row) for row in range(start, start + mbs)], targets, world.device)
 
+    def rehearsal(self, width: int, device: torch.device) -> Batch:
+        """A full micro-batch that belongs to no step."""
+        return self.collate([np.arange(width) % self.vocabulary] * self.options.mbs, width * self.options.mbs, device)
+
     def collate(self, rows: list[Any], step_targets: int, device: torch.device) -> Batch:
         lengths = [len(row) for row in rows]
         width = next((width for width in self.widths if width >= max(lengths)), max(lengths))
@@ -1484,7 +1488,7 @@ def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
         progress.append(len(compiler.thunder_entries()) if compiler.settings else compiler.dynamo_graphs)
 
     for width, sign in itertools.product(reversed(data.widths), (1, -1)):
-        batch = data.collate([np.arange(width) % data.vocabulary] * options.mbs, width * options.mbs, world.device)
+        batch = data.rehearsal(width, world.device)
         world.synchronize()
         start = time.perf_counter()
         try:
@@ -1506,6 +1510,26 @@ def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
             require_gradients(trainer)
         trainer.model.zero_grad()
     return max(seconds, 0.0)
+
+
+def warm_lengths(trainer: Trainer, data: Data, world: World) -> float:
+    """One pass at each unpadded length that the timed steps will meet. Returns the seconds taken.
+
+    cuDNN builds an attention plan for every new length, which can take longer than the step.
+    """
+    o, start = data.options, time.perf_counter()
+    rows = range(o.skip_iters * rows_per_step(o), o.max_steps * rows_per_step(o))
+    firsts = rows[world.rank * o.mbs :: world.size * o.mbs]
+    widths = sorted({max(map(data.length, range(first, first + o.mbs))) for first in firsts}, reverse=True)
+    passes = max(world.gather(len(widths)))  # A pass may communicate, so every rank makes as many.
+    logger.info(f"Warming up {passes} length(s)")
+    for width in itertools.islice(itertools.cycle(widths), passes):
+        forward_backward(trainer, data.rehearsal(width, world.device), True, o)
+        if not o.forward_only:
+            require_gradients(trainer)
+        trainer.model.zero_grad()
+    world.synchronize()
+    return time.perf_counter() - start
 
 
 @dataclass(frozen=True)
@@ -2342,6 +2366,8 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         result["model"]["kernel_changes"] = trainer.kernel_changes
         report.enter("compilation and the first pass")
         result["compile"]["seconds"] = max(world.gather(compile_ahead(trainer, data, world)))
+        if options.device == "cuda" and not data.widths:
+            result["timing"]["length_warmup_seconds"] = warm_lengths(trainer, data, world)
         release_memory()
         with watch_gpu(world, foreign_bytes, report):
             result["timing"]["setup_seconds"] = time.perf_counter() - started

@@ -30,3 +30,9 @@ def test_out_of_device_memory_gives_status_3(bench):
     result = bench("--device cuda --kernels sample_kernels:out_of_memory")
     assert (result["exit"], result["status"]) == (3, "oom")
     assert f"of {torch.cuda.get_device_properties().total_memory / 2**30:.2f} GiB" in result["error"]
+
+
+def test_eager_warms_up_varying_lengths_without_changing_the_batches(bench):
+    on_gpu, on_cpu = (bench(f"--device {device} --var-seq-length") for device in ("cuda", "cpu"))
+    assert on_gpu["timing"]["length_warmup_seconds"] > 0
+    assert [step["tokens"] for step in on_gpu["steps"]] == [step["tokens"] for step in on_cpu["steps"]]

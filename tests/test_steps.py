@@ -1,4 +1,5 @@
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,3 +95,16 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_made(bench, monkeyp
     result = bench("--model meta-llama/Llama-3.2-1B")
     assert (result["exit"], result["status"]) == (3, "oom")
     assert "the weights take 4.65 GiB" in result["error"]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_length_warm_up_meets_the_timed_lengths_and_leaves_no_gradient(rank):
+    with built("--var-seq-length --mbs 2 --grad-acc-steps 2 --max-steps 6") as (trainer, data, world):
+        data.options.devices = 2
+        world = SimpleNamespace(rank=rank, size=2, device=world.device, gather=lambda n: [n, 12], synchronize=list)
+        seen = []
+        trainer.root.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
+        b.warm_lengths(trainer, data, world)
+    assert set(seen) == {batch.input_ids.shape for step in range(2, 6) for batch in data.step(step, world)}
+    assert len(seen) == 12  # As many passes as the rank with the most lengths.
+    assert all(parameter.grad is None for parameter in trainer.model.parameters())
