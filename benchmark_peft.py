@@ -61,7 +61,9 @@ from unittest.mock import patch
 Options = argparse.Namespace
 Json = dict[str, Any]
 
-FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}
+FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
+FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
+KERNEL_ADDONS = ("fused", "liger")
 THUNDER_EXECUTOR_PACKAGES = {
     "cudnn": "nvidia-cudnn-frontend",
     "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
@@ -140,14 +142,15 @@ def build_parser() -> Parser:
     add("--dataset-split", "train", "split of a hub data set", metavar="NAME")
     add("--tokenizer", None, "hub id or folder (default: the model's, else gpt2's)", metavar="SOURCE")
     group = parser.add_argument_group("speed and memory")
-    add("--fast", False, f"the best known recipe: {shlex.join(as_flags(FAST_RECIPE))}; flags that you give win")
+    add("--fast", False, "the best known recipe for this model and device; flags that you give win")
     backends = ("eager", "inductor", "torchjit", "thunder", "thunder+jit")
     add("--jit-backend --compile", "eager", "torchjit is another name for inductor", backends)
     add("--compile-scope", "block", "compile each block, or the whole model", ("block", "model"))
     add("--thunder-executors", None, "such as cudnn,nvfuser (default: sdpa,torchcompile)", name_list, "NAMES")
-    add("--kernels", "stock", "stock, or package.module:function to change the model in place", metavar="NAME")
+    add("--kernels", "stock", "stock, fused, liger, or package.module:function to change the model", metavar="NAME")
     add("--loss", "stock", "chunked never holds all the logits", ("stock", "chunked"))
     add("--sdpa-backend", "auto", "the attention kernel", ("auto", "flash", "cudnn", "efficient", "math"))
+    add("--cuda-graphs", False, "replay each step as one graph, for steps that are bound by launches")
     add("--gradient-checkpointing", False, "recompute each block in the backward pass")
     group = parser.add_argument_group("devices")
     add("--device", "auto", "auto is cuda where there is a GPU", ("auto", "cuda", "cpu"))
@@ -212,9 +215,13 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
         "--dataset-column, --dataset-split and --tokenizer need --dataset.": (
             o.dataset is None and (o.dataset_column or o.tokenizer or o.dataset_split != "train")
         ),
-        f"--kernels {o.kernels} is unknown. Use stock, or package.module:function.": (
-            not re.fullmatch(r"stock|\w[\w.]*:\w+", o.kernels)
+        f"--kernels {o.kernels} is unknown. Use stock, fused, liger, or package.module:function.": (
+            o.kernels not in ("stock", *KERNEL_ADDONS) and not re.fullmatch(r"\w[\w.]*:\w+", o.kernels)
         ),
+        "--kernels fused leaves a compiler nothing to do. Use --jit-backend eager.": (
+            o.kernels == "fused" and o.jit_backend != "eager"
+        ),
+        f"--cuda-graphs {why_no_graph(o)}. Drop one.": o.cuda_graphs and why_no_graph(o),
         "--model, --dataset and --output cannot be empty. Is a shell variable unset?": (
             "" in (o.model, o.dataset, o.output)
         ),
@@ -225,6 +232,15 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     if o.output not in (None, "-") and (reason := why_unwritable(o)):
         parser.error(f"cannot write --output {o.output}: {reason}. Choose another file.")
     return o
+
+
+def why_no_graph(o: Options) -> str | None:
+    reasons = {
+        "records one shape, and --var-seq-length has many": o.var_seq_length,
+        f"records no communication, and {o.strategy} has some": o.strategy != "auto",
+        f"takes two warm-up steps to record, and --skip-iters is {o.skip_iters}": o.skip_iters < 2,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def why_unwritable(options: Options) -> str | None:
@@ -309,6 +325,10 @@ def resolve_options(options: Options) -> Options:
             logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
     if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
         raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
+    interpreted = o.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
+    if not on_gpu and (o.cuda_graphs or (o.kernels in KERNEL_ADDONS and not interpreted)):
+        flag = "--cuda-graphs" if o.cuda_graphs else f"--kernels {o.kernels}"
+        raise InputError(f"{flag} needs a GPU. On a CPU, use --fast instead.")
     if not on_gpu and o.attn_implementation == "flex_attention" and not o.forward_only:
         raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
     if "thunder" in o.jit_backend:
@@ -671,10 +691,22 @@ def check_length(model: Any, length: int, report: Report) -> None:
     )
 
 
+def load_addon(name: str, flag: str) -> Any:
+    try:
+        return importlib.import_module(f"peftbench.addons.{name}")
+    except ImportError as error:
+        extra = f"[{name}]" * (name in KERNEL_ADDONS)
+        raise InputError(
+            f"{flag} needs an add-on: {error}. In peftbench's folder, run: pip install '.{extra}'"
+        ) from error
+
+
 def find_kernels(spec: str, load: bool = True) -> Any:
     """The --kernels function. Without `load`, only look for its package, whose import may already patch classes."""
     if spec == "stock":
         return None
+    if spec in KERNEL_ADDONS:
+        return load_addon(spec, f"--kernels {spec}").apply
     module, _, function = spec.partition(":")
     try:
         with patch.object(sys, "path", [*sys.path, os.getcwd()]):
@@ -693,7 +725,12 @@ def apply_kernels(model: Any, options: Options) -> list[str]:
     """Let --kernels change the meta model. Returns what it says it changed."""
     changes = []
     if kernels := find_kernels(options.kernels):
-        changes = kernels(model)
+        try:
+            changes = kernels(model)
+        except ValueError as error:
+            if options.kernels not in KERNEL_ADDONS:
+                raise
+            raise InputError(f"--kernels {options.kernels} does not suit this run. {error}. Try --fast.") from error
         if not isinstance(changes, list) or not changes:
             raise InputError(
                 f"--kernels {options.kernels} returned {changes!r:.60}, so this run would be stock under another name. "
@@ -767,6 +804,7 @@ def compiler_settings(options: Options) -> Iterator[None]:
                 "use_lazy_graph_module": "thunder" not in options.jit_backend,  # Thunder trips on them from torch 2.13.
             }
             stack.enter_context(torch._dynamo.config.patch(dynamo))
+        if options.jit_backend != "eager" or options.cuda_graphs:
             keep_attention_maskless(stack)
         if "thunder" in options.jit_backend:
             keep_attention_in_thunder(stack)
@@ -774,9 +812,9 @@ def compiler_settings(options: Options) -> Iterator[None]:
 
 
 def keep_attention_maskless(stack: contextlib.ExitStack) -> None:
-    """When traced, transformers 5.17 to 5.27 assume packed rows and build a dense mask, which turns flash off.
+    """When traced or recorded, transformers 5.17 to 5.27 assume packed rows and build a dense mask.
 
-    Each of our rows is one document, so the answers that eager gets are known beforehand.
+    That turns flash attention off. Each of our rows is one document, so eager's answers are known beforehand.
     """
     masks = importlib.import_module("transformers.masking_utils")
     stack.enter_context(patch.object(masks, "find_packed_sequence_indices", lambda position_ids: None))
@@ -1258,7 +1296,7 @@ class Batch:
     labels: Tensor
     mask: Tensor | None
     lengths: list[int]
-    share: float  # Its targets, over those of the whole step on all ranks.
+    share: float | Tensor  # Its targets, over those of the whole step on all ranks.
 
 
 @dataclass(frozen=True)
@@ -1706,22 +1744,47 @@ def seconds_between(start: Any, end: Any) -> float:
     return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
 
 
-def train_step(trainer: Trainer, optimizer: Any, data: Data, world: World, bar: Any, step: int) -> Step:
-    options, slots, lengths, losses, grad_norm = data.options, 0, [], [], 0.0
-    for index, batch in enumerate(data.step(step, world), 1):
-        losses.append(forward_backward(trainer, batch, index == options.grad_acc_steps, options))
-        slots += batch.input_ids.numel()
-        lengths += batch.lengths
+def update(trainer: Trainer, optimizer: Any, options: Options, batches: list[Batch], first: bool) -> Any:
+    """The work of one step. Returns its loss and its gradient norm."""
+    losses = [forward_backward(trainer, b, n == options.grad_acc_steps, options) for n, b in enumerate(batches, 1)]
+    grad_norm: Tensor | float = 0.0
     if optimizer is not None:
-        if step == 0:
+        if first:
             require_gradients(trainer)
         with torch.no_grad():
             gradients = [local(parameter.grad) for parameter in optimizer.param_groups[0]["params"]]
             grad_norm = torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).norm()
         optimizer.step()
         optimizer.zero_grad()
+    return sum(losses[1:], losses[0]), grad_norm
+
+
+def graphed_update(trainer: Trainer, optimizer: Any, options: Options) -> Any:
+    def on_tensors(inputs: list[Any]) -> Any:
+        batches = [Batch(ids, labels, mask, [], share) for ids, labels, mask, share in inputs]
+        return update(trainer, optimizer, options, batches, True)
+
+    return load_addon("cuda_graph", "--cuda-graphs").Graphed(on_tensors)
+
+
+def train_step(
+    trainer: Trainer, optimizer: Any, data: Data, world: World, bar: Any, step: int, graph: Any = None
+) -> Step:
+    batches = list(data.step(step, world))
+    if graph is None:
+        loss, grad_norm = update(trainer, optimizer, data.options, batches, step == 0)
+    else:
+        share = functools.partial(torch.full, (), device=world.device)
+        loss, grad_norm = graph([(b.input_ids, b.labels, b.mask, share(float(b.share))) for b in batches])
     bar.update()
-    return Step(slots, lengths, sum(losses[1:], losses[0]), grad_norm, mark(world.device))
+    slots, lengths = sum(b.input_ids.numel() for b in batches), [length for b in batches for length in b.lengths]
+    return Step(slots, lengths, loss, grad_norm, mark(world.device))
+
+
+def new_optimizer(trainer: Trainer, options: Options) -> Any:
+    if options.forward_only:
+        return None
+    return torch.optim.AdamW(trainer.trainable().values(), options.lr, fused=True, capturable=options.cuda_graphs)
 
 
 def run_steps(step_once: Callable[[int], Step], numbers: range, world: World) -> tuple[list[Step], Any, float, bool]:
@@ -1824,12 +1887,11 @@ def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None
 def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
     """Run the warm-up steps and the timed steps, and record them with their memory."""
     options, result, on_gpu = data.options, report.result, world.device.type == "cuda"
-    optimizer = (
-        None if options.forward_only else torch.optim.AdamW(trainer.trainable().values(), options.lr, fused=True)
-    )
+    optimizer = new_optimizer(trainer, options)
+    graph = graphed_update(trainer, optimizer, options) if options.cuda_graphs else None
     torch.manual_seed(seed_for(options.seed, f"dropout {world.rank}"))
     with tqdm(total=options.max_steps, unit="step", disable=world.rank > 0 or None) as bar:
-        step_once = functools.partial(train_step, trainer, optimizer, data, world, bar)
+        step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph)
         report.enter("the warm-up steps")
         steps, start, _, stopped = run_steps(step_once, range(options.skip_iters), world)
         result["steps"] += merge_ranks(steps, start, 0, world, options)
@@ -1842,7 +1904,8 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
                 world.gather(trainer.compiler.compilations() - compilations)
             )
             result["timing"]["timed_wall_seconds"] = wall
-            result["memory"] = worst_memory(world.gather(memory_figures(trainer, optimizer, on_gpu, setup_peak)))
+            memory = memory_figures(trainer, optimizer, on_gpu, setup_peak, graph)
+            result["memory"] = worst_memory(world.gather(memory))
     if stopped:
         result.update(status="interrupted", error=f"Interrupted after {len(result['steps'])} steps.")
 
@@ -1998,7 +2061,7 @@ def forget_peaks(device: torch.device) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: int | None) -> Json:
+def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: int | None, graph: Any = None) -> Json:
     if isinstance(trainer.root, FSDPModule):  # With no backward pass, the root group stays gathered.
         trainer.root.reshard()
     states = [] if optimizer is None else [value for state in optimizer.state.values() for value in state.values()]
@@ -2008,6 +2071,8 @@ def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: i
         "optimizer_bytes": tensor_bytes(states),
     }
     peak = torch.cuda.max_memory_allocated() if on_gpu else None
+    if graph is not None:
+        peak, setup_peak = max(peak or 0, graph.peak_bytes), max(setup_peak or 0, graph.peak_before_bytes)
     return {
         "peak_allocated_bytes": peak,
         "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
@@ -2127,6 +2192,7 @@ def summary(result: Json) -> str:
     work = [f"LoRA rank {o.lora_rank}" if o.method == "lora" else "full fine-tune", o.dtype, o.jit_backend]
     work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
     work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
+    work += ["CUDA graph"] * getattr(o, "cuda_graphs", False)
     weights = "loaded weights" if o.load_weights else "random weights"
     interval = f"no interval from fewer than {STEPS_FOR_INTERVAL} timed steps"
     if speed["ci95_low"] is not None:
@@ -2161,6 +2227,7 @@ def summary(result: Json) -> str:
         ("MFU", f"unknown: {speed['mfu_reason']}" if speed["mfu"] is None else f"{speed['mfu']:.1%}"),
         ("peak memory", peak),
         (" ", ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())),
+        *(("kernels", text) for text in model.get("kernel_changes", []) if o.kernels == "fused"),
         ("compile", compilation),
         *(("fell back", text) for text in compiled["fallbacks"]),
         (
@@ -2188,6 +2255,10 @@ def publish(result: Json, output: str | None) -> bool:
     """Print the summary and write the result. If the file cannot be written, print the result and return False."""
     if result["throughput"]["tokens_per_second_per_gpu"] is not None:
         print(summary(result), file=sys.stderr if output == "-" else sys.stdout, flush=True)
+    return write_json(result, output)
+
+
+def write_json(result: Json, output: str | None) -> bool:
     text = json.dumps(strict(result), indent=1, allow_nan=False) + "\n"
     if output == "-":
         print(text, end="", flush=True)
@@ -2223,13 +2294,14 @@ def memory_advice(error: BaseException, report: Report) -> str:
     else:
         text += f" ({first_line(error)})."
     building = report.phase in ("set-up", "building the model")
-    if not building and o.loss == "stock":
+    whole_logits = not building and o.loss == "stock" and (o.kernels not in KERNEL_ADDONS or o.forward_only)
+    if whole_logits:
         logits = size_text(4 * o.mbs * o.seq_length * model["vocabulary"])
         text += f" One float32 copy of the logits takes {logits} at {o.mbs} x {o.seq_length} tokens."
     remedies = {
         "dropping --check": report.phase == "the check's reference",
         "--attn-implementation sdpa": not building and o.attn_implementation == "eager",
-        "--loss chunked": not building and o.loss == "stock",
+        "--loss chunked": whole_logits,
         "--gradient-checkpointing": not (building or o.gradient_checkpointing or o.forward_only),
         "a smaller --mbs with more --grad-acc-steps": not building and o.mbs > 1,
         "a shorter --seq-length": not building,
@@ -2245,6 +2317,8 @@ def record_failure(error: BaseException, report: Report, world: World | None) ->
     """Put a failure into the result, and return its exit status."""
     if "InvalidCxxCompiler" in "".join(f"{type(cause)} {cause}" for cause in causes(error)):
         error = InputError("No C++ compiler was found. Install g++ or set CXX, or use --jit-backend eager.")
+    if type(error).__name__ == "CaptureError" and not is_out_of_memory(error):
+        error = InputError(f"{error}: {first_line(list(causes(error))[-1])}. Drop --cuda-graphs.")
     if isinstance(error, KeyboardInterrupt):
         status, message = "interrupted", f"Interrupted in {report.phase}."
     elif is_out_of_memory(error):
@@ -2320,9 +2394,34 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
                 report.warn("flag_unused", f"--{name.replace('_', '-')} has no effect {when}. Drop it.")
 
 
+def choose_fast(options: Options, argv: Sequence[str]) -> Options:
+    """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
+    parser, o = build_parser(), options
+    open_choices = dict.fromkeys([*FUSED_RECIPE, "compile_scope"])
+    parser.set_defaults(**open_choices)
+    given = {name: value for name, value in vars(parser.parse_args(argv)).items() if name in open_choices and value}
+    if given or (o.device, o.dtype, o.method, o.forward_only) != ("cuda", "bfloat16", "lora", False):
+        return o
+    try:
+        fused = load_addon("fused", "The fastest recipe")
+    except InputError as error:
+        logger.info(str(error))
+        return o
+    if not fused.suits(meta_model(load_config(o)[0], o)):
+        return o
+    recordable = not (why_no_graph(o) or o.gradient_checkpointing) and o.attn_implementation == "sdpa"
+    return Options(**vars(o) | FUSED_RECIPE | {"cuda_graphs": o.cuda_graphs or recordable})
+
+
+def recipe_flags(options: Options) -> list[str]:
+    return as_flags({key: value for key in (*FUSED_RECIPE, "cuda_graphs") if (value := vars(options)[key])})
+
+
 def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data, Flops | str]:
     """Read and test every input, before any weight takes memory."""
     find_kernels(options.kernels, load=not options.check)
+    if options.cuda_graphs:
+        load_addon("cuda_graph", "--cuda-graphs")
     if "thunder" in options.jit_backend:
         thunder_settings(options)
     config, source = load_config(options)
@@ -2393,7 +2492,10 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
             return launch_ranks(options.devices, argv)
         report = new_report(options)
         if options.fast:
-            logger.info(f"--fast expands to: {shlex.join(as_flags({key: vars(options)[key] for key in FAST_RECIPE}))}")
+            with stdout_to_stderr():
+                options = choose_fast(options, argv)
+            report = new_report(options)
+            logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
         with stdout_to_stderr():
             world = join_world(options)
             run(options, world, report, started)

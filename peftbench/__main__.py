@@ -4,7 +4,10 @@ import argparse
 import importlib
 import sys
 
-COMMANDS = {"run": "one benchmark run; the same as benchmark-peft"}
+COMMANDS = {
+    "run": "one benchmark run; the same as benchmark-peft",
+    "peers": "the same job through transformers, Liger, Unsloth and our recipes",
+}
 
 
 def main() -> int:

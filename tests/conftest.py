@@ -4,6 +4,10 @@ import signal
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():  # Triton reads it when it is imported, which transformers does.
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from hypothesis import settings
 from reference import write_checkpoint, write_rows
 

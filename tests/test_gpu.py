@@ -1,5 +1,9 @@
+import subprocess
+import sys
+
 import pytest
 import torch
+from harness import SCRIPT
 
 pytestmark = pytest.mark.gpu
 
@@ -36,3 +40,40 @@ def test_eager_warms_up_varying_lengths_without_changing_the_batches(bench):
     on_gpu, on_cpu = (bench(f"--device {device} --var-seq-length") for device in ("cuda", "cpu"))
     assert on_gpu["timing"]["length_warmup_seconds"] > 0
     assert [step["tokens"] for step in on_gpu["steps"]] == [step["tokens"] for step in on_cpu["steps"]]
+
+
+@pytest.mark.parametrize("more", ["", "--strategy ddp", "--strategy fsdp2 --gradient-checkpointing", "--forward-only"])
+def test_the_fused_kernels_pass_the_check(more, llama, bench):
+    result = bench(f"--device cuda --model {llama} --mbs 2 --check --kernels fused {more}")
+    assert result["exit"] == 0, result["error"]
+
+
+@pytest.mark.parametrize(
+    "recipe", ["--kernels fused", "--gradient-checkpointing", "--jit-backend inductor", "--forward-only"]
+)
+def test_a_cuda_graph_trains_as_the_plain_step_does(recipe, llama, rows_file, bench):
+    job = f"--device cuda --dtype float32 --model {llama} --dataset {rows_file} --grad-acc-steps 3 --lr 1e-3 {recipe}"
+    plain, graphed = (bench(f"{job} --max-steps 8 {more}") for more in ("", "--cuda-graphs"))
+    assert graphed["exit"] == 0, graphed["error"]
+    for key in ("loss", "grad_norm"):
+        assert [s[key] for s in graphed["steps"]] == pytest.approx([s[key] for s in plain["steps"]], 1e-3)
+
+
+def test_a_cuda_graph_does_not_hide_the_peak(bench):
+    job = "--device cuda --mbs 64 --seq-length 1024 --fixed-num-hidden-layers 16"
+    plain, graphed = (bench(f"{job} {more}")["memory"] for more in ("", "--cuda-graphs"))
+    assert graphed["peak_allocated_bytes"] == pytest.approx(plain["peak_allocated_bytes"], 0.1)
+
+
+def test_fast_picks_the_fused_kernels_only_where_they_suit(bench):
+    config = bench("--device cuda --fast")["config"]
+    assert (config["kernels"], config["cuda_graphs"]) == ("fused", True)
+    config = bench("--device cuda --fast --var-seq-length")["config"]
+    assert (config["kernels"], config["cuda_graphs"]) == ("fused", False)
+
+
+def test_liger_passes_the_check(llama):
+    pytest.importorskip("liger_kernel")
+    command = [sys.executable, SCRIPT, *f"--model {llama} --kernels liger --check --max-steps 4".split()]
+    done = subprocess.run(command, capture_output=True, text=True)  # Liger patches transformers for good.
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,1 @@
+"""Optional parts of a run. They take plain torch objects, and import neither the script nor a command."""

@@ -1,0 +1,65 @@
+"""Fused LoRA training for Llama-like models: `apply(model)` on a peft model, then train as before."""
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+from . import block, head, recognise
+
+
+def apply(model: Any, loss: bool = True) -> list[str]:
+    """Change the model in place, and return what was changed and what was left alone.
+
+    Call it after peft, and before DDP or FSDP2. The model may be on the meta device. No weight is moved or copied.
+    With `loss`, a training pass that is given `labels` returns its loss and no logits.
+    Raises ValueError, and changes nothing, if no block can be fused.
+    """
+    base = base_of(model)
+    layouts, notes = [], defaultdict(list)
+    for index, layer in enumerate(getattr(base.base_model, "layers", ())):
+        try:
+            layouts.append(recognise.block_layout(layer, base.base_model))
+        except recognise.Unsupported as reason:
+            notes[f"left alone, because {reason}"].append(index)
+        else:
+            slow = block.why_unfolded(layouts[-1])
+            notes[f"fused around the linear layers, because {slow}" if slow else "fused"].append(index)
+    changes = [f"{'block' if len(found) == 1 else 'blocks'} {spans(found)}: {note}" for note, found in notes.items()]
+    if not layouts:
+        found = "; ".join(changes) or "it has no list of layers"
+        raise ValueError(f"No block of {type(base).__name__} can be fused ({found})")
+    for layout in layouts:
+        layout.block.forward = functools.partial(block.forward, layout)
+    norm = getattr(base.base_model, "norm", None)
+    if type(norm) is type(layouts[0].norms[0]) and block.is_plain(norm):
+        vars(norm)["forward"] = functools.partial(block.final_norm, norm)
+        changes.append("final norm: fused")
+    if loss:
+        try:
+            recognise.require_plain_head(base)
+        except recognise.Unsupported as reason:
+            changes.append(f"head and loss: left alone, because {reason}")
+        else:
+            head.install(base)
+            changes.append("head and loss: fused, in chunks")
+    return changes
+
+
+def suits(model: Any) -> bool:
+    """Whether `apply` would take its fastest route through every block and the head. It changes nothing."""
+    base = base_of(model)
+    try:
+        layouts = [recognise.block_layout(layer, base.base_model) for layer in getattr(base.base_model, "layers", ())]
+        recognise.require_plain_head(base)
+    except recognise.Unsupported:
+        return False
+    return bool(layouts) and not any(map(block.why_unfolded, layouts))
+
+
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def spans(numbers: list[int]) -> str:
+    starts, ends = ([n for n in numbers if n + step not in numbers] for step in (-1, 1))
+    return ", ".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))

@@ -1,0 +1,176 @@
+"""The fused forward pass of one block.
+
+It reads the weights from the block's own modules at every call, so it follows FSDP2, `set_adapter` and merging.
+Where the linear layers are plain LoRA, it does their work itself ("folded"). Otherwise it calls them, and fuses
+only what lies between them.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers import Cache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from . import functions
+from .functions import Linear, as_arguments
+from .low_rank import MAX_RANK
+from .pointwise import INTERPRETED
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A block's parts, by their jobs."""
+
+    block: Any
+    attention: Any
+    mlp: Any
+    norms: list[Any]  # Before attention and before the MLP; then those of the query and key heads, if any.
+    qkv: list[Any]  # Three layers, or one that does the work of all.
+    out: Any
+    gate_up: list[Any]  # Two layers, or one.
+    down: Any
+    eager_attention: Callable[..., Any]
+    attention_options: dict[str, Any]  # What the block's own code hands to attention while it trains.
+
+    def linears(self) -> list[Any]:
+        return [*self.qkv, self.out, *self.gate_up, self.down]
+
+
+def is_plain(module: Any) -> bool:
+    """Whether calling the module runs its class's code and nothing else."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *module._backward_hooks.values())
+    # transformers leaves idle hooks behind once it has been asked for hidden states.
+    return "forward" not in vars(module) and all(
+        getattr(hook, "__module__", "") == "transformers.utils.output_capturing" for hook in hooks
+    )
+
+
+def is_frozen_linear(module: Any) -> bool:
+    return (
+        type(module) is nn.Linear
+        and is_plain(module)
+        and not any(tensor.requires_grad for tensor in module._parameters.values() if tensor is not None)
+    )
+
+
+def read_linear(module: Any) -> Linear | str:
+    """The tensors of a layer and its adapter, or the reason why they are not all there is to it."""
+    adapted = type(module) is lora.Linear and is_plain(module)
+    base = module.base_layer if adapted else module
+    if not is_frozen_linear(base):
+        return "one is not a frozen nn.Linear without hooks"
+    if adapted and module.merged and module.disable_adapters:
+        return "an adapter is both merged and disabled"
+    idle = not adapted or module.merged or module.disable_adapters
+    active = [] if idle else [name for name in module.active_adapters if name in module.lora_A]
+    if not active:
+        return Linear(base.weight, base.bias, None, None, 0.0)
+    name = active[0]
+    a, b = module.lora_A[name], module.lora_B[name]
+    if len(active) > 1 or name in module.lora_variant or b.bias is not None or not (is_plain(a) and is_plain(b)):
+        return "one has more than a single plain LoRA adapter"
+    if getattr(module.lora_dropout[name], "p", 0) and module.lora_dropout[name].training:
+        return "the adapters have dropout"
+    if a.out_features > MAX_RANK:
+        return f"the rank is above {MAX_RANK}"
+    return Linear(base.weight, base.bias, a.weight, b.weight, float(module.scaling[name]))
+
+
+def why_unfolded(layout: Layout) -> str | None:
+    return next((found for found in map(read_linear, layout.linears()) if isinstance(found, str)), None)
+
+
+def folded_layers(layout: Layout, x: Tensor) -> list[Linear] | None:
+    """The block's linear layers in the dtype of `x`, or None if they must be called."""
+    autocast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype
+    if autocast or torch.are_deterministic_algorithms_enabled():  # The MLP's backward pass adds in no fixed order.
+        return None
+    layers = []
+    for layer in map(read_linear, layout.linears()):
+        if isinstance(layer, str) or layer.weight.dtype != x.dtype:
+            return None
+        if layer.a is not None:
+            layer = layer._replace(a=layer.a.to(x.dtype).contiguous(), b=layer.b.to(x.dtype).contiguous())
+        layers.append(layer)
+    return layers if all(module.weight.dtype == x.dtype for module in layout.norms) else None
+
+
+def norm_arguments(module: Any) -> tuple[Tensor, float]:
+    return module.weight, module.variance_epsilon
+
+
+def norm(module: Any, x: Tensor) -> Tensor:
+    return functions.Norm.apply(x, *norm_arguments(module))
+
+
+def final_norm(module: Any, x: Tensor) -> Tensor:
+    with torch.cuda.device_of(x):
+        return type(module).forward(module, x) if module.weight.requires_grad else norm(module, x)
+
+
+def split_heads(layout: Layout, outs: list[Tensor], rows: int, length: int) -> list[Tensor]:
+    """Query, key and value, each as rows x length x heads x head size."""
+    heads = [out.view(rows, length, -1, layout.attention.head_dim) for out in outs]
+    if len(heads) == 3:
+        return heads
+    groups = layout.attention.num_key_value_groups
+    shared = heads[0].shape[2] // (groups + 2)
+    return list(heads[0].split_with_sizes([groups * shared, shared, shared], 2))
+
+
+def attend(layout: Layout, heads: list[Tensor], angles: Any, mask: Any, cache: Any, more: dict[str, Any]) -> Tensor:
+    module, (query, key, value), (cos, sin) = layout.attention, heads, angles
+    if len(layout.norms) == 4:
+        query, key = norm(layout.norms[2], query), norm(layout.norms[3], key)
+    query, key = (functions.Rotate.apply(x, cos.contiguous(), sin.contiguous()).transpose(1, 2) for x in (query, key))
+    value = value.transpose(1, 2)
+    if cache is not None:
+        key, value = cache.update(key, value, module.layer_idx)
+    attention = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, layout.eager_attention)
+    options = layout.attention_options | ({} if module.training else {"dropout": 0.0}) | more
+    mixed = attention(module, query, key, value, mask, **options)[0]
+    return mixed.reshape(len(query) * query.shape[2], -1)
+
+
+def forward(layout: Layout, hidden_states: Tensor, **inputs: Any) -> Tensor:
+    cache_name = next((name for name, value in inputs.items() if isinstance(value, Cache)), None)  # It varies.
+    if cache_name and not layout.block.training:  # Generation is not what these kernels are for.
+        return type(layout.block).forward(layout.block, hidden_states, **inputs)
+    skipped = (layout.attention, layout.mlp, *layout.norms)
+    if inputs.get("output_attentions") or not all(map(is_plain, skipped)) or any(
+        module.weight.requires_grad for module in layout.norms
+    ):  # fmt: skip
+        warnings.warn(
+            "A fused block runs its stock code, because it has hooks, a trainable norm or output_attentions.",
+            stacklevel=2,
+        )
+        return type(layout.block).forward(layout.block, hidden_states, **inputs)
+    if not (hidden_states.is_cuda or INTERPRETED):
+        raise RuntimeError(f"The fused kernels need a CUDA device, and the model is on {hidden_states.device}.")
+    angles, mask = inputs.pop("position_embeddings"), inputs.pop("attention_mask", None)
+    cache = inputs.pop(cache_name) if cache_name else None
+    rows, length, width = hidden_states.shape
+    x = hidden_states.contiguous().view(-1, width)
+
+    def mix(outs: list[Tensor]) -> Tensor:
+        return attend(layout, split_heads(layout, outs, rows, length), angles, mask, cache, inputs)
+
+    with torch.cuda.device_of(x):  # Triton launches on the current device.
+        if layers := folded_layers(layout, x):
+            count = len(layout.qkv)
+            x, *outs = functions.NormAndProject.apply(
+                x, *norm_arguments(layout.norms[0]), *as_arguments(layers[:count])
+            )
+            x = functions.ProjectAndAdd.apply(mix(outs), x, *layers[count])
+            x = functions.Mlp.apply(x, *norm_arguments(layout.norms[1]), *as_arguments(layers[count + 1 :]))
+            return x.view(rows, length, width)
+        normed = norm(layout.norms[0], hidden_states)
+        x = hidden_states + layout.out(mix([layer(normed) for layer in layout.qkv]).view(rows, length, -1))
+        normed = norm(layout.norms[1], x)
+        hidden = functions.SwiGlu.apply(*(layer(normed).flatten(0, 1) for layer in layout.gate_up))
+        return x + layout.down(hidden.view(rows, length, -1))

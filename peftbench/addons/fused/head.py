@@ -1,0 +1,74 @@
+"""A frozen head and the next-token loss, a chunk of tokens at a time."""
+
+import functools
+import math
+import types
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from . import pointwise
+from .block import is_frozen_linear
+
+CHUNK_TOKENS = 2048
+
+
+class SummedLoss(torch.autograd.Function):
+    """The gradient is made with the loss, in place of the logits, so no logits are kept or redone."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignored: int) -> Tensor:
+        losses, d_hidden = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+        size = math.ceil(len(hidden) / math.ceil(len(hidden) / CHUNK_TOKENS))
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            logits = F.linear(hidden[rows], weight, bias)
+            pointwise.cross_entropy_(logits, targets[rows], losses[rows], ignored)
+            d_hidden[rows] = logits @ weight
+            del logits
+        ctx.save_for_backward(d_hidden)
+        return losses.sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Any, ...]:
+        (d_hidden,) = ctx.saved_tensors
+        return (d_hidden.float() * d_loss).to(d_hidden.dtype), None, None, None, None
+
+
+def loss(head: Any, hidden: Tensor, labels: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """What transformers' causal loss gives, with the same three optional inputs."""
+    ignored, targets = inputs.get("ignore_index", -100), inputs.get("shift_labels")
+    if targets is None:
+        targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
+    targets, hidden = targets.to(hidden.device).contiguous().view(-1), hidden.flatten(0, -2)
+    if len(targets) != len(hidden):
+        raise ValueError(f"There are {len(targets)} labels for {len(hidden)} tokens. Give one for each.")
+    with torch.cuda.device_of(hidden):
+        total = SummedLoss.apply(hidden, head.weight, head.bias, targets, ignored)
+    count = inputs.get("num_items_in_batch")
+    return total / torch.as_tensor((targets != ignored).sum() if count is None else count, device=total.device)
+
+
+def install(model: Any) -> None:
+    """Use the fused loss in training passes that have labels. Evaluation and generation still get their logits."""
+    stock = type(model).forward
+
+    @functools.wraps(stock)  # Trainer and `generate` read the signature.
+    def forward(self: Any, *args: Any, **inputs: Any) -> Any:
+        head = self.get_output_embeddings()
+        training = self.training and torch.is_grad_enabled() and inputs.get("labels") is not None
+        usual = len(args) < 2 and "logits_to_keep" not in inputs and inputs.get("return_dict") is not False
+        if not (training and usual and is_frozen_linear(head)):
+            return stock(self, *args, **inputs)
+        labels = inputs.pop("labels")
+        output = self.base_model(*args, **inputs | {"return_dict": True})
+        rest = {name: value for name, value in output.items() if name != "last_hidden_state"}
+        found: Any = loss(head, output.last_hidden_state, labels, inputs)
+        return CausalLMOutputWithPast(loss=found, **rest)
+
+    model.forward = types.MethodType(forward, model)

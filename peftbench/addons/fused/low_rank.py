@@ -1,0 +1,235 @@
+"""Triton kernels that do an adapter's thin products inside a pass that is made anyway.
+
+An adapter adds `scale * low @ b.T` to a layer's output, where `low = x @ a.T` has only `rank` columns. That term is
+cheaper to redo in registers than to write and read back. A rank of 0 stands for no adapter.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+MAX_RANK = 64  # Beyond it the backward kernel's sums no longer fit in registers.
+# Rows and columns of a tile, tiles that one program walks, warps and pipeline stages. Chosen on an H100.
+TILINGS = {"expand": (64, 128, 1, 4, 1), "swiglu": (64, 64, 16, 4, 3), "swiglu_backward": (64, 64, 16, 4, 2)}
+
+
+class Term(NamedTuple):
+    """`scale * low @ b.T`. `low` may be some columns of a wider matrix; `b` is contiguous."""
+
+    low: Tensor
+    b: Tensor
+    scale: float
+
+
+def term_arguments(term: Term | None) -> tuple[Any, ...]:
+    return (None, 0, None, 0.0, 0) if term is None else (term.low, term.low.stride(0), *term[1:], term.b.shape[1])
+
+
+def tiling(name: str, like: Tensor, *ranks: int) -> dict[str, int]:
+    rows, columns, tiles, warps, stages = TILINGS[name]
+    padded = max(16, triton.next_power_of_2(max(ranks)))
+    stages = stages if padded == 16 and like.element_size() == 2 else 1  # Larger tiles would fill shared memory.
+    return {"ROWS": rows, "COLUMNS": columns, "TILES": tiles, "PAD": padded, "num_warps": warps, "num_stages": stages}
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    return tl.dot(left, right, total, input_precision="ieee")
+
+
+@triton.jit
+def thin(
+    matrix: tl.tensor, rows: tl.tensor, count: tl.tensor, stride: tl.tensor, RANK: tl.constexpr, PAD: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Some rows of a matrix with RANK columns, padded with zeros."""
+    ranks = tl.arange(0, PAD)[None, :]
+    return tl.load(matrix + rows[:, None] * stride + ranks, (rows[:, None] < count) & (ranks < RANK), 0.0)
+
+
+@triton.jit
+def flat(
+    matrix: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, RANK: tl.constexpr, PAD: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Some columns of a matrix with RANK rows, padded with zeros."""
+    ranks = tl.arange(0, PAD)[:, None]
+    return tl.load(matrix + ranks * WIDTH + columns[None, :], (columns[None, :] < WIDTH) & (ranks < RANK), 0.0)
+
+
+@triton.jit
+def add_thin(
+    matrix: tl.tensor, values: tl.tensor, rows: tl.tensor, count: tl.tensor, stride: tl.tensor, RANK: tl.constexpr,
+) -> None:  # fmt: skip
+    ranks = tl.arange(0, values.shape[1])[None, :]
+    inside = (rows[:, None] < count) & (ranks < RANK)
+    tl.atomic_add(matrix + rows[:, None] * stride + ranks, values, inside, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["count"])
+def expand_kernel(
+    out: tl.tensor, skip: tl.tensor, bias: tl.tensor, count: tl.tensor,
+    low: tl.tensor, stride: tl.tensor, b: tl.tensor, scale: tl.tensor, RANK: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    at, inside = rows[:, None] * WIDTH + columns[None, :], (rows[:, None] < count) & (columns[None, :] < WIDTH)
+    values = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if skip is not None:
+        values += tl.load(skip + at, inside, 0.0)
+    if bias is not None:
+        values += tl.load(bias + columns, columns < WIDTH, 0.0)[None, :]
+    if RANK:
+        b_tile = thin(b, columns, WIDTH, RANK, RANK, PAD)
+        values += scale * dot(thin(low, rows, count, stride, RANK, PAD), tl.trans(b_tile))
+    tl.store(out + at, values, inside)
+
+
+def expand(out: Tensor, term: Term | None, bias: Tensor | None, skip: Tensor | None) -> Tensor:
+    """Fill `out` with the sum of the three, ready for a matmul to accumulate into."""
+    arguments = term_arguments(term)
+    how = tiling("expand", out, arguments[-1])
+    grid = triton.cdiv(out.shape[1], how["COLUMNS"]), triton.cdiv(len(out), how["ROWS"])
+    expand_kernel[grid](out, skip, bias, len(out), *arguments, out.shape[1], **how)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def swiglu_kernel(
+    gate: tl.tensor, up: tl.tensor, stride: tl.tensor, out: tl.tensor, count: tl.tensor,
+    gate_low: tl.tensor, gate_stride: tl.tensor, gate_b: tl.tensor, gate_scale: tl.tensor, GATE_RANK: tl.constexpr,
+    up_low: tl.tensor, up_stride: tl.tensor, up_b: tl.tensor, up_scale: tl.tensor, UP_RANK: tl.constexpr,
+    down_a: tl.tensor, down_parts: tl.tensor, DOWN_RANK: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    if GATE_RANK:
+        gate_low_tile = thin(gate_low, rows, count, gate_stride, GATE_RANK, PAD)
+    if UP_RANK:
+        up_low_tile = thin(up_low, rows, count, up_stride, UP_RANK, PAD)
+    down_low = tl.zeros((ROWS, PAD), tl.float32)
+    for tile in range(TILES):
+        columns = (tl.program_id(0) * TILES + tile) * COLUMNS + tl.arange(0, COLUMNS)
+        at, inside = rows[:, None] * stride + columns[None, :], (rows[:, None] < count) & (columns[None, :] < WIDTH)
+        g, u = tl.load(gate + at, inside, 0.0).to(tl.float32), tl.load(up + at, inside, 0.0).to(tl.float32)
+        if GATE_RANK:
+            g += gate_scale * dot(gate_low_tile, tl.trans(thin(gate_b, columns, WIDTH, GATE_RANK, GATE_RANK, PAD)))
+        if UP_RANK:
+            u += up_scale * dot(up_low_tile, tl.trans(thin(up_b, columns, WIDTH, UP_RANK, UP_RANK, PAD)))
+        hidden = (g * tl.sigmoid(g) * u).to(out.dtype.element_ty)
+        tl.store(out + rows[:, None] * WIDTH + columns[None, :], hidden, inside)
+        if DOWN_RANK:
+            down_low = dot(hidden, tl.trans(flat(down_a, columns, WIDTH, DOWN_RANK, PAD)), down_low)
+    if DOWN_RANK:
+        ranks = tl.arange(0, PAD)[None, :]
+        target = down_parts + (tl.program_id(0) * count + rows[:, None]) * DOWN_RANK + ranks
+        tl.store(target, down_low, (rows[:, None] < count) & (ranks < DOWN_RANK))
+
+
+def swiglu(
+    gate: Tensor, up: Tensor, gate_term: Term | None = None, up_term: Term | None = None, down_a: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """`hidden = silu(gate + gate_term) * (up + up_term)`, and `hidden @ down_a.T`."""
+    (count, width), rank = gate.shape, 0 if down_a is None else len(down_a)
+    first, second = term_arguments(gate_term), term_arguments(up_term)
+    how = tiling("swiglu", gate, first[-1], second[-1], rank)
+    how["TILES"] = min(how["TILES"], triton.next_power_of_2(triton.cdiv(count, 256)))  # Keep every SM busy.
+    grid = triton.cdiv(width, how["COLUMNS"] * how["TILES"]), triton.cdiv(count, how["ROWS"])
+    hidden = gate.new_empty(count, width)
+    parts = gate.new_empty(grid[0], count, rank, dtype=torch.float32) if rank else None
+    swiglu_kernel[grid](gate, up, gate.stride(0), hidden, count, *first, *second, down_a, parts, rank, width, **how)
+    return hidden, None if parts is None else parts.sum(0).to(gate.dtype)
+
+
+@triton.jit(do_not_specialize=["count"])
+def swiglu_backward_kernel(
+    gate: tl.tensor, up: tl.tensor, d_gate: tl.tensor, d_up: tl.tensor, stride: tl.tensor, d_hidden: tl.tensor,
+    count: tl.tensor,
+    gate_low: tl.tensor, gate_stride: tl.tensor, gate_b: tl.tensor, gate_scale: tl.tensor, GATE_RANK: tl.constexpr,
+    up_low: tl.tensor, up_stride: tl.tensor, up_b: tl.tensor, up_scale: tl.tensor, UP_RANK: tl.constexpr,
+    down_a: tl.tensor, d_down_low: tl.tensor, DOWN_RANK: tl.constexpr,
+    d_gate_low: tl.tensor, d_gate_b: tl.tensor, d_up_low: tl.tensor, d_up_b: tl.tensor, d_down_a: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    if GATE_RANK:
+        gate_b_tile = thin(gate_b, columns, WIDTH, GATE_RANK, GATE_RANK, PAD)
+    if UP_RANK:
+        up_b_tile = thin(up_b, columns, WIDTH, UP_RANK, UP_RANK, PAD)
+    if DOWN_RANK:
+        down_a_tile = flat(down_a, columns, WIDTH, DOWN_RANK, PAD)
+    gate_sum = tl.zeros((COLUMNS, PAD), tl.float32)
+    up_sum = tl.zeros((COLUMNS, PAD), tl.float32)
+    down_sum = tl.zeros((COLUMNS, PAD), tl.float32)
+    for tile in range(TILES):
+        rows = (tl.program_id(1).to(tl.int64) * TILES + tile) * ROWS + tl.arange(0, ROWS)
+        at, inside = rows[:, None] * stride + columns[None, :], (rows[:, None] < count) & (columns[None, :] < WIDTH)
+        g, u = tl.load(gate + at, inside, 0.0).to(tl.float32), tl.load(up + at, inside, 0.0).to(tl.float32)
+        d_h = tl.load(d_hidden + rows[:, None] * WIDTH + columns[None, :], inside, 0.0).to(tl.float32)
+        if GATE_RANK:
+            gate_low_tile = thin(gate_low, rows, count, gate_stride, GATE_RANK, PAD)
+            g += gate_scale * dot(gate_low_tile, tl.trans(gate_b_tile))
+        if UP_RANK:
+            up_low_tile = thin(up_low, rows, count, up_stride, UP_RANK, PAD)
+            u += up_scale * dot(up_low_tile, tl.trans(up_b_tile))
+        if DOWN_RANK:
+            d_down_low_tile = thin(d_down_low, rows, count, DOWN_RANK, DOWN_RANK, PAD)
+            d_h = dot(d_down_low_tile, down_a_tile, d_h)
+        sigmoid = tl.sigmoid(g)
+        silu = g * sigmoid
+        d_g = (d_h * u * (sigmoid + silu * (1 - sigmoid))).to(d_gate.dtype.element_ty)
+        d_u = (d_h * silu).to(d_up.dtype.element_ty)
+        tl.store(d_gate + at, d_g, inside)
+        tl.store(d_up + at, d_u, inside)
+        if GATE_RANK:
+            gate_sum = dot(tl.trans(d_g), gate_low_tile, gate_sum)
+            add_thin(d_gate_low, gate_scale * dot(d_g, gate_b_tile), rows, count, gate_stride, GATE_RANK)
+        if UP_RANK:
+            up_sum = dot(tl.trans(d_u), up_low_tile, up_sum)
+            add_thin(d_up_low, up_scale * dot(d_u, up_b_tile), rows, count, up_stride, UP_RANK)
+        if DOWN_RANK:
+            down_sum = dot(tl.trans((silu * u).to(d_g.dtype)), d_down_low_tile, down_sum)
+    if GATE_RANK:
+        add_thin(d_gate_b, gate_scale * gate_sum, columns, WIDTH, GATE_RANK, GATE_RANK)
+    if UP_RANK:
+        add_thin(d_up_b, up_scale * up_sum, columns, WIDTH, UP_RANK, UP_RANK)
+    if DOWN_RANK:
+        ranks = tl.arange(0, PAD)[None, :]
+        inside_a = (columns[:, None] < WIDTH) & (ranks < DOWN_RANK)
+        tl.atomic_add(d_down_a + ranks * WIDTH + columns[:, None], down_sum, inside_a, sem="relaxed")
+
+
+class Sums(NamedTuple):
+    """Float32 matrices that `swiglu_backward` adds gradients to, each laid out like the one that it belongs to."""
+
+    gate_low: Tensor | None = None
+    gate_b: Tensor | None = None
+    up_low: Tensor | None = None
+    up_b: Tensor | None = None
+    down_a: Tensor | None = None
+
+
+def swiglu_backward(
+    gate: Tensor,
+    up: Tensor,
+    d_gate: Tensor,
+    d_up: Tensor,
+    d_hidden: Tensor,
+    gate_term: Term | None = None,
+    up_term: Term | None = None,
+    down_a: Tensor | None = None,
+    d_down_low: Tensor | None = None,
+    sums: Sums | None = None,
+) -> None:
+    """Fill `d_gate` and `d_up`, which have the strides of `gate`, from the gradients of both results of `swiglu`."""
+    (count, width), rank = gate.shape, 0 if down_a is None else len(down_a)
+    first, second = term_arguments(gate_term), term_arguments(up_term)
+    how = tiling("swiglu_backward", gate, first[-1], second[-1], rank)
+    how["TILES"] = min(how["TILES"], triton.next_power_of_2(triton.cdiv(count, how["ROWS"])))
+    grid = triton.cdiv(width, how["COLUMNS"]), triton.cdiv(count, how["ROWS"] * how["TILES"])
+    swiglu_backward_kernel[grid](
+        gate, up, d_gate, d_up, gate.stride(0), d_hidden, count, *first, *second, down_a, d_down_low, rank,
+        *(sums or Sums()), width, **how,
+    )  # fmt: skip

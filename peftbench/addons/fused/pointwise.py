@@ -1,0 +1,122 @@
+"""Triton kernels that work row by row: RMS norm, the rotary embedding and cross-entropy. They compute in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = triton.knobs.runtime.interpret  # TRITON_INTERPRET=1 runs the kernels on a CPU, slowly.
+
+
+def row_tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
+    block = triton.next_power_of_2(x.shape[1])
+    rows = max(1, 2048 // block)
+    warps = min(16, rows * block // 512)
+    return (triton.cdiv(len(x), rows),), {"WIDTH": x.shape[1], "ROWS": rows, "BLOCK": block, "num_warps": warps}
+
+
+@triton.jit(do_not_specialize=["count"])
+def norm_kernel(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, d_out: tl.tensor, d_skip: tl.tensor, d_x: tl.tensor,
+    count: tl.tensor, eps: tl.tensor,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    at, inside = rows * WIDTH + columns, (rows < count) & (columns < WIDTH)
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    gain = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if d_out is not None:
+        d_unit = tl.load(d_out + at, inside, 0.0).to(tl.float32) * gain
+    if d_skip is not None:
+        skipped = tl.load(d_skip + at, inside, 0.0).to(tl.float32)
+    inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
+    unit = values * inverse
+    if out is not None:
+        tl.store(out + at, unit * gain, inside)
+    if d_out is not None:
+        gradient = (d_unit - unit * (tl.sum(d_unit * unit, 1)[:, None] / WIDTH)) * inverse
+        if d_skip is not None:
+            gradient += skipped
+        tl.store(d_x + at, gradient, inside)
+
+
+def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, (grid, tiling) = torch.empty_like(x, dtype=torch.promote_types(x.dtype, weight.dtype)), row_tiling(x)
+    norm_kernel[grid](x, weight, out, None, None, None, len(x), eps, **tiling)
+    return out
+
+
+def norm_backward(
+    x: Tensor, weight: Tensor, eps: float, d_out: Tensor, d_skip: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """The input's gradient, plus `d_skip` from the residual path. The norm's output is redone into `out`."""
+    d_x, (grid, tiling) = torch.empty_like(x), row_tiling(x)
+    norm_kernel[grid](x, weight, out, d_out, d_skip, d_x, len(x), eps, **tiling)
+    return d_x
+
+
+@triton.jit(do_not_specialize=["length"])
+def rotate_kernel(
+    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor, length: tl.tensor, row_stride: tl.tensor,
+    token_stride: tl.tensor, head_stride: tl.tensor, angle_stride: tl.tensor,
+    HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    row, position = token // length, token % length
+    heads, columns = tl.arange(0, HEAD_BLOCK)[:, None].to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    inside, angle = (heads < HEADS) & (columns < HALF), row * angle_stride + position * 2 * HALF + columns
+    source = x + row * row_stride + position * token_stride + heads * head_stride + columns
+    first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
+    cos_first, cos_second = tl.load(cos + angle, columns < HALF), tl.load(cos + angle + HALF, columns < HALF)
+    sin_first, sin_second = tl.load(sin + angle, columns < HALF), tl.load(sin + angle + HALF, columns < HALF)
+    target = out + (token * HEADS + heads) * 2 * HALF + columns
+    if BACKWARD:
+        tl.store(target, first * cos_first + second * sin_second, inside)
+        tl.store(target + HALF, second * cos_second - first * sin_first, inside)
+    else:
+        tl.store(target, first * cos_first - second * sin_first, inside)
+        tl.store(target + HALF, second * cos_second + first * sin_second, inside)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
+    """`x` is rows x length x heads x head size. `cos` and `sin` are contiguous, with one row or with all."""
+    rows, length, heads, size = x.shape
+    x = x if x.stride(3) == 1 else x.contiguous()
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    blocks = triton.next_power_of_2(heads), triton.next_power_of_2(size // 2)
+    angle_stride, warps = cos.stride(0) * (len(cos) > 1), min(8, max(1, blocks[0] * blocks[1] // 512))
+    rotate_kernel[rows * length,](
+        x, cos, sin, out, length, *x.stride()[:3], angle_stride, heads, size // 2, *blocks, backward, num_warps=warps
+    )
+    return out
+
+
+@triton.jit
+def cross_entropy_kernel(
+    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, ignored: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    logits += row * WIDTH
+    target = tl.load(targets + row)
+    chosen = tl.load(logits + target, (target >= 0) & (target < WIDTH), float("nan")).to(tl.float32)
+    top, total = -float("inf"), 0.0
+    for start in range(0, WIDTH, BLOCK):
+        values = tl.load(logits + start + columns, start + columns < WIDTH, -float("inf")).to(tl.float32)
+        new_top = tl.maximum(top, tl.max(values))
+        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
+        top = new_top
+    log_total = top + tl.log(total)
+    tl.store(losses + row, tl.where(target == ignored, 0.0, log_total - chosen))
+    tl.debug_barrier()  # Every thread has read `chosen` before any overwrites it.
+    for done in range(0, WIDTH, BLOCK):  # Backwards, since the end of the row is still in the cache.
+        at = (WIDTH - 1) // BLOCK * BLOCK - done + columns
+        gradient = tl.exp(tl.load(logits + at, at < WIDTH, 0.0).to(tl.float32) - log_total) - (at == target)
+        tl.store(logits + at, tl.where(target == ignored, 0.0, gradient), at < WIDTH)
+
+
+def cross_entropy_(logits: Tensor, targets: Tensor, losses: Tensor, ignored: int) -> None:
+    """Write each row's loss, and replace its logits by their gradient. A target outside the row has a NaN loss."""
+    block = min(16384, triton.next_power_of_2(logits.shape[1]))
+    warps = max(1, block // 1024)
+    cross_entropy_kernel[len(logits),](logits, targets, losses, ignored, logits.shape[1], block, num_warps=warps)

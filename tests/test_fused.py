@@ -1,0 +1,222 @@
+"""The fused add-on in a plain peft loop: on a GPU where there is one, else in Triton's interpreter."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from reference import small_config
+
+pytest.importorskip("triton")
+from peftbench.addons import fused
+from peftbench.addons.fused import head
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ODD = {"hidden_size": 48, "intermediate_size": 72, "vocab_size": 251}
+ALL_FUSED = ["blocks 0-1: fused", "final norm: fused", "head and loss: fused, in chunks"]
+
+
+def lora_model(family="llama", lora=None, device=DEVICE, **changes):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(small_config(family, **ODD | changes))
+    config = {"task_type": "CAUSAL_LM", "r": 5, "lora_alpha": 7, "target_modules": "all-linear"} | (lora or {})
+    model = peft.get_peft_model(model, peft.LoraConfig(**config))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or "lora_B" in name:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return model.to(device).train()
+
+
+def batch(rows=2, length=11):
+    ids = torch.randint(251, (rows, length), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    return {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100)}
+
+
+def outcome(model, inputs):
+    torch.manual_seed(2)
+    model.zero_grad()
+    loss = model(**inputs).loss
+    (3 * loss).backward()
+    return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def errors(found, wanted):
+    assert found.keys() == wanted.keys()
+    return {name: ((found[name] - value).norm() / value.norm()).item() for name, value in wanted.items()}
+
+
+def assert_like_stock(model, inputs=None):
+    """Returns what `apply` said."""
+    wanted = outcome(copy.deepcopy(model), inputs or batch())
+    changes = fused.apply(model)
+    assert all(error < 1e-4 for error in errors(outcome(model, inputs or batch()), wanted).values())
+    return changes
+
+
+@pytest.fixture
+def called():
+    """The kinds of module that are called."""
+    kinds = set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: kinds.add(type(module).__name__)):
+        yield kinds
+
+
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 20},
+    "mistral": {"sliding_window": 4},
+    "phi3": {},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients_are_stock_ones(family, called):
+    model = lora_model(family, **FAMILIES[family])
+    assert fused.suits(model)
+    assert assert_like_stock(model) == ALL_FUSED
+    called.clear()
+    outcome(model, batch(1, 3))
+    assert not [kind for kind in called if kind.endswith(("Linear", "MLP", "Attention"))]
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {"target_modules": ["q_proj", "v_proj"]},
+        {"target_modules": ["up_proj", "o_proj"]},
+        {"target_modules": ["down_proj"]},
+        {"rank_pattern": {"k_proj": 17, "gate_proj": 33}, "alpha_pattern": {"up_proj": 3}, "use_rslora": True},
+    ],
+)
+def test_any_targets_ranks_and_scales(lora):
+    assert assert_like_stock(lora_model(lora=lora)) == ALL_FUSED
+
+
+def test_many_tiles_and_chunks(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_TOKENS", 100)
+    assert_like_stock(lora_model(num_hidden_layers=1, intermediate_size=300), batch(1, 259))
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "why"),
+    [
+        ("llama", {"lora_dropout": 0.3}, "dropout"),
+        ("phi3", {"lora_dropout": 0.3}, "dropout"),
+        ("llama", {"use_dora": True}, "plain LoRA"),
+        ("llama", {"r": 65}, "above 64"),
+    ],
+)
+def test_other_adapters_take_the_slower_route_and_say_so(family, lora, why):
+    model = lora_model(family, lora)
+    assert not fused.suits(model)
+    first = assert_like_stock(model)[0]
+    assert "around the linear layers" in first
+    assert why in first
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        lambda ids: {"attention_mask": (torch.arange(11) >= torch.tensor([[0], [4]])).long().to(DEVICE)},
+        lambda ids: {"position_ids": (torch.arange(11) % torch.tensor([[4], [7]])).to(DEVICE), "use_cache": False},
+        lambda ids: {"num_items_in_batch": 50, "shift_labels": ids.roll(2, 1)},
+    ],
+    ids=["left padding", "packing", "a trainer's inputs"],
+)
+def test_other_inputs(more):
+    inputs = batch()
+    inputs["labels"][1, :5] = -100
+    assert_like_stock(lora_model(), inputs | more(inputs["input_ids"]))
+
+
+def test_checkpointing_by_transformers():
+    model = lora_model()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_like_stock(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"hidden_act": "gelu"}),
+        ("granite", {"residual_multiplier": 0.9}),
+        ("gemma", {"head_dim": 12, "hidden_act": "silu"}),
+        ("helium", {"head_dim": 12}),
+        ("olmo2", {}),
+        ("mixtral", {"num_local_experts": 2}),
+        ("phi3", {"resid_pdrop": 0.001}),
+        ("phi3", {"partial_rotary_factor": 0.5}),
+    ],
+)
+def test_look_alikes_are_refused_and_untouched(family, changes):
+    model = lora_model(family, {"target_modules": ["o_proj"]}, **changes)
+    with pytest.raises(ValueError, match="blocks 0-1: left alone, because"):
+        fused.apply(model)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("smollm3", {"no_rope_layers": [1, 0]}, "block 1: left alone"),
+        ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1}, "head and loss: left alone"),
+    ],
+)
+def test_only_the_parts_that_differ_are_left_alone(family, changes, words):
+    changes = assert_like_stock(lora_model(family, **changes))
+    assert [words in change for change in changes if "left alone" in change] == [True]
+
+
+def test_a_hook_added_later_still_runs():
+    model, seen = lora_model(), []
+    fused.apply(model)
+    model.base_model.model.model.layers[0].mlp.register_forward_hook(lambda *_: seen.append("mlp"))
+    model.base_model.model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: seen.append("up"))
+    with pytest.warns(UserWarning, match="runs its stock code"):
+        outcome(model, batch())
+    assert seen == ["mlp", "up"]
+
+
+def test_the_model_still_evaluates_generates_merges_and_saves(tmp_path):
+    stock = lora_model().eval()
+    model = copy.deepcopy(stock)
+    addresses = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
+    fused.apply(model)
+    assert {name: tensor.data_ptr() for name, tensor in model.state_dict().items()} == addresses
+    inputs, close = batch(1, 5) | {"use_cache": False}, {"atol": 1e-4, "rtol": 1e-4}
+    torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits, **close)
+    with model.disable_adapter(), stock.disable_adapter():
+        torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits, **close)
+    how = {"input_ids": inputs["input_ids"], "max_new_tokens": 3, "do_sample": False}
+    assert torch.equal(model.generate(**how), stock.generate(**how))
+    model.save_pretrained(tmp_path / "fused")
+    stock.save_pretrained(tmp_path / "stock")
+    assert len({path.read_bytes() for path in tmp_path.glob("*/adapter_model.safetensors")}) == 1
+    torch.testing.assert_close(model.merge_and_unload()(**inputs).logits, stock(**inputs).logits, **close)
+
+
+def test_a_label_outside_the_vocabulary_does_not_pass_for_a_loss():
+    model, inputs = lora_model(), batch()
+    fused.apply(model)
+    inputs["labels"][0, 3] = 251
+    assert model(**inputs).loss.isnan()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "rank", "length", "adapter_dtype"),
+    [("qwen2", 16, 1024, torch.bfloat16), ("qwen3", 7, 333, torch.float32), ("phi3", 64, 1101, torch.bfloat16)],
+)
+def test_bfloat16_is_within_twice_the_error_of_stock_bfloat16(family, rank, length, adapter_dtype):
+    sizes = {"hidden_size": 512, "intermediate_size": 1416, "vocab_size": 40003, "initializer_range": 0.04}
+    model, inputs = lora_model(family, {"r": rank}, **sizes).bfloat16(), batch(2, length)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(adapter_dtype if parameter.requires_grad else torch.bfloat16)
+    wanted = outcome(copy.deepcopy(model).float(), inputs)
+    stock = errors(outcome(copy.deepcopy(model), inputs), wanted)
+    assert fused.apply(model) == ALL_FUSED
+    for name, error in errors(outcome(model, inputs), wanted).items():
+        assert error < (1e-3 if name == "loss" else 2 * stock[name]), name
