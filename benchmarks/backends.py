@@ -21,6 +21,7 @@ RECIPES = {
     "eager": [],
     "fsdp2": ["--strategy", "fsdp2"],
     "inductor": ["--jit-backend", "inductor"],
+    "chunked": benchmark_peft.as_flags(benchmark_peft.FAST_RECIPE),  # What --fast is in a lone copy.
     "fast": ["--fast"],
     "thunder": ["--jit-backend", "thunder"],
 }
@@ -30,10 +31,12 @@ TARGETS = [
     ("eager speed over the bare loop's", SPEED, "eager", "bare", 0.98, 1.02),
     ("`--fast` speed over eager's", SPEED, "fast", "eager", 1.3, None),
     ("`--fast` memory over eager's", MEMORY, "fast", "eager", None, 1.0),
+    ("a lone copy's `--fast` speed over eager's", SPEED, "chunked", "eager", 1.3, None),
+    ("a lone copy's `--fast` memory over eager's", MEMORY, "chunked", "eager", None, 1.0),
     ("Thunder speed over eager's", SPEED, "thunder", "eager", 1.0, None),
     ("one-rank FSDP2 speed over eager's", SPEED, "fsdp2", "eager", 0.95, 1.05),
     ("seconds to the first eager step", "timing.setup_seconds", "eager", None, None, 20),
-    *((f"seconds to compile, {n}", "compile.seconds", n, None, None, 60) for n in ("inductor", "fast", "thunder")),
+    *((f"seconds to compile, {n}", "compile.seconds", n, None, None, 60) for n in ("inductor", "chunked", "thunder")),
 ]
 COLUMNS = {
     "tokens/s/GPU": (SPEED, "{:,.0f}".format),

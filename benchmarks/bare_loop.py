@@ -6,6 +6,7 @@ It shares no code with the script, on purpose.
 """
 
 import argparse
+import gc
 import json
 import time
 
@@ -39,6 +40,7 @@ def main() -> None:
             optimizer.zero_grad()
         wait()
 
+    gc.collect()  # Otherwise the full collection that set-up has made due, about 0.3 s, lands in a timed step.
     train(batches[: options.skip_iters])
     start = time.perf_counter()
     train(batches[options.skip_iters :])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 MAX_RANK = 64  # Beyond it the backward kernel's sums no longer fit in registers.
 # Rows and columns of a tile, tiles that one program walks, warps and pipeline stages. Chosen on an H100.
-TILINGS = {"expand": (64, 128, 1, 4, 1), "swiglu": (64, 64, 16, 4, 3), "swiglu_backward": (64, 64, 16, 4, 2)}
+TILINGS = {"expand": (32, 128, 1, 4, 1), "swiglu": (64, 64, 8, 4, 3), "swiglu_backward": (64, 64, 8, 4, 3)}
 
 
 class Term(NamedTuple):
@@ -32,7 +32,7 @@ def tiling(name: str, like: Tensor, *ranks: int) -> dict[str, int]:
     rows, columns, tiles, warps, stages = TILINGS[name]
     padded = max(16, triton.next_power_of_2(max(ranks)))
     stages = stages if padded == 16 and like.element_size() == 2 else 1  # Larger tiles would fill shared memory.
-    return {"ROWS": rows, "COLUMNS": columns, "TILES": tiles, "PAD": padded, "num_warps": warps, "num_stages": stages}
+    return {"ROWS": rows, "COLUMNS": columns, "TILES": tiles, "PAD": padded, "STAGES": stages, "num_warps": warps}
 
 
 @triton.jit
@@ -72,6 +72,7 @@ def expand_kernel(
     out: tl.tensor, skip: tl.tensor, bias: tl.tensor, count: tl.tensor,
     low: tl.tensor, stride: tl.tensor, b: tl.tensor, scale: tl.tensor, RANK: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -103,6 +104,7 @@ def swiglu_kernel(
     up_low: tl.tensor, up_stride: tl.tensor, up_b: tl.tensor, up_scale: tl.tensor, UP_RANK: tl.constexpr,
     down_a: tl.tensor, down_parts: tl.tensor, DOWN_RANK: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     if GATE_RANK:
@@ -110,7 +112,7 @@ def swiglu_kernel(
     if UP_RANK:
         up_low_tile = thin(up_low, rows, count, up_stride, UP_RANK, PAD)
     down_low = tl.zeros((ROWS, PAD), tl.float32)
-    for tile in range(TILES):
+    for tile in tl.range(TILES, num_stages=STAGES):
         columns = (tl.program_id(0) * TILES + tile) * COLUMNS + tl.arange(0, COLUMNS)
         at, inside = rows[:, None] * stride + columns[None, :], (rows[:, None] < count) & (columns[None, :] < WIDTH)
         g, u = tl.load(gate + at, inside, 0.0).to(tl.float32), tl.load(up + at, inside, 0.0).to(tl.float32)
@@ -152,6 +154,7 @@ def swiglu_backward_kernel(
     down_a: tl.tensor, d_down_low: tl.tensor, DOWN_RANK: tl.constexpr,
     d_gate_low: tl.tensor, d_gate_b: tl.tensor, d_up_low: tl.tensor, d_up_b: tl.tensor, d_down_a: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     if GATE_RANK:
@@ -163,7 +166,7 @@ def swiglu_backward_kernel(
     gate_sum = tl.zeros((COLUMNS, PAD), tl.float32)
     up_sum = tl.zeros((COLUMNS, PAD), tl.float32)
     down_sum = tl.zeros((COLUMNS, PAD), tl.float32)
-    for tile in range(TILES):
+    for tile in tl.range(TILES, num_stages=STAGES):
         rows = (tl.program_id(1).to(tl.int64) * TILES + tile) * ROWS + tl.arange(0, ROWS)
         at, inside = rows[:, None] * stride + columns[None, :], (rows[:, None] < count) & (columns[None, :] < WIDTH)
         g, u = tl.load(gate + at, inside, 0.0).to(tl.float32), tl.load(up + at, inside, 0.0).to(tl.float32)
@@ -176,7 +179,7 @@ def swiglu_backward_kernel(
             u += up_scale * dot(up_low_tile, tl.trans(up_b_tile))
         if DOWN_RANK:
             d_down_low_tile = thin(d_down_low, rows, count, DOWN_RANK, DOWN_RANK, PAD)
-            d_h = dot(d_down_low_tile, down_a_tile, d_h)
+            d_h += dot(d_down_low_tile, down_a_tile)
         sigmoid = tl.sigmoid(g)
         silu = g * sigmoid
         d_g = (d_h * u * (sigmoid + silu * (1 - sigmoid))).to(d_gate.dtype.element_ty)
