@@ -178,6 +178,8 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     parser = build_parser()
     if parser.parse_args(argv).fast:
         parser.set_defaults(**FAST_RECIPE)
+        if parser.parse_args(argv).kernels.lower() == "fused":
+            parser.set_defaults(**FUSED_RECIPE)
     o = parser.parse_args(argv)
     o.jit_backend = "inductor" if o.jit_backend == "torchjit" else o.jit_backend
     for name in ("attn_implementation", "kernels"):
@@ -2394,22 +2396,41 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
                 report.warn("flag_unused", f"--{name.replace('_', '-')} has no effect {when}. Drop it.")
 
 
+def is_known_to_record(model: Any, options: Options) -> bool:
+    """Whether --fast may add --cuda-graphs. Rotary embeddings that follow the length read it back from the GPU."""
+    config = model.config.get_text_config()
+    return (
+        type(base_of(model)).__module__.startswith("transformers.")
+        and config.rope_parameters.get("rope_type") in ("default", "linear", "llama3", "yarn")
+        and options.seq_length < (getattr(config, "sliding_window", None) or math.inf)
+        and (options.attn_implementation, options.sdpa_backend) == ("sdpa", "auto")
+        and not options.gradient_checkpointing
+    )
+
+
 def choose_fast(options: Options, argv: Sequence[str]) -> Options:
     """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
     parser, o = build_parser(), options
     open_choices = dict.fromkeys([*FUSED_RECIPE, "compile_scope"])
     parser.set_defaults(**open_choices)
-    given = {name: value for name, value in vars(parser.parse_args(argv)).items() if name in open_choices and value}
-    if given or (o.device, o.dtype, o.method, o.forward_only) != ("cuda", "bfloat16", "lora", False):
+    given = {name: value.lower() for name in open_choices if (value := vars(parser.parse_args(argv))[name])}
+    if given not in ({}, {"kernels": "fused"}) or (o.device, o.dtype, o.method, o.forward_only) != (
+        "cuda",
+        "bfloat16",
+        "lora",
+        False,
+    ):
+        return o
+    if torch.version.hip or torch.cuda.get_device_capability(int(os.environ.get("LOCAL_RANK", 0))) < (8, 0):
         return o
     try:
         fused = load_addon("fused", "The fastest recipe")
     except InputError as error:
         logger.info(str(error))
         return o
-    if not fused.suits(meta_model(load_config(o)[0], o)):
+    if not fused.suits(model := meta_model(load_config(o)[0], o)):
         return o
-    recordable = not (why_no_graph(o) or o.gradient_checkpointing) and o.attn_implementation == "sdpa"
+    recordable = not why_no_graph(o) and is_known_to_record(model, o)
     return Options(**vars(o) | FUSED_RECIPE | {"cuda_graphs": o.cuda_graphs or recordable})
 
 

@@ -4,6 +4,8 @@ As a program under torchrun: `harness.py FOLDER FLAGS...` saves one file for eac
 """
 
 import contextlib
+import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +23,7 @@ import benchmark_peft as b  # noqa: E402
 
 # The torch executor takes seconds where torchcompile takes half a minute, so torchcompile gets fewer cases.
 BACKENDS = ["eager", "inductor", "thunder --thunder-executors torch", "thunder+jit --thunder-executors torch"]
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
 
 
 def codes(result):

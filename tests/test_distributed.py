@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 import torch
-from harness import BACKENDS, ROOT, SCRIPT, first_step, on_ranks, torchrun
+from harness import BACKENDS, INTERPRETED, ROOT, SCRIPT, first_step, on_ranks, torchrun
 from reference import assert_matches_stock, small_config, write_checkpoint
 
 STRATEGIES = ["ddp", "fsdp2"]
@@ -23,6 +23,8 @@ OTHERS = [
     "--strategy fsdp2 --method full --loss chunked",
     "--strategy fsdp2 --method full",
     "--strategy fsdp2 --var-seq-length",
+    *(f"--strategy {strategy} --kernels fused" for strategy in STRATEGIES if INTERPRETED),
+    *["--strategy fsdp2 --kernels fused --gradient-checkpointing"] * INTERPRETED,
     "--strategy fsdp2 --fast",
 ]
 WITH_KERNELS = os.environ | {"PYTHONPATH": str(ROOT / "tests")}

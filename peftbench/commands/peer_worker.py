@@ -5,7 +5,9 @@ be imported before transformers, so each function imports what it needs.
 """
 
 import contextlib
+import gc
 import importlib.metadata
+import itertools
 import json
 import sys
 import time
@@ -162,8 +164,6 @@ def take_turn(job: Job, name: str) -> Job:
     found: Job = {}
     with contextlib.ExitStack() as stack:
         model, step = peers[name](job) if name in peers else stack.enter_context(ours(job, job["recipes"][name], found))
-        import gc
-
         import torch
 
         losses, on_gpu = [step(0)], job["device"] == "cuda"
@@ -171,9 +171,12 @@ def take_turn(job: Job, name: str) -> Job:
         if on_gpu:  # From the second step on, which has the optimizer's state and in which a graph is recorded.
             torch.cuda.reset_peak_memory_stats()
         losses += map(step, range(1, job["skip_iters"]))
-        start = clock(job)
-        losses += map(step, range(job["skip_iters"], job["max_steps"]))
-        found["seconds"] = clock(job) - start
+        marks = [clock(job)]
+        for number in range(job["skip_iters"], job["max_steps"]):
+            losses.append(step(number))
+            marks.append(time.perf_counter())
+        found["seconds"] = clock(job) - marks[0]
+    found["longest_call_seconds"] = max(end - start for start, end in itertools.pairwise(marks))
     found["losses"] = [float(loss) for loss in losses]
     found["peak_allocated_bytes"] = torch.cuda.max_memory_allocated() if on_gpu else None
     found["parameters_trainable"] = sum(p.numel() for p in model.parameters() if p.requires_grad)

@@ -142,6 +142,7 @@ def judge(turns: list[b.Json], first_loss: float | None, job: b.Options, model: 
 
 def table(result: b.Json) -> str:
     entries, flops, ceiling = result["contenders"], result["model"]["flops_per_token"], result["matmul"]
+    config = result["config"]
     rates = {name: entry["tokens_per_second"] for name, entry in entries.items() if entry["status"] == "ok"}
     best_peer = max((rate for name, rate in rates.items() if name in PEERS), default=None)
     heads = ["", "tokens/s", "turns", "over stock", "over the fastest peer", "of the matmul rate", "peak allocated"]
@@ -153,10 +154,13 @@ def table(result: b.Json) -> str:
             continue
         rate, peak = rates[name], entry["peak_allocated_bytes"]
         turns = ", ".join(f"{turn['tokens_per_second']:,.0f}" for turn in entry["turns"])
-        ratios = [f"{rate / other:.2f}" if other else "" for other in (rates.get("stock"), best_peer)]
+        ratios = [f"{rate / other:.3f}" if other else "" for other in (rates.get("stock"), best_peer)]
         share = f"{rate * flops / ceiling['flops_per_second']:.1%}" if flops and ceiling["status"] == "ok" else ""
         rows.append([name, f"{rate:,.0f}", turns, *ratios, share, b.size_text(peak) if peak else ""])
         notes += [f"{name}: {' '.join(turn['recipe'])}" for turn in entry["turns"][:1] if name == "fast"]
+        mean = max(turn["seconds"] for turn in entry["turns"]) / (config["max_steps"] - config["skip_iters"])
+        if (longest := max(turn["longest_call_seconds"] for turn in entry["turns"])) > 3 * mean:
+            notes.append(f"{name}: one step took {longest / mean:.0f} times the mean. Raise --skip-iters, and repeat.")
     if ceiling["status"] == "ok":
         notes.append(f"matmul rate: {ceiling['flops_per_second'] / 1e12:.4g} TFLOP/s on {ceiling['device_name']}")
     else:
