@@ -178,8 +178,8 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     parser = build_parser()
     if parser.parse_args(argv).fast:
         parser.set_defaults(**FAST_RECIPE)
-        if parser.parse_args(argv).kernels.lower() == "fused":
-            parser.set_defaults(**FUSED_RECIPE)
+        if (kernels := parser.parse_args(argv).kernels.lower()) in KERNEL_ADDONS:  # They bring a loss of their own.
+            parser.set_defaults(loss="stock", jit_backend="eager" if kernels == "fused" else "inductor")
     o = parser.parse_args(argv)
     o.jit_backend = "inductor" if o.jit_backend == "torchjit" else o.jit_backend
     for name in ("attn_implementation", "kernels"):
@@ -234,6 +234,10 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     if o.output not in (None, "-") and (reason := why_unwritable(o)):
         parser.error(f"cannot write --output {o.output}: {reason}. Choose another file.")
     return o
+
+
+def uses_graph(options: Options) -> bool:
+    return getattr(options, "cuda_graphs", False)  # The config of an older result lacks it.
 
 
 def why_no_graph(o: Options) -> str | None:
@@ -328,9 +332,9 @@ def resolve_options(options: Options) -> Options:
     if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
         raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
     interpreted = o.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
-    if not on_gpu and (o.cuda_graphs or (o.kernels in KERNEL_ADDONS and not interpreted)):
-        flag = "--cuda-graphs" if o.cuda_graphs else f"--kernels {o.kernels}"
-        raise InputError(f"{flag} needs a GPU. On a CPU, use --fast instead.")
+    if not on_gpu and (uses_graph(o) or (o.kernels in KERNEL_ADDONS and not interpreted)):
+        flag = "--cuda-graphs" if uses_graph(o) else f"--kernels {o.kernels}"
+        raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
     if not on_gpu and o.attn_implementation == "flex_attention" and not o.forward_only:
         raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
     if "thunder" in o.jit_backend:
@@ -727,12 +731,13 @@ def apply_kernels(model: Any, options: Options) -> list[str]:
     """Let --kernels change the meta model. Returns what it says it changed."""
     changes = []
     if kernels := find_kernels(options.kernels):
+        loss_is_idle = options.kernels == "fused" and (options.forward_only or options.loss == "chunked")
         try:
-            changes = kernels(model)
+            changes = kernels(model, loss=False) if loss_is_idle else kernels(model)
         except ValueError as error:
             if options.kernels not in KERNEL_ADDONS:
                 raise
-            raise InputError(f"--kernels {options.kernels} does not suit this run. {error}. Try --fast.") from error
+            raise InputError(f"--kernels {options.kernels} does not suit. {error}. Use --kernels stock.") from error
         if not isinstance(changes, list) or not changes:
             raise InputError(
                 f"--kernels {options.kernels} returned {changes!r:.60}, so this run would be stock under another name. "
@@ -806,7 +811,7 @@ def compiler_settings(options: Options) -> Iterator[None]:
                 "use_lazy_graph_module": "thunder" not in options.jit_backend,  # Thunder trips on them from torch 2.13.
             }
             stack.enter_context(torch._dynamo.config.patch(dynamo))
-        if options.jit_backend != "eager" or options.cuda_graphs:
+        if options.jit_backend != "eager" or uses_graph(options):
             keep_attention_maskless(stack)
         if "thunder" in options.jit_backend:
             keep_attention_in_thunder(stack)
@@ -1520,7 +1525,7 @@ def require_gradients(trainer: Trainer) -> None:
 def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
     """Compile for every width that the run will meet. Returns the seconds by which first passes outlast repeats."""
     options, compiler, seconds = data.options, trainer.compiler, 0.0
-    if options.jit_backend == "eager":
+    if options.jit_backend == "eager" and options.kernels not in KERNEL_ADDONS:  # Triton builds those at first use.
         return seconds
     compiler.active, progress = True, []
 
@@ -1541,7 +1546,7 @@ def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
             ) from error
         world.synchronize()
         seconds += sign * (time.perf_counter() - start)
-        if not progress[0]:
+        if options.jit_backend != "eager" and not progress[0]:
             raise CompileError(
                 f"--jit-backend {options.jit_backend} compiled nothing, so this run would be eager under another name. "
                 "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks shows other causes."
@@ -1598,6 +1603,9 @@ def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     options = plan.options
     with compiler_settings(options):
         trainer = build_trainer(plan, world, nonzero_adapters=True)
+        for module in trainer.model.modules() if options.lora_dropout else ():
+            if isinstance(module, nn.Dropout):
+                vars(module)["forward"] = lambda x: x
         tensors = watch_last_block(trainer.model, options)
         seconds = compile_ahead(trainer, data, world)
         batches = list(data.step(0, world))
@@ -1681,7 +1689,7 @@ def bfloat16_bounds(stock: Outcome, reference: Outcome) -> tuple[float, dict[str
 
 def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     """Compare the chosen path with stock eager in float32, on models of their own that are gone before the timing."""
-    start, layers = time.perf_counter(), layers_that_fit(plan, free_bytes(world))
+    start, layers, dropout = time.perf_counter(), layers_that_fit(plan, free_bytes(world)), plan.options.lora_dropout
     options = Options(
         **vars(plan.options) | {"lora_dropout": 0.0, "grad_acc_steps": min(2, plan.options.grad_acc_steps)}
     )
@@ -1706,6 +1714,8 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
         )
     release_memory()
     report.enter("the check")
+    if options.kernels == "fused":  # Dropout chooses their route, so it stays, and `chosen_outcome` makes it idle.
+        plan = replace(plan, options=Options(**vars(options) | {"lora_dropout": dropout}))
     chosen = chosen_outcome(plan, data, world)
     torch.compiler.reset()
     errors, loss_error = tensor_errors(chosen, reference), abs(chosen.loss - reference.loss) / abs(reference.loss)
@@ -1786,7 +1796,7 @@ def train_step(
 def new_optimizer(trainer: Trainer, options: Options) -> Any:
     if options.forward_only:
         return None
-    return torch.optim.AdamW(trainer.trainable().values(), options.lr, fused=True, capturable=options.cuda_graphs)
+    return torch.optim.AdamW(trainer.trainable().values(), options.lr, fused=True, capturable=uses_graph(options))
 
 
 def run_steps(step_once: Callable[[int], Step], numbers: range, world: World) -> tuple[list[Step], Any, float, bool]:
@@ -1890,7 +1900,7 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
     """Run the warm-up steps and the timed steps, and record them with their memory."""
     options, result, on_gpu = data.options, report.result, world.device.type == "cuda"
     optimizer = new_optimizer(trainer, options)
-    graph = graphed_update(trainer, optimizer, options) if options.cuda_graphs else None
+    graph = graphed_update(trainer, optimizer, options) if uses_graph(options) else None
     torch.manual_seed(seed_for(options.seed, f"dropout {world.rank}"))
     with tqdm(total=options.max_steps, unit="step", disable=world.rank > 0 or None) as bar:
         step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph)
@@ -2140,7 +2150,7 @@ def warn_about_steps(report: Report, options: Options) -> None:
 # ---- Result ----------------------------------------------------------------------------------------------------------
 
 EXIT_STATUS = {"ok": 0, "error": 1, "oom": 3, "check_failed": 4, "interrupted": 130}
-PACKAGES = ("torch", "transformers", "peft", "datasets", "lightning-thunder", "triton")
+PACKAGES = ("torch", "transformers", "peft", "datasets", "lightning-thunder", "triton", "liger-kernel", "peftbench")
 
 
 def new_report(options: Options) -> Report:
@@ -2194,7 +2204,7 @@ def summary(result: Json) -> str:
     work = [f"LoRA rank {o.lora_rank}" if o.method == "lora" else "full fine-tune", o.dtype, o.jit_backend]
     work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
     work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
-    work += ["CUDA graph"] * getattr(o, "cuda_graphs", False)
+    work += ["CUDA graph"] * uses_graph(o)
     weights = "loaded weights" if o.load_weights else "random weights"
     interval = f"no interval from fewer than {STEPS_FOR_INTERVAL} timed steps"
     if speed["ci95_low"] is not None:
@@ -2204,7 +2214,9 @@ def summary(result: Json) -> str:
         allocated, reserved = size_text(memory["peak_allocated_bytes"]), size_text(memory["peak_reserved_bytes"])
         peak = f"{allocated} allocated, {reserved} reserved; {peak}"
     parts = {key.removesuffix("_bytes"): size for key, size in memory["by_component"].items() if size is not None}
-    compilation = "none"
+    compilation = f"{compiled['seconds']:.1f} s, by Triton" if compiled["seconds"] else "none"
+    if warmup := result["timing"].get("length_warmup_seconds"):
+        compilation = f"{warmup:.1f} s for a first pass at each length, which a real job also pays"
     if o.jit_backend != "eager":
         compilation = f"{compiled['seconds']:.1f} s{' from a warm cache' * bool(compiled['cache_hits'])}"
         compilation += f" (first {result['check']['compile_seconds']:.1f} s, in the check)" if result["check"] else ""
@@ -2296,7 +2308,8 @@ def memory_advice(error: BaseException, report: Report) -> str:
     else:
         text += f" ({first_line(error)})."
     building = report.phase in ("set-up", "building the model")
-    whole_logits = not building and o.loss == "stock" and (o.kernels not in KERNEL_ADDONS or o.forward_only)
+    fused_loss = any(text.startswith("head and loss: fused") for text in model.get("kernel_changes", []))
+    whole_logits = not (building or o.loss == "chunked" or fused_loss or (o.kernels == "liger" and not o.forward_only))
     if whole_logits:
         logits = size_text(4 * o.mbs * o.seq_length * model["vocabulary"])
         text += f" One float32 copy of the logits takes {logits} at {o.mbs} x {o.seq_length} tokens."
@@ -2320,7 +2333,8 @@ def record_failure(error: BaseException, report: Report, world: World | None) ->
     if "InvalidCxxCompiler" in "".join(f"{type(cause)} {cause}" for cause in causes(error)):
         error = InputError("No C++ compiler was found. Install g++ or set CXX, or use --jit-backend eager.")
     if type(error).__name__ == "CaptureError" and not is_out_of_memory(error):
-        error = InputError(f"{error}: {first_line(list(causes(error))[-1])}. Drop --cuda-graphs.")
+        remedy = "Spell out --fast, without --cuda-graphs" if report.result["config"]["fast"] else "Drop --cuda-graphs"
+        error = InputError(f"{error}: {first_line(list(causes(error))[-1])}. {remedy}.")
     if isinstance(error, KeyboardInterrupt):
         status, message = "interrupted", f"Interrupted in {report.phase}."
     elif is_out_of_memory(error):
@@ -2394,6 +2408,9 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
         for name in names.split():
             if applies and name in changed:
                 report.warn("flag_unused", f"--{name.replace('_', '-')} has no effect {when}. Drop it.")
+    if o.kernels == "fused" and o.adapter_dtype != o.dtype:
+        message = f"The adapters are kept in {o.adapter_dtype}, but the fused route computes them in {o.dtype}."
+        report.warn("adapters_cast", f"{message} Drop --adapter-dtype or --kernels fused.")
 
 
 def is_known_to_record(model: Any, options: Options) -> bool:
@@ -2414,12 +2431,8 @@ def choose_fast(options: Options, argv: Sequence[str]) -> Options:
     open_choices = dict.fromkeys([*FUSED_RECIPE, "compile_scope"])
     parser.set_defaults(**open_choices)
     given = {name: value.lower() for name in open_choices if (value := vars(parser.parse_args(argv))[name])}
-    if given not in ({}, {"kernels": "fused"}) or (o.device, o.dtype, o.method, o.forward_only) != (
-        "cuda",
-        "bfloat16",
-        "lora",
-        False,
-    ):
+    job = (o.device, o.dtype, o.adapter_dtype, o.method, o.forward_only)
+    if given not in ({}, {"kernels": "fused"}) or job != ("cuda", "bfloat16", "bfloat16", "lora", False):
         return o
     if torch.version.hip or torch.cuda.get_device_capability(int(os.environ.get("LOCAL_RANK", 0))) < (8, 0):
         return o
@@ -2441,7 +2454,10 @@ def recipe_flags(options: Options) -> list[str]:
 def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data, Flops | str]:
     """Read and test every input, before any weight takes memory."""
     find_kernels(options.kernels, load=not options.check)
-    if options.cuda_graphs:
+    if options.kernels == "fused":
+        files = sorted(Path(load_addon("fused", "--kernels fused").__file__).parent.glob("*.py"))
+        report.result["environment"]["fused_sha256"] = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+    if uses_graph(options):
         load_addon("cuda_graph", "--cuda-graphs")
     if "thunder" in options.jit_backend:
         thunder_settings(options)

@@ -10,7 +10,7 @@ from reference import small_config
 
 pytest.importorskip("triton")
 from peftbench.addons import fused
-from peftbench.addons.fused import head
+from peftbench.addons.fused import functions, head
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ODD = {"hidden_size": 48, "intermediate_size": 72, "vocab_size": 251}
@@ -220,3 +220,76 @@ def test_bfloat16_is_within_twice_the_error_of_stock_bfloat16(family, rank, leng
     assert fused.apply(model) == ALL_FUSED
     for name, error in errors(outcome(model, inputs), wanted).items():
         assert error < (1e-3 if name == "loss" else 2 * stock[name]), name
+
+
+def test_a_small_adapter_is_not_rounded_away_beside_a_large_residual():
+    torch.manual_seed(0)
+    x, weight, skip, low, b = (torch.randn(64, n, device=DEVICE).half() for n in (32, 32, 64, 4, 4))
+    skip, layer = skip.sign() * 100, functions.Linear(weight / 6, None, None, b, 0.005)  # float16 steps by 1/16 there.
+    effect = functions.project(x, layer, low, skip).float() - functions.project(x, layer, 0 * low, skip).float()
+    wanted = 0.005 * low.float() @ b.float().T
+    assert ((effect * wanted).sum() / wanted.square().sum()).item() == pytest.approx(1, abs=0.1)
+
+
+def add_wider_adapter(model):
+    torch.manual_seed(3)
+    model.add_adapter("wider", peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model.set_adapter("wider")
+
+
+def adapt_again(model):
+    torch.manual_seed(3)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj", "up_proj"], init_lora_weights=False)
+    return peft.get_peft_model(model.unload(), lora)
+
+
+def train_norms(model):
+    torch.manual_seed(3)
+    lora = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["input_layernorm"], init_lora_weights=False)
+    model.add_adapter("norms", lora)
+    model.set_adapter("norms")
+
+
+def halve_activations(model):
+    model.get_base_model().model.layers[0].mlp.act_fn.register_forward_hook(lambda _, __, out: out / 2)
+
+
+def halve_gradients(model):
+    model.get_base_model().model.layers[1].mlp.register_full_backward_pre_hook(lambda _, d_out: (d_out[0] / 2,))
+
+
+def drop_attention(model):
+    model.get_base_model().model.layers[1].self_attn.attention_dropout = 0.5
+
+
+def own_loss(model):
+    model.get_base_model().loss_function = lambda logits, **_: logits.square().mean()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "change",
+    [add_wider_adapter, adapt_again, train_norms, halve_activations, halve_gradients, drop_attention, own_loss],
+)
+def test_a_later_change_to_the_model_takes_effect(change):
+    stock, model = (lora_model(lora={"target_modules": ["q_proj"]}) for _ in range(2))
+    fused.apply(model)
+    found, wanted = (outcome(change(one) or one, batch()) for one in (model, stock))
+    assert all(error < 1e-4 for error in errors(found, wanted).values())
+
+
+@pytest.mark.parametrize("more", [{}, {"num_items_in_batch": 0}])
+def test_a_batch_with_no_target_leaves_the_gradients_zero(more):
+    model, inputs = lora_model(), batch() | more
+    inputs["labels"].fill_(-100)
+    fused.apply(model)
+    found = outcome(model, inputs)
+    assert found.pop("loss").isnan()  # As in stock.
+    assert not any(gradient.any() for gradient in found.values())
+
+
+def test_applying_twice_says_so():
+    model = lora_model()
+    fused.apply(model)
+    with pytest.raises(ValueError, match="already fused"):
+        fused.apply(model)

@@ -48,12 +48,14 @@ def test_rounds_alternate():
     ("change", "words"),
     [
         ({"parameters_trainable": 9}, "trains 9 parameters"),
+        ({"adapters_unmoved": 3}, "still zero"),
         ({"losses": [5.1, 5.0]}, "first loss is 5.1"),
         ({"losses": [5.0, float("nan")]}, "not finite"),
     ],
 )
 def test_a_contender_that_did_other_work_gets_no_figure(change, words):
     turn = {"status": "ok", "parameters_trainable": 10, "losses": [5.0, 4.9], "seconds": 1.0, "peak_allocated_bytes": 7}
+    turn["adapters_unmoved"] = 0
     job = (5.0, options_for("--max-steps 12"), {"parameters_trainable": 10})
     entry = peers.judge([turn, turn | {"seconds": 3.0, "peak_allocated_bytes": 8}], *job)
     assert (entry["tokens_per_second"], entry["peak_allocated_bytes"]) == (2 * 10 * 32 / 4, 8)

@@ -13,11 +13,26 @@ interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpr
 
 
 @interpreted
-@pytest.mark.parametrize("more", ["", "--loss chunked --lora-dropout 0.1", "--forward-only"])
-def test_the_fused_kernels_pass_the_check_and_say_what_they_changed(more, llama, bench):
-    result = bench(f"--model {llama} --kernels FUSED --check --max-steps 3 {more}")
+@pytest.mark.parametrize("more", ["", "--loss chunked", "--forward-only"])
+def test_the_fused_kernels_pass_the_check_and_say_what_ran(more, llama, bench):
+    result = bench(f"--model {llama} --kernels FUSED --check --seq-length 8 --max-steps 3 {more}")
     assert (result["exit"], result["check"]["passed"]) == (0, True)
-    assert "blocks 0-1: fused" in result["stdout"]
+    assert "blocks 0-1: fused\n" in result["stdout"]
+    assert ("head and loss: fused" in result["stdout"]) == (not more)
+
+
+@interpreted
+def test_the_check_covers_the_route_that_dropout_takes(llama, bench, monkeypatch):
+    from peftbench.addons.fused.functions import SwiGlu
+
+    job, right = f"--model {llama} --kernels fused --lora-dropout 0.1 --check --seq-length 8", SwiGlu.backward
+    assert bench(job)["exit"] == 0
+    monkeypatch.setattr(SwiGlu, "backward", lambda *inputs: tuple(2 * gradient for gradient in right(*inputs)))
+    assert bench(job)["exit"] == 4
+
+
+def test_fast_leaves_liger_its_own_loss():
+    assert b.parse_options(["--fast", "--kernels", "liger"]).loss == "stock"
 
 
 @interpreted
@@ -68,6 +83,7 @@ COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
         ({"flags": "--kernels stock"}, COMPILED),
         ({"flags": "--compile-scope model"}, COMPILED),
         ({"flags": "--lora-dropout 0.1"}, COMPILED),
+        ({"flags": "--adapter-dtype float32"}, COMPILED),
         ({"flags": "--method full"}, COMPILED),
         ({"flags": "--lora-targets q_proj,lm_head"}, COMPILED),
         ({"capability": (7, 5)}, COMPILED),

@@ -29,6 +29,13 @@ def test_the_command_of_a_schema_1_result_still_gives_its_keys_and_values(bench)
     assert result["environment"]["script_sha256"] == hashlib.sha256(Path(SCRIPT).read_bytes()).hexdigest()
 
 
+def test_the_config_of_a_schema_1_result_still_runs():
+    options = b.resolve_options(b.Options(**SAMPLE["config"]))
+    report = b.new_report(options)
+    b.run(options, b.join_world(options), report, 0.0)
+    assert len(report.result["steps"]) == len(SAMPLE["steps"])
+
+
 def test_a_schema_1_result_can_be_summarised():
     assert f"tokens/s/GPU  {SAMPLE['throughput']['tokens_per_second_per_gpu']:,.0f} (95%" in b.summary(SAMPLE)
 

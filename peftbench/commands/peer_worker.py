@@ -70,7 +70,7 @@ def plain_loop(model: Any, job: Job, autocast: bool = False) -> Loop:
     dtype, batches = getattr(torch, job["dtype"]), torch.from_numpy(np.load(job["tokens"])).to(job["device"])
     trainable = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     for parameter in trainable:
-        parameter.data = parameter.data.to(getattr(torch, job["adapter_dtype"]))
+        parameter.data = parameter.data.to(dtype)
     optimizer = torch.optim.AdamW(trainable, job["lr"], fused=True)
 
     def step(number: int) -> Any:
@@ -120,6 +120,7 @@ def liger_compiled(job: Job) -> Loop:
     import torch
 
     model, step = liger(job)
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # Otherwise the remaining blocks run in eager.
     for block in model.get_base_model().base_model.layers:
         block.forward = torch.compile(block.forward, dynamic=False)
     return model, step
@@ -142,7 +143,7 @@ def unsloth(job: Job) -> Loop:
 @contextlib.contextmanager
 def ours(job: Job, flags: list[str], found: Job) -> Iterator[Loop]:
     """The script's own step, which also copies its batch to the device and takes the gradient norm."""
-    sys.path.append(job["script_folder"])
+    sys.path.insert(0, job["script_folder"])
     import benchmark_peft as b
 
     argv = [*job["flags"], *flags]
@@ -180,6 +181,11 @@ def take_turn(job: Job, name: str) -> Job:
     found["losses"] = [float(loss) for loss in losses]
     found["peak_allocated_bytes"] = torch.cuda.max_memory_allocated() if on_gpu else None
     found["parameters_trainable"] = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    found["adapters_unmoved"] = sum(not p.any() for key, p in model.named_parameters() if ".lora_B." in key)
+    counters = importlib.import_module("torch._dynamo.utils").counters
+    found |= {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}
+    if name == "liger-compiled" and not found["graphs"]:
+        raise RuntimeError("torch.compile compiled nothing")
     found["versions"] = {}
     for package in PACKAGES:
         if package.replace("-", "_") in sys.modules:

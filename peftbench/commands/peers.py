@@ -4,7 +4,7 @@
   peftbench peers --only stock,unsloth,fast --python unsloth=.venv-unsloth/bin/python --output peers.json
 
 It also takes those flags of benchmark-peft that describe the job: {flags}.
-Exit status: 0 done, 2 bad options or input, 130 interrupted, 1 if a contender failed or did other work.
+Exit status: 0 done, 2 bad options or input, 130 interrupted, 1 if a contender failed or did other work, or none ran.
 """
 
 import argparse
@@ -27,7 +27,7 @@ PEERS = ("stock", "liger", "liger-compiled", "unsloth")
 RECIPES = {"inductor": b.as_flags(b.FAST_RECIPE), "fused": ["--kernels", "fused"], "fast": ["--fast"]}
 JOB_FLAGS = (
     "model", "load_weights", "fixed_num_hidden_layers", "device", "dtype", "lora_rank", "lora_alpha", "lora_dropout",
-    "lora_targets", "adapter_dtype", "lr", "seed", "mbs", "seq_length", "gradient_checkpointing", "max_steps",
+    "lora_targets", "lr", "seed", "mbs", "seq_length", "gradient_checkpointing", "max_steps",
     "skip_iters",
 )  # fmt: skip
 FIRST_LOSS_TOLERANCE = 2e-3  # Adapters start at zero, so only rounding separates the first losses.
@@ -44,7 +44,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
     text = str(__doc__).format(flags=" ".join(b.as_flags(dict.fromkeys(JOB_FLAGS, True))))
     parser = b.Parser("peftbench peers", description=text, formatter_class=argparse.RawDescriptionHelpFormatter)
     everyone, count = [*PEERS, *RECIPES], b.number(int, 1)
-    parser.add_argument("--only", type=b.name_list, default=everyone, metavar="NAMES", help=",".join(everyone))
+    parser.add_argument("--only", type=b.name_list, metavar="NAMES", help=",".join(everyone))
     parser.add_argument("--rounds", type=count, default=2, metavar="N", help="turns for each (default: 2)")
     parser.add_argument(
         "--python", type=interpreter, action="append", default=[], metavar="NAME=PYTHON", help="a peer's interpreter"
@@ -53,7 +53,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
     parser.add_argument("--output", metavar="FILE", help="write the result as JSON; - is standard output")
     parser.add_argument("--verbose", action="store_true", help="show what the contenders print")
     own, rest = parser.parse_known_args(argv)
-    if unknown := [name for name in own.only if name not in everyone]:
+    if unknown := [name for name in own.only or () if name not in everyone]:
         parser.error(f"--only has {', '.join(unknown)}. Choose from {', '.join(everyone)}.")
     output = [] if own.output is None else [f"--output={own.output}"]
     job = b.resolve_options(b.parse_options(["--max-steps=20", "--skip-iters=3", *rest, *output]))
@@ -63,6 +63,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
         parser.error("--skip-iters must be at least 2, since contenders compile in their first steps.")
     if job.load_weights and job.fixed_num_hidden_layers:
         parser.error("peers load a checkpoint whole. Drop --load-weights or --fixed-num-hidden-layers.")
+    own.only = own.only or (everyone if job.device == "cuda" else ["stock", "inductor"])
     return own, job
 
 
@@ -125,6 +126,7 @@ def judge(turns: list[b.Json], first_loss: float | None, job: b.Options, model: 
             f"It trains {count:,} parameters, not {model['parameters_trainable']:,}.": (
                 count != model["parameters_trainable"]
             ),
+            f"{turn['adapters_unmoved']} of its adapters are still zero.": turn["adapters_unmoved"] and job.lr,
             "Its loss is not finite.": not all(map(math.isfinite, turn["losses"])),
             f"Its first loss is {loss:.4f}, and the first contender's is {first_loss}.": (
                 first_loss is not None and abs(loss / first_loss - 1) > FIRST_LOSS_TOLERANCE
@@ -161,6 +163,7 @@ def table(result: b.Json) -> str:
         mean = max(turn["seconds"] for turn in entry["turns"]) / (config["max_steps"] - config["skip_iters"])
         if (longest := max(turn["longest_call_seconds"] for turn in entry["turns"])) > 3 * mean:
             notes.append(f"{name}: one step took {longest / mean:.0f} times the mean. Raise --skip-iters, and repeat.")
+    notes += ["Interrupted: some turns are missing."] * (result["status"] == "interrupted")
     if ceiling["status"] == "ok":
         notes.append(f"matmul rate: {ceiling['flops_per_second'] / 1e12:.4g} TFLOP/s on {ceiling['device_name']}")
     else:
@@ -171,17 +174,19 @@ def table(result: b.Json) -> str:
 def compare(own: argparse.Namespace, job: b.Options, folder: Path) -> b.Json:
     model, turns, stopped = write_job(job, folder), dict[str, list[Any]](), False
     if not job.load_weights and (written := run_worker("checkpoint", folder, own))["status"] != "ok":
-        raise b.InputError(f"Cannot write random weights to {folder} (TMPDIR moves it): {written['error']}")
+        raise b.InputError(f"Cannot make the random checkpoint in {folder}. {written['error']}")
     ceiling = run_worker("matmul", folder, own)
     try:
         for name in turn_order([name for name in (*PEERS, *RECIPES) if name in own.only], own.rounds):
             if all(turn["status"] == "ok" for turn in turns.get(name, [])):
                 turns[name] = [*turns.get(name, []), run_worker(name, folder, own)]
     except KeyboardInterrupt:
+        if not turns:
+            raise
         stopped = True
     first_loss = next((found[0]["losses"][0] for found in turns.values() if found[0]["status"] == "ok"), None)
     entries = {name: judge(found, first_loss, job, model) for name, found in turns.items()}
-    failed = any(entry["status"] not in ("ok", "absent") for entry in entries.values())
+    failed = {entry["status"] for entry in entries.values()} - {"absent"} != {"ok"}
     return {
         "peers_schema_version": 1,
         "status": "interrupted" if stopped else "error" if failed else "ok",

@@ -15,23 +15,23 @@ def apply(model: Any, loss: bool = True) -> list[str]:
     Raises ValueError, and changes nothing, if no block can be fused.
     """
     base = base_of(model)
-    layouts, notes = [], defaultdict(list)
+    known, notes = [], defaultdict(list)
     for index, layer in enumerate(getattr(base.base_model, "layers", ())):
         try:
-            layouts.append(recognise.block_layout(layer, base.base_model))
+            known.append(recognise.recognise_block(layer, base.base_model))
         except recognise.Unsupported as reason:
             notes[f"left alone, because {reason}"].append(index)
         else:
-            slow = block.why_unfolded(layouts[-1])
+            slow = block.why_unfolded(layer)
             notes[f"fused around the linear layers, because {slow}" if slow else "fused"].append(index)
     changes = [f"{'block' if len(found) == 1 else 'blocks'} {spans(found)}: {note}" for note, found in notes.items()]
-    if not layouts:
+    if not known:
         found = "; ".join(changes) or "it has no list of layers"
         raise ValueError(f"No block of {type(base).__name__} can be fused ({found})")
-    for layout in layouts:
-        layout.block.forward = functools.partial(block.forward, layout)
+    for one in known:
+        one.block.forward = functools.partial(block.forward, one)
     norm = getattr(base.base_model, "norm", None)
-    if type(norm) is type(layouts[0].norms[0]) and block.is_plain(norm):
+    if type(norm) is type(known[0].block.input_layernorm) and block.is_plain(norm):
         vars(norm)["forward"] = functools.partial(block.final_norm, norm)
         changes.append("final norm: fused")
     if loss:
@@ -49,11 +49,11 @@ def suits(model: Any) -> bool:
     """Whether `apply` would take its fastest route through every block and the head. It changes nothing."""
     base = base_of(model)
     try:
-        layouts = [recognise.block_layout(layer, base.base_model) for layer in getattr(base.base_model, "layers", ())]
+        known = [recognise.recognise_block(layer, base.base_model) for layer in getattr(base.base_model, "layers", ())]
         recognise.require_plain_head(base)
     except recognise.Unsupported:
         return False
-    return bool(layouts) and not any(map(block.why_unfolded, layouts))
+    return bool(known) and not any(block.why_unfolded(one.block) for one in known)
 
 
 def base_of(model: Any) -> Any:

@@ -1,12 +1,12 @@
 """The fused forward pass of one block.
 
-It reads the weights from the block's own modules at every call, so it follows FSDP2, `set_adapter` and merging.
+It looks up the block's modules and weights at every call, so it follows FSDP2 and peft's changes of adapter.
 Where the linear layers are plain LoRA, it does their work itself ("folded"). Otherwise it calls them, and fuses
 only what lies between them.
 """
 
+import sys
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,26 +28,47 @@ class Layout:
 
     block: Any
     attention: Any
-    mlp: Any
     norms: list[Any]  # Before attention and before the MLP; then those of the query and key heads, if any.
     qkv: list[Any]  # Three layers, or one that does the work of all.
     out: Any
     gate_up: list[Any]  # Two layers, or one.
     down: Any
-    eager_attention: Callable[..., Any]
-    attention_options: dict[str, Any]  # What the block's own code hands to attention while it trains.
 
     def linears(self) -> list[Any]:
         return [*self.qkv, self.out, *self.gate_up, self.down]
 
+    def bypassed(self) -> list[Any]:
+        """The modules that the fused code never calls."""
+        linears, parents = self.linears(), (self.block, self.attention, self.block.mlp)
+        return [child for parent in parents for child in parent._modules.values() if child not in linears]
+
+
+@dataclass(frozen=True)
+class Recognised:
+    """A block as it was when it was found to be a Llama block."""
+
+    block: Any
+    bypassed: list[Any]
+    attention_options: dict[str, Any]  # What its own code hands to attention, dropout aside.
+
+
+def find_parts(block: Any) -> Layout:
+    attention, mlp = block.self_attn, block.mlp
+    norms = [block.input_layernorm, block.post_attention_layernorm]
+    norms += [attention.q_norm, attention.k_norm] if "q_norm" in attention._modules else []
+    names = ["qkv_proj"] if "qkv_proj" in attention._modules else ["q_proj", "k_proj", "v_proj"]
+    gate_up = [mlp.gate_up_proj] if "gate_up_proj" in mlp._modules else [mlp.gate_proj, mlp.up_proj]
+    qkv = [getattr(attention, name) for name in names]
+    return Layout(block, attention, norms, qkv, attention.o_proj, gate_up, mlp.down_proj)
+
 
 def is_plain(module: Any) -> bool:
     """Whether calling the module runs its class's code and nothing else."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *module._backward_hooks.values())
+    if "forward" in vars(module) or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return False
     # transformers leaves idle hooks behind once it has been asked for hidden states.
-    return "forward" not in vars(module) and all(
-        getattr(hook, "__module__", "") == "transformers.utils.output_capturing" for hook in hooks
-    )
+    hooks = module._forward_hooks.values()
+    return all(getattr(hook, "__module__", "") == "transformers.utils.output_capturing" for hook in hooks)
 
 
 def is_frozen_linear(module: Any) -> bool:
@@ -81,8 +102,8 @@ def read_linear(module: Any) -> Linear | str:
     return Linear(base.weight, base.bias, a.weight, b.weight, float(module.scaling[name]))
 
 
-def why_unfolded(layout: Layout) -> str | None:
-    return next((found for found in map(read_linear, layout.linears()) if isinstance(found, str)), None)
+def why_unfolded(block: Any) -> str | None:
+    return next((found for found in map(read_linear, find_parts(block).linears()) if isinstance(found, str)), None)
 
 
 def folded_layers(layout: Layout, x: Tensor) -> list[Linear] | None:
@@ -131,24 +152,22 @@ def attend(layout: Layout, heads: list[Tensor], angles: Any, mask: Any, cache: A
     value = value.transpose(1, 2)
     if cache is not None:
         key, value = cache.update(key, value, module.layer_idx)
-    attention = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, layout.eager_attention)
-    options = layout.attention_options | ({} if module.training else {"dropout": 0.0}) | more
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    attention = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
+    options = {"dropout": module.attention_dropout if module.training else 0.0} | more
     mixed = attention(module, query, key, value, mask, **options)[0]
     return mixed.reshape(len(query) * query.shape[2], -1)
 
 
-def forward(layout: Layout, hidden_states: Tensor, **inputs: Any) -> Tensor:
+def forward(known: Recognised, hidden_states: Tensor, **inputs: Any) -> Tensor:
+    layout = find_parts(known.block)
     cache_name = next((name for name, value in inputs.items() if isinstance(value, Cache)), None)  # It varies.
     if cache_name and not layout.block.training:  # Generation is not what these kernels are for.
         return type(layout.block).forward(layout.block, hidden_states, **inputs)
-    skipped = (layout.attention, layout.mlp, *layout.norms)
-    if inputs.get("output_attentions") or not all(map(is_plain, skipped)) or any(
-        module.weight.requires_grad for module in layout.norms
-    ):  # fmt: skip
-        warnings.warn(
-            "A fused block runs its stock code, because it has hooks, a trainable norm or output_attentions.",
-            stacklevel=2,
-        )
+    unchanged = layout.bypassed() == known.bypassed and all(map(is_plain, known.bypassed))
+    if not unchanged or any(module.weight.requires_grad for module in layout.norms) or inputs.get("output_attentions"):
+        reasons = "hooks, replaced parts, a trainable norm or output_attentions"
+        warnings.warn(f"A fused block runs its stock code, because it has {reasons}.", stacklevel=2)
         return type(layout.block).forward(layout.block, hidden_states, **inputs)
     if not (hidden_states.is_cuda or INTERPRETED):
         raise RuntimeError(f"The fused kernels need a CUDA device, and the model is on {hidden_states.device}.")
@@ -158,7 +177,8 @@ def forward(layout: Layout, hidden_states: Tensor, **inputs: Any) -> Tensor:
     x = hidden_states.contiguous().view(-1, width)
 
     def mix(outs: list[Tensor]) -> Tensor:
-        return attend(layout, split_heads(layout, outs, rows, length), angles, mask, cache, inputs)
+        heads = split_heads(layout, outs, rows, length)
+        return attend(layout, heads, angles, mask, cache, known.attention_options | inputs)
 
     with torch.cuda.device_of(x):  # Triton launches on the current device.
         if layers := folded_layers(layout, x):

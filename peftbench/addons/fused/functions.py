@@ -1,7 +1,7 @@
 """The parts of a block as autograd functions. Activations are matrices with a row for each token.
 
-Frozen matmuls go to cuBLAS. Each accumulates into what else belongs in its output (the adapter's term, the bias, the
-residual), so no output is read back only to be added to.
+Frozen matmuls go to cuBLAS. An adapter's term is never a matrix of its own: it is written where the matmul then
+accumulates, or added in a pass that is made anyway.
 """
 
 import itertools
@@ -70,10 +70,12 @@ def by_layer(joined: Any, layers: list[Linear], dim: int) -> list[Any]:
 
 
 def project(x: Tensor, layer: Linear, low: Tensor | None, skip: Tensor | None = None) -> Tensor:
-    if low is None and skip is None:
-        return F.linear(x, layer.weight, layer.bias)
     term = None if low is None else Term(low, layer.b, layer.scale)
-    return low_rank.expand(x.new_empty(len(x), len(layer.weight)), term, layer.bias, skip).addmm_(x, layer.weight.T)
+    if skip is not None:  # The matmul comes first: a small term that is added to the residual alone is rounded away.
+        return low_rank.expand(F.linear(x, layer.weight, layer.bias), term, None, skip)
+    if term is None:
+        return F.linear(x, layer.weight, layer.bias)
+    return low_rank.expand(x.new_empty(len(x), len(layer.weight)), term, layer.bias, None).addmm_(x, layer.weight.T)
 
 
 def adapter_backward(d_out: Tensor, layer: Linear, low: Any, d_low: Any) -> Tensor | None:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from . import pointwise
@@ -30,13 +31,14 @@ class SummedLoss(torch.autograd.Function):
             pointwise.cross_entropy_(logits, targets[rows], losses[rows], ignored)
             d_hidden[rows] = logits @ weight
             del logits
-        ctx.save_for_backward(d_hidden)
+        ctx.save_for_backward(d_hidden, (targets != ignored).any())
         return losses.sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Any, ...]:
-        (d_hidden,) = ctx.saved_tensors
+        d_hidden, has_targets = ctx.saved_tensors
+        d_loss = d_loss.where(has_targets, torch.zeros_like(d_loss))  # The mean of no targets sends infinity back.
         return (d_hidden.float() * d_loss).to(d_hidden.dtype), None, None, None, None
 
 
@@ -63,7 +65,7 @@ def install(model: Any) -> None:
         head = self.get_output_embeddings()
         training = self.training and torch.is_grad_enabled() and inputs.get("labels") is not None
         usual = len(args) < 2 and "logits_to_keep" not in inputs and inputs.get("return_dict") is not False
-        if not (training and usual and is_frozen_linear(head)):
+        if not (training and usual and is_frozen_linear(head) and self.loss_function is ForCausalLMLoss):
             return stock(self, *args, **inputs)
         labels = inputs.pop("labels")
         output = self.base_model(*args, **inputs | {"return_dict": True})

@@ -79,7 +79,7 @@ def expand_kernel(
     at, inside = rows[:, None] * WIDTH + columns[None, :], (rows[:, None] < count) & (columns[None, :] < WIDTH)
     values = tl.zeros((ROWS, COLUMNS), tl.float32)
     if skip is not None:
-        values += tl.load(skip + at, inside, 0.0)
+        values += tl.load(out + at, inside, 0.0).to(tl.float32) + tl.load(skip + at, inside, 0.0).to(tl.float32)
     if bias is not None:
         values += tl.load(bias + columns, columns < WIDTH, 0.0)[None, :]
     if RANK:
@@ -89,7 +89,7 @@ def expand_kernel(
 
 
 def expand(out: Tensor, term: Term | None, bias: Tensor | None, skip: Tensor | None) -> Tensor:
-    """Fill `out` with the sum of the three, ready for a matmul to accumulate into."""
+    """Without `skip`, fill `out` with the term and the bias. With it, add all three to what `out` holds."""
     arguments = term_arguments(term)
     how = tiling("expand", out, arguments[-1])
     grid = triton.cdiv(out.shape[1], how["COLUMNS"]), triton.cdiv(len(out), how["ROWS"])

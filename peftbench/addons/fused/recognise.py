@@ -6,16 +6,16 @@ some layers. So a copy of the module, with cheap stand-ins for its matrices, run
 
 import copy
 import sys
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .block import Layout, is_frozen_linear, is_plain, split_heads
+from .block import Layout, Recognised, find_parts, is_frozen_linear, is_plain, split_heads
 
 TOKENS = 4
 PROBE = "peftbench_probe"
@@ -46,28 +46,20 @@ def agree(found: Any, wanted: Tensor) -> bool:
     return comparable and bool((found - wanted).norm() <= 1e-5 * wanted.norm())
 
 
-def find_parts(block: Any) -> Layout:
+def recognise_block(block: Any, body: Any) -> Recognised:
     try:
-        attention, mlp = block.self_attn, block.mlp
-        norms = [block.input_layernorm, block.post_attention_layernorm]
-        norms += [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
-        names = ["qkv_proj"] if hasattr(attention, "qkv_proj") else ["q_proj", "k_proj", "v_proj"]
-        qkv = [getattr(attention, name) for name in names]
-        gate_up = [mlp.gate_up_proj] if hasattr(mlp, "gate_up_proj") else [mlp.gate_proj, mlp.up_proj]
-        eager = sys.modules[type(attention).__module__].eager_attention_forward
-        return Layout(block, attention, mlp, norms, qkv, attention.o_proj, gate_up, mlp.down_proj, eager, {})
+        layout = find_parts(block)
+        sys.modules[type(layout.attention).__module__].eager_attention_forward  # noqa: B018
     except AttributeError as error:
         raise Unsupported(f"it has no {error.name}") from error
-
-
-def block_layout(block: Any, body: Any) -> Layout:
-    layout = find_parts(block)
     known = {module for part in (*layout.norms, *layout.linears()) for module in part.modules()}
     for name, module in block.named_modules():
         if module not in known and (module._parameters or module._buffers or getattr(module, "p", 0)):
             raise Unsupported(f"{name or 'the block'} has weights or dropout of its own")
-    if "forward" in vars(block) or not all(map(is_plain, (layout.attention, layout.mlp, *layout.norms))):
-        raise Unsupported("it is already patched or hooked")
+    if "forward" in vars(block) or not all(map(is_plain, layout.bypassed())):
+        raise Unsupported("it is already fused, patched or hooked")
+    if not all(hasattr(norm, "variance_epsilon") and hasattr(norm, "weight") for norm in layout.norms):
+        raise Unsupported("its norms are not Llama's")
     if any(parameter.requires_grad for norm in layout.norms for parameter in norm.parameters()):
         raise Unsupported("its norms are trainable")
     frequencies = getattr(getattr(body, "rotary_emb", None), "inv_freq", ())
@@ -77,9 +69,9 @@ def block_layout(block: Any, body: Any) -> Layout:
         options = probe_block(layout)
     except Exception as error:  # Another architecture can fail on these inputs in any way.
         raise Unsupported(f"it does not run as a Llama block does ({type(error).__name__})") from error
-    if options is None:
+    if options is None or options.pop("dropout", None) != getattr(layout.attention, "attention_dropout", "absent"):
         raise Unsupported("it does not compute what a Llama block does")
-    return replace(layout, attention_options=options)
+    return Recognised(block, layout.bypassed(), options)
 
 
 def mix(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -136,6 +128,8 @@ def require_plain_head(model: Any) -> None:
     head, random = model.get_output_embeddings(), torch.Generator().manual_seed(0)
     if not is_frozen_linear(head) or "forward" in vars(model):
         raise Unsupported("the head is trainable, adapted or patched")
+    if model.loss_function is not ForCausalLMLoss:
+        raise Unsupported("the model has a loss function of its own")
     hidden: Any = draw(random, 1, TOKENS, head.in_features)
     body, stand_in = nn.Module(), StandIn(head, random)
     body.forward = lambda *_, **__: BaseModelOutputWithPast(last_hidden_state=hidden)
