@@ -2413,24 +2413,13 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
         report.warn("adapters_cast", f"{message} Drop --adapter-dtype or --kernels fused.")
 
 
-def is_known_to_record(model: Any, options: Options) -> bool:
-    """Whether --fast may add --cuda-graphs. Rotary embeddings that follow the length read it back from the GPU."""
-    config = model.config.get_text_config()
-    return (
-        type(base_of(model)).__module__.startswith("transformers.")
-        and config.rope_parameters.get("rope_type") in ("default", "linear", "llama3", "yarn")
-        and options.seq_length < (getattr(config, "sliding_window", None) or math.inf)
-        and (options.attn_implementation, options.sdpa_backend) == ("sdpa", "auto")
-        and not options.gradient_checkpointing
-    )
-
-
 def choose_fast(options: Options, argv: Sequence[str]) -> Options:
     """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
     parser, o = build_parser(), options
     open_choices = dict.fromkeys([*FUSED_RECIPE, "compile_scope"])
     parser.set_defaults(**open_choices)
-    given = {name: value.lower() for name in open_choices if (value := vars(parser.parse_args(argv))[name])}
+    parsed = vars(parser.parse_args(argv))
+    given = {name: parsed[name].lower() for name in open_choices if parsed[name]}
     job = (o.device, o.dtype, o.adapter_dtype, o.method, o.forward_only)
     if given not in ({}, {"kernels": "fused"}) or job != ("cuda", "bfloat16", "bfloat16", "lora", False):
         return o
@@ -2443,7 +2432,9 @@ def choose_fast(options: Options, argv: Sequence[str]) -> Options:
         return o
     if not fused.suits(model := meta_model(load_config(o)[0], o)):
         return o
-    recordable = not why_no_graph(o) and is_known_to_record(model, o)
+    plain = (o.attn_implementation, o.sdpa_backend, o.gradient_checkpointing) == ("sdpa", "auto", False)
+    graphs = load_addon("cuda_graph", "--cuda-graphs")
+    recordable = plain and not why_no_graph(o) and graphs.is_known_to_record(model, o.seq_length)
     return Options(**vars(o) | FUSED_RECIPE | {"cuda_graphs": o.cuda_graphs or recordable})
 
 

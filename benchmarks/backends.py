@@ -25,6 +25,7 @@ RECIPES = {
     "fast": ["--fast"],
     "thunder": ["--jit-backend", "thunder"],
 }
+COMPILED = ("inductor", "chunked", "fast", "thunder")
 SPEED, MEMORY = "throughput.tokens_per_second_per_gpu", "memory.peak_allocated_bytes"
 # What is measured, its key, its run, the run that it is divided by, and its bounds.
 TARGETS = [
@@ -36,7 +37,7 @@ TARGETS = [
     ("Thunder speed over eager's", SPEED, "thunder", "eager", 1.0, None),
     ("one-rank FSDP2 speed over eager's", SPEED, "fsdp2", "eager", 0.95, 1.05),
     ("seconds to the first eager step", "timing.setup_seconds", "eager", None, None, 20),
-    *((f"seconds to compile, {n}", "compile.seconds", n, None, None, 60) for n in ("inductor", "chunked", "thunder")),
+    *((f"seconds to compile, {n}", "compile.seconds", n, None, None, 60) for n in COMPILED),
 ]
 COLUMNS = {
     "tokens/s/GPU": (SPEED, "{:,.0f}".format),

@@ -1,11 +1,24 @@
 """A training step as one CUDA graph, so that the host launches it once instead of kernel by kernel."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import base_of
+
+
+def is_known_to_record(model: Any, length: int) -> bool:
+    """For a Llama-like model. Rotary embeddings that follow the length read it back from the GPU."""
+    config = model.config.get_text_config()
+    return (
+        type(base_of(model)).__module__.startswith("transformers.")
+        and config.rope_parameters.get("rope_type") in ("default", "linear", "llama3", "yarn")
+        and length < (getattr(config, "sliding_window", None) or math.inf)
+    )
 
 
 class CaptureError(RuntimeError):

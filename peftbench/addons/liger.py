@@ -4,10 +4,12 @@ from typing import Any
 
 from liger_kernel.transformers import monkey_patch
 
+from . import base_of
+
 
 def apply(model: Any) -> list[str]:
     """Patch the model, and return what changed. Liger also patches the model's family for the whole process."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_of(model)
     if base.config.model_type not in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
         raise ValueError(f"Liger has no kernels for {base.config.model_type}")
     kinds = {module: type(module).__name__ for module in base.modules() if "forward" not in vars(module)}

@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from typing import Any
 
+from .. import base_of
 from . import block, head, recognise
 
 
@@ -54,10 +55,6 @@ def suits(model: Any) -> bool:
     except recognise.Unsupported:
         return False
     return bool(known) and not any(block.why_unfolded(one.block) for one in known)
-
-
-def base_of(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def spans(numbers: list[int]) -> str:

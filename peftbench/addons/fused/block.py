@@ -5,7 +5,6 @@ Where the linear layers are plain LoRA, it does their work itself ("folded"). Ot
 only what lies between them.
 """
 
-import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +48,7 @@ class Recognised:
 
     block: Any
     bypassed: list[Any]
+    eager_attention: Any  # Its family's own function for attention without a kernel.
     attention_options: dict[str, Any]  # What its own code hands to attention, dropout aside.
 
 
@@ -144,7 +144,9 @@ def split_heads(layout: Layout, outs: list[Tensor], rows: int, length: int) -> l
     return list(heads[0].split_with_sizes([groups * shared, shared, shared], 2))
 
 
-def attend(layout: Layout, heads: list[Tensor], angles: Any, mask: Any, cache: Any, more: dict[str, Any]) -> Tensor:
+def attend(
+    known: Recognised, layout: Layout, heads: list[Tensor], angles: Any, mask: Any, cache: Any, more: dict[str, Any]
+) -> Tensor:
     module, (query, key, value), (cos, sin) = layout.attention, heads, angles
     if len(layout.norms) == 4:
         query, key = norm(layout.norms[2], query), norm(layout.norms[3], key)
@@ -152,9 +154,8 @@ def attend(layout: Layout, heads: list[Tensor], angles: Any, mask: Any, cache: A
     value = value.transpose(1, 2)
     if cache is not None:
         key, value = cache.update(key, value, module.layer_idx)
-    eager = sys.modules[type(module).__module__].eager_attention_forward
-    attention = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
-    options = {"dropout": module.attention_dropout if module.training else 0.0} | more
+    attention = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, known.eager_attention)
+    options = {"dropout": module.attention_dropout if module.training else 0.0} | known.attention_options | more
     mixed = attention(module, query, key, value, mask, **options)[0]
     return mixed.reshape(len(query) * query.shape[2], -1)
 
@@ -178,7 +179,7 @@ def forward(known: Recognised, hidden_states: Tensor, **inputs: Any) -> Tensor:
 
     def mix(outs: list[Tensor]) -> Tensor:
         heads = split_heads(layout, outs, rows, length)
-        return attend(layout, heads, angles, mask, cache, known.attention_options | inputs)
+        return attend(known, layout, heads, angles, mask, cache, inputs)
 
     with torch.cuda.device_of(x):  # Triton launches on the current device.
         if layers := folded_layers(layout, x):

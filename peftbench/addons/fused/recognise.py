@@ -49,7 +49,7 @@ def agree(found: Any, wanted: Tensor) -> bool:
 def recognise_block(block: Any, body: Any) -> Recognised:
     try:
         layout = find_parts(block)
-        sys.modules[type(layout.attention).__module__].eager_attention_forward  # noqa: B018
+        eager = sys.modules[type(layout.attention).__module__].eager_attention_forward
     except AttributeError as error:
         raise Unsupported(f"it has no {error.name}") from error
     known = {module for part in (*layout.norms, *layout.linears()) for module in part.modules()}
@@ -71,7 +71,7 @@ def recognise_block(block: Any, body: Any) -> Recognised:
         raise Unsupported(f"it does not run as a Llama block does ({type(error).__name__})") from error
     if options is None or options.pop("dropout", None) != getattr(layout.attention, "attention_dropout", "absent"):
         raise Unsupported("it does not compute what a Llama block does")
-    return Recognised(block, layout.bypassed(), options)
+    return Recognised(block, layout.bypassed(), eager, options)
 
 
 def mix(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
