@@ -41,16 +41,19 @@ import math
 import os
 import platform
 import re
+import select
 import shlex
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
@@ -58,17 +61,30 @@ from unittest.mock import patch
 
 # ---- Options ---------------------------------------------------------------------------------------------------------
 
-Options = argparse.Namespace
 Json = dict[str, Any]
 
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
 KERNEL_ADDONS = ("fused", "liger")
+FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
 THUNDER_EXECUTOR_PACKAGES = {
     "cudnn": "nvidia-cudnn-frontend",
     "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
     "transformer_engine": "transformer-engine[pytorch]",
 }
+
+
+class Options(argparse.Namespace):
+    """The flags. These defaults are for the config of a result that is older than they are."""
+
+    cuda_graphs = no_reshard_after_forward = cpu_offload = False
+    shard_size: int | None = None
+    simulate_world_size: int | None = None
+    prefetch, reduce_dtype, stall_timeout = 1, "float32", 600
+
+
+def altered(options: Options, **changes: Any) -> Options:
+    return Options(**vars(options) | changes)
 
 
 class InputError(Exception):
@@ -156,6 +172,26 @@ def build_parser() -> Parser:
     add("--device", "auto", "auto is cuda where there is a GPU", ("auto", "cuda", "cpu"))
     add("--devices", None, "number of ranks; starts torchrun if need be (default: the launcher's, else 1)", count, "N")
     add("--strategy", "auto", "auto is plain on one rank and fsdp2 on more", ("auto", "ddp", "fsdp2"))
+    add("--reduce-dtype", Options.reduce_dtype, "in which the ranks sum their gradients", ("float32", "bfloat16"))
+    add(
+        "--stall-timeout",
+        Options.stall_timeout,
+        "end the run when ranks wait this long",
+        number(int, 1, 10**6),
+        "SECONDS",
+    )
+    group = parser.add_argument_group("FSDP2")
+    add("--shard-size", None, "shard within groups of N ranks, and replicate across them (default: all)", count, "N")
+    add("--no-reshard-after-forward", False, "keep gathered weights; a frozen base is gathered only once")
+    add("--cpu-offload", False, "keep shards, gradients and the optimizer in host memory")
+    add("--prefetch", Options.prefetch, "blocks to gather ahead; 0 leaves it to torch", number(int, 0), "N")
+    add(
+        "--simulate-world-size",
+        None,
+        "run one rank of N on one device, with no communication",
+        number(int, 2, 2**16),
+        "N",
+    )
     group = parser.add_argument_group("measurement")
     add("--max-steps", 100, "optimizer steps in all", count, "N")
     add("--skip-iters", 2, "how many of them are warm-up", number(int, 0), "N")
@@ -180,16 +216,29 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
         parser.set_defaults(**FAST_RECIPE)
         if (kernels := parser.parse_args(argv).kernels.lower()) in KERNEL_ADDONS:  # They bring a loss of their own.
             parser.set_defaults(loss="stock", jit_backend="eager" if kernels == "fused" else "inductor")
-    o = parser.parse_args(argv)
+    o = Options(**vars(parser.parse_args(argv)))
     o.jit_backend = "inductor" if o.jit_backend == "torchjit" else o.jit_backend
     for name in ("attn_implementation", "kernels"):
         if re.fullmatch(r"\w+", getattr(o, name)):  # A hub id or an import path keeps its case.
             setattr(o, name, getattr(o, name).lower())
     launched = int(os.environ["WORLD_SIZE"]) if under_launcher() else None
     o.devices = o.devices or launched or 1
-    if o.strategy == "auto" and o.devices > 1:
+    sharding = as_flags({name: True for name in FSDP2_OPTIONS if vars(o)[name]})
+    if o.strategy == "auto" and (o.devices > 1 or sharding):
         o.strategy = "fsdp2"
     refusals = {
+        f"--strategy ddp shards nothing, so drop {' and '.join(sharding)}. Or use --strategy fsdp2.": (
+            o.strategy == "ddp" and sharding
+        ),
+        "--simulate-world-size runs one rank on one device. Drop it, or --devices and the launcher.": (
+            o.simulate_world_size and o.devices > 1
+        ),
+        "--check compares losses, and that of --simulate-world-size means nothing. Check in a run of its own.": (
+            o.simulate_world_size and o.check
+        ),
+        f"--shard-size {o.shard_size} does not divide the {job_size(o)} rank(s). Choose a divisor.": (
+            o.shard_size and job_size(o) % o.shard_size
+        ),
         f"--devices is {o.devices}, but the launcher started {launched} ranks. Drop --devices, or make them agree.": (
             launched not in (None, o.devices)
         ),
@@ -236,8 +285,14 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     return o
 
 
-def uses_graph(options: Options) -> bool:
-    return getattr(options, "cuda_graphs", False)  # The config of an older result lacks it.
+def job_size(options: Options) -> int:
+    """The number of ranks in the job, real or simulated."""
+    return options.simulate_world_size or options.devices
+
+
+def shard_count(options: Options) -> int:
+    """Into how many shards each weight is cut."""
+    return (options.shard_size or job_size(options)) if options.strategy == "fsdp2" else 1
 
 
 def why_no_graph(o: Options) -> str | None:
@@ -289,7 +344,7 @@ try:
     import transformers
     from loguru import logger
     from torch import Tensor, nn
-    from torch.distributed.fsdp import FSDPModule, fully_shard
+    from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import DTensor
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.parallel import DistributedDataParallel
@@ -315,7 +370,7 @@ def ranks_here(options: Options) -> int:
 
 def resolve_options(options: Options) -> Options:
     """Fill in the choices that depend on the machine."""
-    o = copy.copy(options)
+    o = altered(options)
     if o.device == "auto":
         o.device = "cuda" if torch.cuda.is_available() else "cpu"
     on_gpu = o.device == "cuda"
@@ -332,8 +387,8 @@ def resolve_options(options: Options) -> Options:
     if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
         raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
     interpreted = o.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
-    if not on_gpu and (uses_graph(o) or (o.kernels in KERNEL_ADDONS and not interpreted)):
-        flag = "--cuda-graphs" if uses_graph(o) else f"--kernels {o.kernels}"
+    if not on_gpu and (o.cuda_graphs or (o.kernels in KERNEL_ADDONS and not interpreted)):
+        flag = "--cuda-graphs" if o.cuda_graphs else f"--kernels {o.kernels}"
         raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
     if not on_gpu and o.attn_implementation == "flex_attention" and not o.forward_only:
         raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
@@ -393,6 +448,8 @@ def size_text(count: float) -> str:
 
 # ---- Process group ---------------------------------------------------------------------------------------------------
 
+HANDOVER = "PEFTBENCH_HANDOVER"  # Names the file in which a failed run tells `launch_ranks` how it ended.
+
 
 @dataclass(frozen=True)
 class World:
@@ -401,6 +458,20 @@ class World:
     device: torch.device
     store: dist.Store | None = None
     hosts: Any = None  # A gloo group: the ranks talk through it without waiting for their GPUs.
+    patience: timedelta = timedelta(minutes=30)  # torch's own time-outs, which come after the watchdog's.
+    meshes: dict[int, Any] = field(default_factory=dict)
+
+    def mesh(self, shards: int) -> Any:
+        """The ranks as replicas by shards. Neighbours share a replica, so its gathers can stay inside a node."""
+        if shards not in self.meshes:
+            replicas = dist.get_world_size() // shards
+            shape = {"replica": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
+            self.meshes[shards] = dist.device_mesh.init_device_mesh(
+                self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
+            )
+            for group in self.meshes[shards].get_all_groups() if replicas > 1 and self.hosts else ():
+                dist.distributed_c10d._set_pg_timeout(self.patience, group)  # A new group has torch's default.
+        return self.meshes[shards]
 
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
@@ -423,12 +494,16 @@ def join_world(options: Options) -> World:
         torch.cuda.set_device(device)
     if options.strategy == "auto":
         return World(0, 1, device)
-    store, rank, size = next(dist.rendezvous("env://")) if under_launcher() else (dist.HashStore(), 0, 1)
-    if device.type == "cuda":
-        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
-    else:
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    return World(rank, size, device, store, dist.new_group(backend="gloo") if size > 1 else None)
+    if options.simulate_world_size:
+        fake = importlib.import_module("torch.testing._internal.distributed.fake_pg")
+        dist.init_process_group("fake", store=fake.FakeStore(), rank=0, world_size=options.simulate_world_size)
+        return World(0, 1, device, dist.HashStore())
+    wait = timedelta(seconds=options.stall_timeout + 60)
+    store, rank, size = next(dist.rendezvous("env://", timeout=wait)) if under_launcher() else (dist.HashStore(), 0, 1)
+    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)  # It outlives a restart.
+    backend: Json = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
+    dist.init_process_group(store=store, rank=rank, world_size=size, timeout=wait, **backend)
+    return World(rank, size, device, store, dist.new_group(backend="gloo", timeout=wait) if size > 1 else None, wait)
 
 
 def release_memory() -> None:
@@ -467,26 +542,28 @@ def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
 
     def pass_on(*_: Any) -> None:
         pressed.append(True)
-        if len(pressed) > 1 or not (children := psutil.Process().children()):
+        for child in (children := psutil.Process().children()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.send_signal(signal.SIGINT if len(pressed) == 1 else signal.SIGKILL)
+        if len(pressed) > 1 or not children:
             raise SignalException("Ctrl-C", signal.SIGTERM)
         os.write(2, b"Stopping. Ctrl-C again ends the run at once, with no result.\n")
-        for child in children:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.send_signal(signal.SIGINT)
 
-    try:
-        with on_ctrl_c(pass_on):
-            torchrun.run(torchrun.parse_args([*launcher, "--", __file__, *argv]))
-    except SignalException as stop:
-        return 130 if pressed else 128 + stop.sigval
-    except ChildFailedError as failed:
-        rank, first = failed.get_first_failure()
-        known = [failure.exitcode for failure in failed.failures.values() if failure.exitcode in (2, 3, 4, 130)]
-        if not known and first.exitcode < 0:
-            logger.error(
-                f"Rank {rank} was killed by {first.signal_name()}. SIGKILL often means no host memory is left."
-            )
-        return known[0] if known else 130 if pressed else 1
+    with tempfile.NamedTemporaryFile("r") as handover, patch.dict(os.environ, {HANDOVER: handover.name}):
+        try:
+            with on_ctrl_c(pass_on):
+                torchrun.run(torchrun.parse_args([*launcher, "--", __file__, *argv]))
+        except SignalException as stop:
+            return 130 if pressed else 128 + stop.sigval
+        except ChildFailedError as failed:
+            codes = {rank: failure.exitcode for rank, failure in failed.failures.items()}
+            if found := json.loads(handover.read() or "{}"):
+                return report_death(found["result"], codes) if found["result"] else found["status"]
+            known = [code for code in codes.values() if code in (2, 3, 4, 130)] + [130] * len(pressed)
+            if known or min(codes.values()) > 0:
+                return known[0] if known else 1
+            result = new_report(resolve_options(parse_options(argv))).result  # No rank lived to say anything.
+            return report_death(result | {"failed_rank": min(codes, key=codes.__getitem__)}, codes)
     return 0
 
 
@@ -811,7 +888,7 @@ def compiler_settings(options: Options) -> Iterator[None]:
                 "use_lazy_graph_module": "thunder" not in options.jit_backend,  # Thunder trips on them from torch 2.13.
             }
             stack.enter_context(torch._dynamo.config.patch(dynamo))
-        if options.jit_backend != "eager" or uses_graph(options):
+        if options.jit_backend != "eager" or options.cuda_graphs:
             keep_attention_maskless(stack)
         if "thunder" in options.jit_backend:
             keep_attention_in_thunder(stack)
@@ -1077,11 +1154,69 @@ class Plan:
     checkpoint: dict[str, tuple[str, str]] | None
 
 
-def shard(root: nn.Module, blocks: list[nn.Module], world: World) -> None:
-    """One group for each block, and one for the rest, so that a tied embedding and head share theirs."""
-    mesh = dist.device_mesh.init_device_mesh(world.device.type, (world.size,))
-    for module in (*blocks, root):
-        fully_shard(module, mesh=mesh)
+class Echo:
+    """Stands in for FSDP2's collectives on a simulated rank.
+
+    Every other rank's shard is taken to equal this one's. The fake group alone may leave zeros or NaNs in the
+    gathered weights, and those run at another speed.
+    """
+
+    def allocate(self, size: Sequence[int], **how: Any) -> Tensor:
+        return torch.empty(*size, **how)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        if len(output_tensor) < len(input_tensor):
+            output_tensor.copy_(input_tensor[: len(output_tensor)])
+        else:  # Rank 0's input is the start of its output.
+            output_tensor.view(-1, len(input_tensor))[1:] = input_tensor
+
+
+def keeps_base(options: Options) -> bool:
+    return options.no_reshard_after_forward and options.method == "lora"
+
+
+def shard(root: Any, blocks: list[Any], world: World, options: Options | None = None) -> None:
+    """One group for each block, and one for the rest, so that a tied embedding and head share theirs.
+
+    Where the frozen base stays gathered, the adapters are a group apart, which each step gathers anew.
+    """
+    o = options or Options(strategy="fsdp2", devices=world.size)
+    how: Json = {"mesh": world.mesh(shard_count(o))}
+    how["mp_policy"] = MixedPrecisionPolicy(reduce_dtype=getattr(torch, o.reduce_dtype))
+    if o.cpu_offload:
+        how["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
+    if o.no_reshard_after_forward:
+        how["reshard_after_forward"] = False
+    groups, adapters = list(blocks), None
+    if keeps_base(o):
+        groups, adapters = [*blocks, root.model], {p for p in root.parameters() if p.requires_grad}
+        root.adapters = nn.ModuleList(m for m in root.modules() if adapters.intersection(m.parameters(recurse=False)))
+    for module in groups:
+        fully_shard(module, ignored_params=adapters, **how)
+        module.set_reshard_after_backward(not keeps_base(o), recurse=False)
+    fully_shard(root, **how)
+    for index, block in enumerate(blocks):
+        block.set_modules_to_forward_prefetch(blocks[index + 1 :][: o.prefetch])
+        block.set_modules_to_backward_prefetch(blocks[:index][::-1][: o.prefetch])
+    for module in (*groups, root) if o.simulate_world_size else ():
+        module.set_custom_all_gather(Echo())
+        module.set_custom_reduce_scatter(Echo())
+
+
+def reduce_bucket(dtype: torch.dtype, bucket: Any) -> Any:
+    """DDP's mean of a bucket of gradients, taken in another dtype than theirs."""
+    gradients = bucket.buffer()
+    total = dist.all_reduce(gradients.to(dtype).div_(dist.get_world_size()), async_op=True)
+    return total.get_future().then(lambda done: gradients.copy_(done.value()[0]))
+
+
+def replicate(root: nn.Module, options: Options) -> Any:
+    ddp = DistributedDataParallel(root, init_sync=False, gradient_as_bucket_view=True)  # The ranks' weights are alike.
+    ddp.broadcast_buffers = False  # The argument's name depends on the torch version.
+    dtype = getattr(torch, options.reduce_dtype)
+    if options.devices > 1 and any(p.dtype != dtype for p in root.parameters() if p.requires_grad):
+        ddp.register_comm_hook(dtype, lambda dtype, bucket: reduce_bucket(dtype, bucket))  # DDP trips on annotations.
+    return ddp
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -1089,7 +1224,8 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def own_rows(tensor: DTensor) -> slice:
-    start = math.ceil(len(tensor) / tensor.device_mesh.size()) * tensor.device_mesh.get_local_rank()
+    mesh = tensor.device_mesh
+    start = math.ceil(len(tensor) / mesh.size(-1)) * mesh.get_local_rank(mesh.ndim - 1)
     return slice(start, start + len(tensor.to_local()))
 
 
@@ -1105,9 +1241,10 @@ def unsharded(tensor: Tensor) -> Tensor:
     """Not `full_tensor`: gloo's worker threads race after its coalesced gather, and now and then corrupt the heap."""
     if not isinstance(tensor, DTensor):
         return tensor
-    whole = tensor.to_local().new_zeros(tensor.shape)
+    mesh = tensor.device_mesh
+    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
     whole[own_rows(tensor)] = tensor.to_local()
-    dist.all_reduce(whole)
+    dist.all_reduce(whole, group=mesh.get_group(mesh.ndim - 1))
     return whole
 
 
@@ -1211,10 +1348,10 @@ def stored_weights(found: dict[str, tuple[str, str]]) -> Iterator[tuple[str, Any
             yield name, reader.get_slice(key)
 
 
-def adapter_weight(name: str, like: Tensor, seed: int, nonzero: bool) -> Tensor:
+def adapter_weight(name: str, like: Tensor, seed: int, nonzero: bool, device: torch.device | None = None) -> Tensor:
     """peft's initial values. `nonzero` also fills the half that starts at zero and hides the other's gradient."""
-    generator = torch.Generator(like.device).manual_seed(seed_for(seed, name))
-    whole = torch.zeros(like.shape, device=like.device)
+    whole = torch.zeros(like.shape, device=device or like.device)
+    generator = torch.Generator(whole.device).manual_seed(seed_for(seed, name))
     if ".lora_A" in name:
         return nn.init.kaiming_uniform_(whole, a=math.sqrt(5), generator=generator)
     if ".lora_embedding_B" in name:
@@ -1226,12 +1363,14 @@ def adapter_weight(name: str, like: Tensor, seed: int, nonzero: bool) -> Tensor:
 def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: bool) -> None:
     """Give every meta tensor memory and its value. One that nothing fills is an error."""
     options, plain, empty = plan.options, skeleton(plan.config, plan.options), {}
+    offloaded = options.cpu_offload and any(isinstance(parameter, DTensor) for parameter in model.parameters())
     for name, parameter in model.named_parameters():
         if parameter.is_meta:  # Swapping keeps the object, and with it any tie.
-            real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+            home = "cpu" if offloaded else device
+            real = nn.Parameter(torch.empty_like(parameter, device=home), parameter.requires_grad)
             torch.utils.swap_tensors(parameter, real)
             if is_adapter(name):
-                fill(parameter, adapter_weight(name, parameter, options.seed, nonzero_adapters))
+                fill(parameter, adapter_weight(name, parameter, options.seed, nonzero_adapters, device))
             else:
                 empty[base_name(name)] = parameter
     buffers, saved = dict(plain.named_buffers(remove_duplicate=False)), {}
@@ -1248,7 +1387,8 @@ def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: 
             fill(target, whole)
     if empty:
         raise InputError(f"Nothing gives {next(iter(empty))} a value. If --kernels adds it, do so in its after_load.")
-    model.to(device)  # FSDP2 pads its shards again here.
+    if not offloaded:
+        model.to(device)  # FSDP2 pads its shards again here, or else in its first pass.
 
 
 @dataclass(frozen=True)
@@ -1261,16 +1401,27 @@ class Trainer:
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
+    def reshard(self) -> None:
+        for module in self.root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
-def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> Trainer:
-    """From a config to a model that is ready to train. Build and use it inside `compiler_settings`."""
-    options, compiler = plan.options, Compiler(plan.options)
-    model = meta_model(plan.config, options)
-    changes = apply_kernels(model, options)
+
+def assemble(model: Any, options: Options, world: World) -> Trainer:
+    """All that is done to a model before its weights have values."""
+    compiler, changes = Compiler(options), apply_kernels(model, options)
     checkpoint_and_compile(model, compiler, options)
     root: Any = ChunkedLoss(model, compiler) if options.loss == "chunked" else StockLoss(model)
     if options.strategy == "fsdp2":
-        shard(root, find_blocks(model), world)
+        shard(root, find_blocks(model), world, options)
+    return Trainer(model, root, compiler, changes)
+
+
+def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> Trainer:
+    """From a config to a model that is ready to train. Build and use it inside `compiler_settings`."""
+    options = plan.options
+    trainer = assemble(meta_model(plan.config, options), options, world)
+    model, root = trainer.model, trainer.root
     materialise(model, plan, world.device, nonzero_adapters)
     if after_load := getattr(find_kernels(options.kernels), "after_load", None):
         after_load(model)
@@ -1278,12 +1429,10 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
         ids = torch.arange(min(8, options.seq_length), device=world.device)[None]
         with torch.no_grad():
             root(ids, ids, None, probe=True)
-        if isinstance(root, FSDPModule):
-            root.reshard()
-    if options.strategy == "ddp" and not options.forward_only:  # The ranks already hold the same weights.
-        root = DistributedDataParallel(root, init_sync=False, gradient_as_bucket_view=True)
-        root.broadcast_buffers = False  # The argument's name depends on the torch version.
-    return Trainer(model, root, compiler, changes)
+        trainer.reshard()
+    if options.strategy == "ddp" and not options.forward_only:
+        return replace(trainer, root=replicate(root, options))
+    return trainer
 
 
 # ---- Batches ---------------------------------------------------------------------------------------------------------
@@ -1496,6 +1645,150 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
     return documents
 
 
+# ---- Links -----------------------------------------------------------------------------------------------------------
+
+DDP_BUCKET_BYTES = 25 * 2**20
+PROBE_SECONDS = 0.1  # A collective that would outlast this at the model's size is timed at a smaller one.
+LINK_BOUND_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str  # all_gather, reduce_scatter or all_reduce.
+    ranks: int
+    size: float  # The bytes of the whole, unsharded buffer.
+    count: int = 1  # In a step.
+
+    @property
+    def sent(self) -> float:
+        """The bytes that each rank sends, and receives, around a ring."""
+        return self.count * self.size * (self.ranks - 1) / self.ranks * (2 if self.kind == "all_reduce" else 1)
+
+
+def weight_groups(model: Any) -> list[list[Tensor]]:
+    """The weights outside the blocks, then those of each block."""
+    blocks = [list(block.parameters()) for block in find_blocks(model)]
+    in_blocks = set(itertools.chain(*blocks))
+    return [[parameter for parameter in model.parameters() if parameter not in in_blocks], *blocks]
+
+
+def padded_numel(weight: Tensor, shards: int) -> int:
+    return math.ceil(len(weight) / shards) * shards * math.prod(weight.shape[1:])
+
+
+def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
+    """The collectives of a step after the first."""
+    shards, passes, train = shard_count(o), o.grad_acc_steps, not o.forward_only
+    replicas, width, found = job_size(o) // shards, getattr(torch, o.reduce_dtype).itemsize, []
+    if o.strategy != "fsdp2" or keeps_base(o):
+        groups = [[weight for group in groups for weight in group if weight.requires_grad]]
+    for index, group in enumerate(groups):
+        weights = sum(padded_numel(weight, shards) * weight.element_size() for weight in group)
+        gradients = sum(padded_numel(weight, shards) * width for weight in group if weight.requires_grad) * train
+        # A block is gathered for each forward and each backward pass. The rest stay until a backward pass ends.
+        gathers = train if o.no_reshard_after_forward else passes * (train + (index > 0))
+        buckets = max(1, math.ceil(gradients / DDP_BUCKET_BYTES)) if o.strategy == "ddp" else 1
+        found += [
+            Collective("all_gather", shards, weights, int(gathers)),
+            Collective("reduce_scatter", shards, gradients, passes if o.method == "full" else 1),
+            Collective("all_reduce", replicas, gradients / shards / buckets, buckets),
+        ]
+    return [collective for collective in found if collective.sent]
+
+
+def bytes_sent(traffic: list[Collective]) -> int:
+    return round(sum(collective.sent for collective in traffic))
+
+
+def time_call(function: Callable[[], Any], world: World) -> float:
+    """The median of three calls after a first one, which all ranks start together."""
+    function()
+    world.synchronize()
+    marks = [mark(world.device)]
+    for _ in range(3):
+        function()
+        marks.append(mark(world.device))
+    world.synchronize()
+    return statistics.median(itertools.starmap(seconds_between, itertools.pairwise(marks)))
+
+
+def time_collective(wanted: Collective, group: Any, dtype: torch.dtype, world: World) -> Json:
+    """Grow from 1 MiB to the wanted size, for as long as the link is quick enough."""
+    kind, unit, size = wanted.kind, wanted.ranks * dtype.itemsize, min(wanted.size, 2**20)
+    older_name = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}.get(kind, kind)
+    function = getattr(dist, f"{kind}_single", None) or getattr(dist, older_name)  # torch 2.13 renamed two.
+    while True:
+        part = torch.zeros(math.ceil(size / unit), dtype=dtype, device=world.device)
+        whole = part.repeat(wanted.ranks)
+        tensors = {"all_gather": (whole, part), "reduce_scatter": (part, whole), "all_reduce": (whole,)}[kind]
+        seconds = max(world.gather(time_call(functools.partial(function, *tensors, group=group), world)))
+        if size >= wanted.size or seconds > PROBE_SECONDS / 3:
+            break
+        size = min(wanted.size, size * min(64, PROBE_SECONDS / seconds))
+    rate = Collective(kind, wanted.ranks, whole.nbytes).sent / seconds
+    sizes = {"model_bytes": round(wanted.size), "probe_bytes": whole.nbytes}
+    return {"ranks": wanted.ranks, **sizes, "seconds": seconds, "bus_bytes_per_second": rate}
+
+
+def nvidia_smi(*arguments: str) -> str:
+    """Its output, or nothing if it does not run."""
+    try:
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def describe_wiring(count: int) -> Json:
+    """How the first `count` GPUs of this node reach each other. What is not known is None."""
+    pairs = list(itertools.permutations(range(count), 2))
+    found: Json = {"interconnect": None, "peer_access": None}
+    if pairs:
+        found["peer_access"] = all(torch.cuda.can_device_access_peer(*pair) for pair in pairs)
+        listed = nvidia_smi("--query-gpu=uuid,index", "--format=csv,noheader")  # Its order is not CUDA's.
+        numbers = {uuid: int(index) for uuid, index in re.findall(r"GPU-([\w-]+), (\d+)", listed)}
+        matrix = {int(n): row.split() for n, row in re.findall(r"^GPU(\d+)\s(.*)", nvidia_smi("topo", "-m"), re.M)}
+        with contextlib.suppress(LookupError):
+            ours = [numbers[str(torch.cuda.get_device_properties(index).uuid)] for index in range(count)]
+            paths = [re.sub(r"\d+", "", matrix[ours[one]][ours[other]]) for one, other in pairs]
+            names = {"NV": "NVLink"} | dict.fromkeys(["PIX", "PXB", "PHB", "NODE", "SYS"], "PCIe")
+            found["interconnect"] = " and ".join(sorted({names[path] for path in paths}))
+    return found
+
+
+def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> Json:
+    """Time each kind of collective at the size that carries most of its bytes, and price a step's traffic with it."""
+    start, on_gpu, traffic = time.perf_counter(), world.device.type == "cuda", count_traffic(groups, options)
+    plain = altered(options, forward_only=False, shard_size=None, no_reshard_after_forward=False)
+    spare = {"all_gather": "fsdp2", "all_reduce": "ddp"}  # Where a step has none, it is timed as these would use it.
+    collectives = {}
+    for kind in ("all_gather", "reduce_scatter", "all_reduce"):
+        used = like = [one for one in traffic if one.kind == kind]
+        if not used and kind in spare:
+            like = [one for one in count_traffic(groups, altered(plain, strategy=spare[kind])) if one.kind == kind]
+        if like:
+            main = max(set(like), key=lambda one: (one.sent * like.count(one), one.size))
+            axis = "replica" if kind == "all_reduce" else "shard"
+            group = None if main.ranks == world.size else world.mesh(shard_count(options)).get_group(axis)
+            dtype = getattr(torch, options.dtype if kind == "all_gather" else options.reduce_dtype)
+            collectives[kind] = time_collective(main, group, dtype, world) | {"bytes_per_step": bytes_sent(used)}
+    side = 4096 if on_gpu else 256
+    matrix = torch.ones(side, side, dtype=getattr(torch, options.dtype), device=world.device)
+    rates = world.gather(2 * side**3 / time_call(lambda: matrix @ matrix, world))
+    leads_node = os.environ.get("LOCAL_RANK", "0") == "0"
+    nodes = [n for n in world.gather(leads_node and describe_wiring(ranks_here(options) * on_gpu)) if n]
+    return {
+        "nodes": len(nodes),
+        **min(nodes, key=lambda node: (node["peer_access"] is not False, node["interconnect"] == "NVLink")),
+        "collectives": collectives,
+        "bytes_per_step": bytes_sent(traffic),
+        "seconds_per_step": sum(one["bytes_per_step"] / one["bus_bytes_per_second"] for one in collectives.values()),
+        "share_of_step": None,
+        "ranks": [{"rank": rank, "matmul_flops_per_second": rate} for rank, rate in enumerate(rates)],
+        "spread": None,
+        "probe_seconds": time.perf_counter() - start,
+    }
+
+
 # ---- Forward, backward and the check ---------------------------------------------------------------------------------
 
 FLOAT32_TOLERANCE = 1e-4
@@ -1506,6 +1799,10 @@ def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Option
     root = trainer.root
     if isinstance(root, FSDPModule):  # Holding back a full fine-tune's gradients would leave them unsharded.
         root.set_requires_gradient_sync(last or options.method == "full")
+        if shard_count(options) < job_size(options):
+            root.set_requires_all_reduce(last)
+        if options.no_reshard_after_forward:
+            root.set_reshard_after_backward(last, recurse=not keeps_base(options))
     hold_back = root.no_sync() if isinstance(root, DistributedDataParallel) and not last else contextlib.nullcontext()
     with hold_back, torch.set_grad_enabled(not options.forward_only):
         loss = root(batch.input_ids, batch.labels, batch.mask).float() * batch.share
@@ -1621,7 +1918,7 @@ def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Out
     """The same from the stock model in eager, unsharded. It recomputes blocks, which changes no value, to fit."""
     release_memory()
     if plan.options.attn_implementation not in ("eager", "sdpa"):  # None is transformers' own choice of those two.
-        plan = replace(plan, options=Options(**vars(plan.options) | {"attn_implementation": None}))
+        plan = replace(plan, options=altered(plan.options, attn_implementation=None))
     model, train = meta_model(plan.config, plan.options), not plan.options.forward_only
     materialise(model, plan, world.device, nonzero_adapters=True)
     if in_float32:
@@ -1690,9 +1987,7 @@ def bfloat16_bounds(stock: Outcome, reference: Outcome) -> tuple[float, dict[str
 def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     """Compare the chosen path with stock eager in float32, on models of their own that are gone before the timing."""
     start, layers, dropout = time.perf_counter(), layers_that_fit(plan, free_bytes(world)), plan.options.lora_dropout
-    options = Options(
-        **vars(plan.options) | {"lora_dropout": 0.0, "grad_acc_steps": min(2, plan.options.grad_acc_steps)}
-    )
+    options = altered(plan.options, lora_dropout=0.0, grad_acc_steps=min(2, plan.options.grad_acc_steps))
     if layers < (all_layers := plan.config.get_text_config().num_hidden_layers):
         report.warn(
             "check_fewer_layers",
@@ -1715,7 +2010,7 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     release_memory()
     report.enter("the check")
     if options.kernels == "fused":  # Dropout chooses their route, so it stays, and `chosen_outcome` makes it idle.
-        plan = replace(plan, options=Options(**vars(options) | {"lora_dropout": dropout}))
+        plan = replace(plan, options=altered(options, lora_dropout=dropout))
     chosen = chosen_outcome(plan, data, world)
     torch.compiler.reset()
     errors, loss_error = tensor_errors(chosen, reference), abs(chosen.loss - reference.loss) / abs(reference.loss)
@@ -1796,7 +2091,7 @@ def train_step(
 def new_optimizer(trainer: Trainer, options: Options) -> Any:
     if options.forward_only:
         return None
-    return torch.optim.AdamW(trainer.trainable().values(), options.lr, fused=True, capturable=uses_graph(options))
+    return torch.optim.AdamW(trainer.trainable().values(), options.lr, fused=True, capturable=options.cuda_graphs)
 
 
 def run_steps(step_once: Callable[[int], Step], numbers: range, world: World) -> tuple[list[Step], Any, float, bool]:
@@ -1845,7 +2140,7 @@ def merge_ranks(steps: list[Step], start: Any, first: int, world: World, options
     merged, previous_end = [], 0.0
     for number, parts in enumerate(zip(*world.gather(mine), strict=True), first):
         end, lengths = max(part.end for part in parts), [length for part in parts for length in part.lengths]
-        norms = [part.grad_norm for part in (parts if options.strategy == "fsdp2" else parts[:1])]
+        norms = [part.grad_norm for part in parts[: shard_count(options)]]  # Those of one replica.
         merged.append({
             "step": number,
             "warmup": number < options.skip_iters,
@@ -1870,18 +2165,16 @@ def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None
     if world.device.type != "cuda":
         yield
         return
-    uuid, name, processes = torch.cuda.get_device_properties(world.device).uuid, f"the GPU of rank {world.rank}", []
-    smi = ["nvidia-smi", f"--id=GPU-{uuid}", "--format=csv,noheader,nounits"]
+    uuid, name = torch.cuda.get_device_properties(world.device).uuid, f"the GPU of rank {world.rank}"
+    card = [f"--id=GPU-{uuid}", "--format=csv,noheader,nounits"]
+    processes = re.findall(r"^\d+$", nvidia_smi(*card, "--query-compute-apps=pid"), re.MULTILINE)
+    query = shlex.join(["nvidia-smi", *card, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"])
+    script = f"{query} & read line; kill $!; wait"  # It ends when its input closes, so also if this rank is killed.
     with tempfile.TemporaryFile("w+") as log:
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError, subprocess.SubprocessError):  # Reported below, as no samples.
-                listed = subprocess.run([*smi, "--query-compute-apps=pid"], capture_output=True, text=True, timeout=30)
-                processes = re.findall(r"^\d+$", listed.stdout, re.MULTILINE)
-                query = [*smi, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"]
-                stack.callback(stack.enter_context(subprocess.Popen(query, stdout=log, stderr=log)).terminate)
-                deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
-                while not os.fstat(log.fileno()).st_size and time.monotonic() < deadline:
-                    time.sleep(0.02)
+        with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=log, stderr=log):
+            deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
+            while not os.fstat(log.fileno()).st_size and time.monotonic() < deadline:
+                time.sleep(0.02)
             yield
         log.seek(0)
         samples = [int(text, 16) for text in re.findall(r"^0x[0-9a-fA-F]+$", log.read(), re.MULTILINE)]
@@ -1900,7 +2193,7 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
     """Run the warm-up steps and the timed steps, and record them with their memory."""
     options, result, on_gpu = data.options, report.result, world.device.type == "cuda"
     optimizer = new_optimizer(trainer, options)
-    graph = graphed_update(trainer, optimizer, options) if uses_graph(options) else None
+    graph = graphed_update(trainer, optimizer, options) if options.cuda_graphs else None
     torch.manual_seed(seed_for(options.seed, f"dropout {world.rank}"))
     with tqdm(total=options.max_steps, unit="step", disable=world.rank > 0 or None) as bar:
         step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph)
@@ -1918,6 +2211,11 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
             result["timing"]["timed_wall_seconds"] = wall
             memory = memory_figures(trainer, optimizer, on_gpu, setup_peak, graph)
             result["memory"] = worst_memory(world.gather(memory))
+            if result["link"] and steps:
+                own = {"seconds": seconds_between(start, steps[-1].end), "tokens": sum(sum(s.lengths) for s in steps)}
+                own["spare_bytes"] = spare_bytes(world)
+                for rank, figures in zip(result["link"]["ranks"], world.gather(own), strict=True):
+                    rank.update(figures)
     if stopped:
         result.update(status="interrupted", error=f"Interrupted after {len(result['steps'])} steps.")
 
@@ -2073,14 +2371,26 @@ def forget_peaks(device: torch.device) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
+def spare_bytes(world: World) -> int:
+    """By how much this rank's peak could grow."""
+    if world.device.type != "cuda":
+        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
+
+
 def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: int | None, graph: Any = None) -> Json:
-    if isinstance(trainer.root, FSDPModule):  # With no backward pass, the root group stays gathered.
-        trainer.root.reshard()
+    def on_device(tensors: Any) -> int:
+        return tensor_bytes(tensor for tensor in tensors if local(tensor).is_cuda or not on_gpu)
+
+    sharded = isinstance(trainer.root, FSDPModule)
+    gathered = [p for p in trainer.model.parameters() if sharded and not isinstance(p, DTensor)]  # Between steps.
+    gathered_bytes = tensor_bytes(gathered)
+    trainer.reshard()
     states = [] if optimizer is None else [value for state in optimizer.state.values() for value in state.values()]
     parts = {
-        "weights_bytes": tensor_bytes([*trainer.model.parameters(), *trainer.model.buffers()]),
-        "gradients_bytes": 0 if optimizer is None else tensor_bytes(trainer.trainable().values()),
-        "optimizer_bytes": tensor_bytes(states),
+        "weights_bytes": on_device([*trainer.model.parameters(), *trainer.model.buffers()]) + gathered_bytes,
+        "gradients_bytes": 0 if optimizer is None else on_device(trainer.trainable().values()),
+        "optimizer_bytes": on_device(states),
     }
     peak = torch.cuda.max_memory_allocated() if on_gpu else None
     if graph is not None:
@@ -2098,6 +2408,61 @@ def worst_memory(ranks: list[Json]) -> Json:
     """Each peak from the rank where it is highest, and the split from the rank that allocated most."""
     worst = max(ranks, key=lambda rank: rank["peak_allocated_bytes"] or 0)
     return worst | {key: max(rank[key] for rank in ranks) for key, value in worst.items() if isinstance(value, int)}
+
+
+def wiring_text(link: Json) -> str:
+    parts = [link["interconnect"], {True: "peer access", False: "no peer access", None: None}[link["peer_access"]]]
+    parts += [f"{link['nodes']} nodes"] * (link["nodes"] > 1)
+    for kind, one in link["collectives"].items():
+        parts.append(f"{kind.replace('_', '-')} {one['bus_bytes_per_second'] / 1e9:.3g} GB/s")
+    return ", ".join(filter(None, parts))
+
+
+def link_remedies(groups: list[list[Tensor]], o: Options, result: Json) -> dict[str, bool]:
+    """The changes that would move fewer bytes for each token, and whether each should fit."""
+    link, memory, whole = result["link"], result["memory"], tensor_bytes(itertools.chain(*groups))
+    held = sum(memory["by_component"][f"{part}_bytes"] for part in ("weights", "gradients", "optimizer"))
+    peak = memory["peak_allocated_bytes"] or memory["host_peak_bytes"]
+    spare = min(rank["spare_bytes"] for rank in link["ranks"])
+    room = spare - 0.05 * (peak + spare)  # The allocator cannot use every byte.
+    trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
+    state, here = whole + 3 * trainable * (not o.forward_only), o.devices // link["nodes"]
+    plain = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
+    candidates: list[tuple[str, Json, float]] = [
+        ("--strategy ddp", plain | {"strategy": "ddp"}, state - held),
+        ("--no-reshard-after-forward", {"no_reshard_after_forward": True}, whole),
+        (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, 0),
+        (f"--mbs {2 * o.mbs}", {"mbs": 2 * o.mbs}, peak - held),
+    ]
+    found = {}
+    if 1 < here < shard_count(o):
+        extra = state * (1 / here - 1 / shard_count(o))
+        found[f"--shard-size {here} (gathers stay inside a node)"] = extra <= room
+    for flags, changes, extra in candidates:
+        other = altered(o, **changes)
+        share = bytes_sent(count_traffic(groups, other)) / link["bytes_per_step"]
+        share *= rows_per_step(o) / rows_per_step(other)
+        if share < 0.8:
+            found[f"{flags} ({share:.1%} of the bytes a token)"] = extra <= max(room, 0)
+    return found
+
+
+def judge_links(groups: list[list[Tensor]], options: Options, report: Report) -> None:
+    link, step = report.result["link"], report.result["throughput"]["step_median_seconds"]
+    link["share_of_step"] = share = link["seconds_per_step"] / step
+    columns = {key: [rank[key] for rank in link["ranks"]] for key in ("seconds", "tokens", "matmul_flops_per_second")}
+    link["spread"] = {key: 1 - min(values) / max(values) for key, values in columns.items()}
+    if share > LINK_BOUND_SHARE:
+        remedies = link_remedies(groups, options, report.result)
+        fit, too_large = (", ".join(flags for flags in remedies if remedies[flags] == fits) for fits in (True, False))
+        report.warn(
+            "link_bound",
+            f"The links limit this run. Each rank sends {size_text(link['bytes_per_step'])} a step "
+            f"({wiring_text(link)}), which takes {link['seconds_per_step']:.3g} s, or {share:.0%} of the {step:.3g} s "
+            "step. "
+            + (f"These should help and fit: {fit}." if fit else "No flag that would help fits.")
+            + f" Too large for the memory: {too_large}." * bool(too_large),
+        )
 
 
 def warn_about_executors(report: Report, options: Options) -> None:
@@ -2168,6 +2533,7 @@ def new_report(options: Options) -> Report:
             "schema_version": 1,
             "status": "ok",
             "error": None,
+            "failed_rank": None,
             "command": repeat_command(options),
             "config": vars(options),
             "environment": environment,
@@ -2180,6 +2546,7 @@ def new_report(options: Options) -> Report:
             "timing": unknown("setup_seconds timed_wall_seconds"),
             "check": None,
             "link": None,
+            "simulation": None,
             "warnings": [],
         }
     )
@@ -2198,13 +2565,24 @@ def check_text(check: Json) -> str:
     return ", ".join(f"{k} error {check[f'{k}_error']:.1e} (bound {check[f'{k}_bound']:.1e})" for k in kinds)
 
 
+def link_rows(link: Json) -> list[tuple[str, str]]:
+    spread, slowest = link["spread"], min(link["ranks"], key=lambda rank: rank["matmul_flops_per_second"])["rank"]
+    sent = f"each rank sends {size_text(link['bytes_per_step'])} a step, in {link['seconds_per_step'] * 1e3:,.1f} ms"
+    spreads = f"time {spread['seconds']:.1%}, tokens {spread['tokens']:.1%}, matmul rate"
+    return [
+        ("links", wiring_text(link)),
+        (" ", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
+        ("rank spread", f"{spreads} {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
+    ]
+
+
 def summary(result: Json) -> str:
     o, model, speed, memory = Options(**result["config"]), result["model"], result["throughput"], result["memory"]
     timed, compiled = [step for step in result["steps"] if not step["warmup"]], result["compile"]
     work = [f"LoRA rank {o.lora_rank}" if o.method == "lora" else "full fine-tune", o.dtype, o.jit_backend]
     work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
     work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
-    work += ["CUDA graph"] * uses_graph(o)
+    work += ["CUDA graph"] * o.cuda_graphs
     weights = "loaded weights" if o.load_weights else "random weights"
     interval = f"no interval from fewer than {STEPS_FOR_INTERVAL} timed steps"
     if speed["ci95_low"] is not None:
@@ -2221,14 +2599,17 @@ def summary(result: Json) -> str:
         compilation = f"{compiled['seconds']:.1f} s{' from a warm cache' * bool(compiled['cache_hits'])}"
         compilation += f" (first {result['check']['compile_seconds']:.1f} s, in the check)" if result["check"] else ""
         compilation += f", {compiled['graphs']} graph(s), run by {', '.join(compiled['executors'])}"
-    data = result["data"]
+    data, link, simulated = result["data"], result["link"], result.get("simulation")
+    layout = [f"{o.devices} x {result['environment']['device_name']}", *[o.strategy] * (o.strategy != "auto")]
+    layout += [f"one SIMULATED rank of {o.simulate_world_size}"] * bool(simulated)
+    layout += [f"shards of {o.shard_size}"] * bool(o.shard_size) + ["no resharding"] * o.no_reshard_after_forward
+    layout += ["CPU offload"] * o.cpu_offload
+    interval += "; communication is left out" * bool(simulated)
+    loss = f"{result['steps'][0]['loss']:.4f} at the first step, {timed[-1]['loss']:.4f} at the last"
     rows = [
         ("model", f"{o.model} ({model['layers']} layers, {model['config_source']} config, {weights})"),
         ("recipe", ", ".join(work)),
-        (
-            "devices",
-            f"{o.devices} x {result['environment']['device_name']}{f', {o.strategy}' * (o.strategy != 'auto')}",
-        ),
+        ("devices", ", ".join(layout)),
         ("step", f"{o.grad_acc_steps} x {o.mbs} row(s) of {'up to ' * o.var_seq_length}{o.seq_length} tokens a rank"),
         ("data", data and "{rows:,} rows, {rows_truncated:,} truncated, {rows_skipped:,} skipped".format(**data)),
         ("parameters", f"{model['parameters_base']:,} base, {model['parameters_trainable']:,} trainable\n"),
@@ -2241,6 +2622,7 @@ def summary(result: Json) -> str:
         ("MFU", f"unknown: {speed['mfu_reason']}" if speed["mfu"] is None else f"{speed['mfu']:.1%}"),
         ("peak memory", peak),
         (" ", ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())),
+        *(link_rows(link) if link else ()),
         *(("kernels", text) for text in model.get("kernel_changes", []) if o.kernels == "fused"),
         ("compile", compilation),
         *(("fell back", text) for text in compiled["fallbacks"]),
@@ -2248,7 +2630,7 @@ def summary(result: Json) -> str:
             "steps",
             f"{len(timed)} timed, {o.skip_iters} warm-up, after {result['timing']['setup_seconds']:.1f} s of set-up",
         ),
-        ("loss", f"{result['steps'][0]['loss']:.4f} at the first step, {timed[-1]['loss']:.4f} at the last"),
+        ("loss", "means nothing in a simulation" if simulated else loss),
         ("check", result["check"] and f"passed: {check_text(result['check'])}"),
         ("status", result["error"]),
         *(("warning", warning["message"]) for warning in result["warnings"]),
@@ -2294,77 +2676,6 @@ def write_json(result: Json, output: str | None) -> bool:
     return True
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    words = r"can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
-    return any(isinstance(e, (torch.OutOfMemoryError, MemoryError)) or re.search(words, str(e)) for e in causes(error))
-
-
-def memory_advice(error: BaseException, report: Report) -> str:
-    o, model = Options(**report.result["config"]), report.result["model"]
-    text = f"Out of memory in {report.phase}"
-    if o.device == "cuda" and not isinstance(error, MemoryError):
-        total = torch.cuda.get_device_properties().total_memory
-        text += f" (this run held {size_text(torch.cuda.max_memory_allocated())} of {size_text(total)})."
-    else:
-        text += f" ({first_line(error)})."
-    building = report.phase in ("set-up", "building the model")
-    fused_loss = any(text.startswith("head and loss: fused") for text in model.get("kernel_changes", []))
-    whole_logits = not (building or o.loss == "chunked" or fused_loss or (o.kernels == "liger" and not o.forward_only))
-    if whole_logits:
-        logits = size_text(4 * o.mbs * o.seq_length * model["vocabulary"])
-        text += f" One float32 copy of the logits takes {logits} at {o.mbs} x {o.seq_length} tokens."
-    remedies = {
-        "dropping --check": report.phase == "the check's reference",
-        "--attn-implementation sdpa": not building and o.attn_implementation == "eager",
-        "--loss chunked": whole_logits,
-        "--gradient-checkpointing": not (building or o.gradient_checkpointing or o.forward_only),
-        "a smaller --mbs with more --grad-acc-steps": not building and o.mbs > 1,
-        "a shorter --seq-length": not building,
-        "--dtype bfloat16": o.dtype == "float32",
-        "--method lora": o.method == "full" and not building,
-        "--strategy fsdp2 on more GPUs": True,
-        "--fixed-num-hidden-layers": building,
-    }
-    return f"{text} Try {', then '.join(remedy for remedy, helps in remedies.items() if helps)}."
-
-
-def record_failure(error: BaseException, report: Report, world: World | None) -> int:
-    """Put a failure into the result, and return its exit status."""
-    if "InvalidCxxCompiler" in "".join(f"{type(cause)} {cause}" for cause in causes(error)):
-        error = InputError("No C++ compiler was found. Install g++ or set CXX, or use --jit-backend eager.")
-    if type(error).__name__ == "CaptureError" and not is_out_of_memory(error):
-        remedy = "Spell out --fast, without --cuda-graphs" if report.result["config"]["fast"] else "Drop --cuda-graphs"
-        error = InputError(f"{error}: {first_line(list(causes(error))[-1])}. {remedy}.")
-    if isinstance(error, KeyboardInterrupt):
-        status, message = "interrupted", f"Interrupted in {report.phase}."
-    elif is_out_of_memory(error):
-        status, message = "oom", memory_advice(error, report)
-    elif isinstance(error, (InputError, CompileError)):
-        status, message = "error", str(error)
-    else:
-        status, message = "error", f"{type(error).__name__} in {report.phase}: {first_line(error)}."
-    if world is not None and world.size > 1:
-        message = f"Rank {world.rank}: {message}"
-    report.result.update(status=status, error=message)
-    report.result["memory"]["host_peak_bytes"] = host_peak_bytes()
-    return 2 if status == "error" and isinstance(error, InputError) else EXIT_STATUS[status]
-
-
-@contextlib.contextmanager
-def first_to_fail(world: World | None) -> Iterator[bool]:
-    """True on one rank, which reports. The others wait for it, since torchrun kills every rank when one exits."""
-    store = world.store if world is not None and world.size > 1 else None
-    first = True
-    with contextlib.suppress(dist.DistError):  # The store may have gone down with the rank that failed.
-        first = store is None or store.add("failures", 1) == 1
-        if store is not None and not first:
-            store.wait(["reported"], timedelta(seconds=20))
-    yield first
-    with contextlib.suppress(dist.DistError):
-        if store is not None and first:
-            store.set("reported", "yes")
-
-
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """Keep what libraries print, from Python or C++, out of the summary and the JSON."""
@@ -2393,6 +2704,241 @@ def set_up_logs(verbose: bool) -> None:
         transformers.logging.set_verbosity_error()
 
 
+# ---- Failures --------------------------------------------------------------------------------------------------------
+
+ECHO_SECONDS = (
+    3.0  # A lost connection or a SIGTERM may only echo another rank's end, whose report gets this head start.
+)
+TICK_SECONDS = 0.5
+WATCHED_PHASES = ("the link probe", "the warm-up steps", "the timed steps")  # In others, all may be busy for long.
+
+
+class RankFailure(RuntimeError):
+    """What the watchdog found. The rank is None if no single one is to blame."""
+
+    def __init__(self, rank: int | None, message: str, died: bool = False) -> None:
+        super().__init__(message)
+        self.rank, self.died = rank, died
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = r"can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+    return any(isinstance(e, (torch.OutOfMemoryError, MemoryError)) or re.search(words, str(e)) for e in causes(error))
+
+
+def memory_advice(error: BaseException, report: Report) -> str:
+    o, model = Options(**report.result["config"]), report.result["model"]
+    text = f"Out of memory in {report.phase}"
+    if o.device == "cuda" and not isinstance(error, MemoryError):
+        total = torch.cuda.get_device_properties().total_memory
+        text += f" (this run held {size_text(torch.cuda.max_memory_allocated())} of {size_text(total)})."
+    else:
+        text += f" ({first_line(error)})."
+    building = report.phase in ("set-up", "building the model")
+    fused_loss = any(text.startswith("head and loss: fused") for text in model.get("kernel_changes", []))
+    whole_logits = not (building or o.loss == "chunked" or fused_loss or (o.kernels == "liger" and not o.forward_only))
+    if whole_logits:
+        logits = size_text(4 * o.mbs * o.seq_length * model["vocabulary"])
+        text += f" One float32 copy of the logits takes {logits} at {o.mbs} x {o.seq_length} tokens."
+    remedies = {
+        "dropping --check": report.phase == "the check's reference",
+        "--attn-implementation sdpa": not building and o.attn_implementation == "eager",
+        "--loss chunked": whole_logits,
+        "--gradient-checkpointing": not (building or o.gradient_checkpointing or o.forward_only),
+        "a smaller --mbs with more --grad-acc-steps": not building and o.mbs > 1,
+        "a shorter --seq-length": not building,
+        "--dtype bfloat16": o.dtype == "float32",
+        "--method lora": o.method == "full" and not building,
+        "dropping --no-reshard-after-forward": o.no_reshard_after_forward,
+        "a larger --shard-size": o.strategy == "fsdp2" and shard_count(o) < job_size(o),
+        "a larger --simulate-world-size" if o.simulate_world_size else "--strategy fsdp2 on more GPUs": True,
+        "--cpu-offload": o.strategy == "fsdp2" and o.device == "cuda" and not o.cpu_offload,
+        "--fixed-num-hidden-layers": building,
+    }
+    return f"{text} Try {', then '.join(remedy for remedy, helps in remedies.items() if helps)}."
+
+
+def record_failure(error: BaseException, report: Report, world: World | None) -> int:
+    """Put a failure into the result, and return its exit status."""
+    if "InvalidCxxCompiler" in "".join(f"{type(cause)} {cause}" for cause in causes(error)):
+        error = InputError("No C++ compiler was found. Install g++ or set CXX, or use --jit-backend eager.")
+    if type(error).__name__ == "CaptureError" and not is_out_of_memory(error):
+        remedy = "Spell out --fast, without --cuda-graphs" if report.result["config"]["fast"] else "Drop --cuda-graphs"
+        error = InputError(f"{error}: {first_line(list(causes(error))[-1])}. {remedy}.")
+    if isinstance(error, KeyboardInterrupt):
+        status, message = "interrupted", f"Interrupted in {report.phase}."
+    elif is_out_of_memory(error):
+        status, message = "oom", memory_advice(error, report)
+    elif isinstance(error, (InputError, CompileError, RankFailure)):
+        status, message = "error", str(error)
+    else:
+        status, message = "error", f"{type(error).__name__} in {report.phase}: {first_line(error)}."
+    if world is not None and world.size > 1:
+        rank = report.result["failed_rank"] = error.rank if isinstance(error, RankFailure) else world.rank
+        message = message if rank is None else f"Rank {rank}: {message}"
+    report.result.update(status=status, error=message)
+    report.result["memory"]["host_peak_bytes"] = host_peak_bytes()
+    return 2 if status == "error" and isinstance(error, InputError) else EXIT_STATUS[status]
+
+
+@contextlib.contextmanager
+def first_to_fail(world: World | None, witness: bool = False) -> Iterator[bool]:
+    """True on one rank, which reports. The others wait for it, since torchrun kills every rank when one exits."""
+    if world is None or world.store is None or world.size == 1:
+        yield True
+        return
+    first, deadline = witness, time.monotonic() + 20  # If the store is gone, it falls to the one witness.
+    with contextlib.suppress(dist.DistError):
+        first = world.store.add("failures", 1) == 1
+        while not first and not world.store.check(["reported"]) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    yield first
+    with contextlib.suppress(dist.DistError):
+        if first:
+            world.store.set("reported", "yes")
+
+
+def report_failure(error: BaseException, report: Report, world: World | None) -> int:
+    """Log a failure and write its result, unless another rank or thread came first. Returns the exit status."""
+    words = r"gloo/transport|Connection (closed|reset)|remote process exited"
+    echo = any(isinstance(e, dist.DistError) or re.search(words, str(e)) for e in causes(error))
+    found = isinstance(error, RankFailure)
+    if echo and not found and world is not None and world.size > 1:
+        time.sleep(ECHO_SECONDS)
+    report = replace(report, result=dict(report.result))  # Two threads may be here at once.
+    status, config = record_failure(error, report, world), report.result["config"]
+    with first_to_fail(world, witness=found) as first:
+        handover = os.environ.get(HANDOVER) if first else None
+        unpublished = handover and getattr(error, "died", False)  # Only the launcher knows of what it died.
+        if first and not unpublished:
+            unforeseen = status == 1 and not isinstance(error, (CompileError, RankFailure))
+            shown = error if unforeseen or (config["verbose"] and not found) else None
+            logger.opt(exception=shown).error(report.result["error"])
+            publish(report.result, config["output"])
+        if handover:
+            Path(handover).write_text(json.dumps({"status": status, "result": report.result if unpublished else None}))
+    return status
+
+
+def death_text(code: int | None) -> str:
+    if code is None:
+        return "Killed or crashed, which the launcher's log may explain. SIGKILL often means no host memory is left."
+    if code >= 0:
+        return f"Exited with status {code} before the run was over. Look above for its output."
+    advice = "That often means no host memory is left; see dmesg" if -code == signal.SIGKILL else "Look above for why"
+    return f"Killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}. {advice}."
+
+
+def report_death(result: Json, exit_codes: dict[int, int]) -> int:
+    """The launcher's report of a rank that died."""
+    rank = result["failed_rank"]
+    result.update(status="error", error=f"Rank {rank}: {death_text(exit_codes.get(rank))}")
+    logger.error(result["error"])
+    publish(result, result["config"]["output"])
+    return 1
+
+
+class Watchdog:
+    """Ends this rank when any rank fails, dies or stalls. It has threads, since the main one may be in a collective."""
+
+    def __init__(self, world: World, report: Report) -> None:
+        assert world.store is not None
+        self.store = world.store.clone()  # NCCL can block the first connection.
+        self.world, self.report = replace(world, store=self.store), report
+        self.timeout = Options(**report.result["config"]).stall_timeout
+        self.leaving = threading.Event()  # Set once the main thread is free, and can end the rank itself.
+        self.stdout, self.stdout_fd = sys.stdout, os.dup(1)
+        self.signals, self.wakeup = os.pipe()
+        self.threads = [threading.Thread(target=job, daemon=True) for job in (self.listen, self.patrol)]
+
+    def __enter__(self) -> Watchdog:
+        os.set_blocking(self.wakeup, False)
+        self.old_wakeup = signal.set_wakeup_fd(self.wakeup)  # A handler alone would wait for the main thread.
+        self.old_handler = signal.signal(signal.SIGTERM, lambda *_: None)
+        self.goodbye = dist.irecv(torch.zeros(1), (self.world.rank - 1) % self.world.size, self.world.hosts)
+        for thread in self.threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.leaving.set()
+        self.say_goodbye()
+        signal.signal(signal.SIGTERM, self.old_handler)
+        signal.set_wakeup_fd(self.old_wakeup)
+        for thread in self.threads:
+            thread.join(20)
+        for descriptor in (self.signals, self.wakeup, self.stdout_fd):
+            os.close(descriptor)
+
+    def say_goodbye(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            sent: Any = dist.isend(torch.zeros(1), (self.world.rank + 1) % self.world.size, self.world.hosts)
+            sent.wait(timedelta(seconds=10))
+
+    def end(self, failure: RankFailure | None) -> None:
+        if failure is not None:
+            os.dup2(self.stdout_fd, 1)
+            sys.stdout = self.stdout
+            report_failure(failure, self.report, self.world)
+        if not self.leaving.is_set():
+            self.say_goodbye()
+            os._exit(1)
+
+    def listen(self) -> None:
+        """Each rank waits for the goodbye of the one before it. A process that dies closes its sockets instead."""
+        try:
+            self.goodbye.wait(timedelta(days=365))
+        except RuntimeError:
+            self.end(RankFailure((self.world.rank - 1) % self.world.size, death_text(None), died=True))
+
+    def patrol(self) -> None:
+        last, since, rank = None, time.monotonic(), self.world.rank
+        try:
+            while not self.leaving.is_set() and not self.store.check(["reported"]):
+                if (progress := self.post()) != last:
+                    last, since = progress, time.monotonic()
+                elif time.monotonic() - since > self.timeout and (stall := self.find_stall(progress)):
+                    return self.end(stall)
+                if select.select([self.signals], [], [], TICK_SECONDS)[0] and signal.SIGTERM in os.read(
+                    self.signals, 64
+                ):
+                    self.leaving.wait(ECHO_SECONDS / 2)
+                    return self.end(RankFailure(rank, f"Killed by SIGTERM in {self.report.phase}."))
+        except dist.DistError:
+            if self.leaving.wait(ECHO_SECONDS * (rank > 0)):
+                return None
+            return self.end(RankFailure(None, "The launcher is gone. Its log may say why.") if rank == 0 else None)
+        return self.end(None)
+
+    def post(self) -> tuple[int, str]:
+        """Tell the others where this rank is. Returns its progress: the collectives begun, and the phase."""
+        meshes = list(self.world.meshes.values())
+        groups: set[Any] = {dist.group.WORLD, self.world.hosts, *(g for mesh in meshes for g in mesh.get_all_groups())}
+        begun, phase = sum(group._get_sequence_number_for_group() for group in groups), self.report.phase
+        frame = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0], 1)[0]
+        where = f"{phase}, at {Path(frame.filename).name}:{frame.lineno}"
+        self.store.set(f"state {self.world.rank}", json.dumps([begun, where, time.monotonic()]))
+        return begun, phase
+
+    def find_stall(self, progress: tuple[int, str]) -> RankFailure | None:
+        """Blame a rank that no longer posts, or else the one that has begun the fewest collectives."""
+        keys = [f"state {rank}" for rank in range(self.world.size)]
+        before = self.store.multi_get(keys)
+        for _ in range(4):
+            if self.leaving.wait(TICK_SECONDS) or self.post() != progress:
+                return None
+        after = self.store.multi_get(keys)
+        begun, rank, where = min((state[0], rank, state[1]) for rank, state in enumerate(map(json.loads, after)))
+        limit = f"--stall-timeout {self.timeout} s ran out; raise it if the work is only slow."
+        if silent := [rank for rank, state in enumerate(before) if state == after[rank]]:
+            return RankFailure(silent[0], f"Stalled and silent, as a stopped or cut-off process is. {limit}")
+        if begun < progress[0]:
+            return RankFailure(rank, f"Stalled in {where}, while other ranks waited. {limit}")
+        if progress[1] in WATCHED_PHASES and all(json.loads(state)[0] == begun for state in after):
+            return RankFailure(None, f"All ranks stalled in {where}. NCCL_DEBUG=INFO shows a faulty link. {limit}")
+        return None
+
+
 # ---- The run ---------------------------------------------------------------------------------------------------------
 
 
@@ -2403,6 +2949,10 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
         ("with --method full", o.method == "full", "lora_rank lora_alpha lora_dropout lora_targets adapter_dtype"),
         ("with --forward-only", o.forward_only, "lr lora_dropout"),
         ("without a compiler", o.jit_backend == "eager", "compile_scope"),
+        ("without FSDP2", o.strategy != "fsdp2", "prefetch"),
+        ("with no gradients to reduce", o.strategy == "auto" or o.forward_only, "reduce_dtype"),
+        ("on one rank", o.devices == 1, "stall_timeout"),
+        ("on a CPU", o.device == "cpu", "cpu_offload"),
         ("on token ids", tokenizer is None, "tokenizer"),
     ):
         for name in names.split():
@@ -2435,11 +2985,30 @@ def choose_fast(options: Options, argv: Sequence[str]) -> Options:
     plain = (o.attn_implementation, o.sdpa_backend, o.gradient_checkpointing) == ("sdpa", "auto", False)
     graphs = load_addon("cuda_graph", "--cuda-graphs")
     recordable = plain and not why_no_graph(o) and graphs.is_known_to_record(model, o.seq_length)
-    return Options(**vars(o) | FUSED_RECIPE | {"cuda_graphs": o.cuda_graphs or recordable})
+    return altered(o, **FUSED_RECIPE, cuda_graphs=o.cuda_graphs or recordable)
 
 
 def recipe_flags(options: Options) -> list[str]:
     return as_flags({key: value for key in (*FUSED_RECIPE, "cuda_graphs") if (value := vars(options)[key])})
+
+
+def require_room(weights: int, options: Options, world: World) -> None:
+    own, offloaded = weights // shard_count(options), options.cpu_offload and world.device.type == "cuda"
+    needed = own * (not offloaded) + weights * options.no_reshard_after_forward
+    if needed > (free := free_bytes(world)):
+        raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")
+    if offloaded and own > (free := free_bytes(replace(world, device=torch.device("cpu")))):
+        raise MemoryError(f"the weights take {size_text(own)} a rank, and the host has {size_text(free)} for each")
+
+
+def describe_simulation(groups: list[list[Tensor]], options: Options, report: Report) -> Json:
+    ranks, sent = options.simulate_world_size, bytes_sent(count_traffic(groups, options))
+    report.warn(
+        "simulated",
+        f"This is one simulated rank of {ranks}. Communication ({size_text(sent)} a step) and NCCL's own memory are "
+        "left out, so a real job is slower. The loss means nothing. `peftbench plan` estimates what a link allows.",
+    )
+    return {"world_size": ranks, "bytes_per_step": sent, "communication_included": False, "loss_meaningful": False}
 
 
 def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data, Flops | str]:
@@ -2448,7 +3017,7 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
     if options.kernels == "fused":
         files = sorted(Path(load_addon("fused", "--kernels fused").__file__).parent.glob("*.py"))
         report.result["environment"]["fused_sha256"] = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-    if uses_graph(options):
+    if options.cuda_graphs:
         load_addon("cuda_graph", "--cuda-graphs")
     if "thunder" in options.jit_backend:
         thunder_settings(options)
@@ -2460,9 +3029,7 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
     check_length(model, options.seq_length, report)
     data = load_data(config, options, report)
     warn_about_idle_flags(options, report)
-    needed = tensor_bytes(model.parameters()) // (world.size if options.strategy == "fsdp2" else 1)
-    if needed > (free := free_bytes(world)):
-        raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")
+    require_room(tensor_bytes(model.parameters()), options, world)
     return Plan(options, config, find_checkpoint(model, options) if options.load_weights else None), data, flops
 
 
@@ -2474,6 +3041,13 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         free, total = torch.cuda.mem_get_info()
         foreign_bytes = total - free - torch.cuda.memory_reserved()
     plan, data, flops = prepare(options, world, report)
+    groups = weight_groups(meta_model(plan.config, options)) if job_size(options) > 1 else []
+    if options.simulate_world_size:
+        result["simulation"] = describe_simulation(groups, options, report)
+    elif world.size > 1:
+        report.enter("the link probe")
+        result["link"] = probe_links(groups, options, world)
+        forget_peaks(world.device)
     if options.check:
         logger.info("Checking against stock eager in float32")
         check = result["check"] = run_check(plan, data, world, report)
@@ -2504,6 +3078,8 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
     if timed := [step for step in result["steps"] if not step["warmup"]]:
         result["throughput"] = throughput_figures(timed, flops, data, result["environment"]["device_name"])
         warn_about_steps(report, options)
+        if result["link"]:
+            judge_links(groups, options, report)
 
 
 def main(argv: Sequence[str] | None = None, started: float | None = None) -> int:
@@ -2512,31 +3088,29 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
     argv = sys.argv[1:] if argv is None else argv
     options = parse_options(argv)
     set_up_logs(options.verbose)
-    report, world = new_report(options), None
-    try:
-        with stdout_to_stderr():
-            options = resolve_options(options)
-        if options.devices > 1 and not under_launcher():
-            return launch_ranks(options.devices, argv)
-        report = new_report(options)
-        if options.fast:
+    report, world, watchdog = new_report(options), None, None
+    with contextlib.ExitStack() as stack:
+        try:
             with stdout_to_stderr():
-                options = choose_fast(options, argv)
+                options = resolve_options(options)
+            if options.devices > 1 and not under_launcher():
+                return launch_ranks(options.devices, argv)
             report = new_report(options)
-            logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
-        with stdout_to_stderr():
-            world = join_world(options)
-            run(options, world, report, started)
-    except (Exception, KeyboardInterrupt) as error:
-        status = record_failure(error, report, world)
-        with first_to_fail(world) as first:
-            if first:
-                unforeseen = status == 1 and not isinstance(error, CompileError)
-                logger.opt(exception=unforeseen or options.verbose).error(report.result["error"])
-                publish(report.result, options.output)
-        if world is not None and world.store is not None and world.size == 1:
-            dist.destroy_process_group()
-        return status
+            with stdout_to_stderr():
+                if options.fast:
+                    report = new_report(options := choose_fast(options, argv))
+                    logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
+                world = join_world(options)
+            if world.size > 1:
+                watchdog = stack.enter_context(Watchdog(world, report))
+            with stdout_to_stderr():
+                run(options, world, report, started)
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            if watchdog is not None:
+                watchdog.leaving.set()
+            elif dist.is_initialized() and world is not None and world.store is not None:
+                dist.destroy_process_group()
+            return report_failure(error, report, world)
     status = EXIT_STATUS[report.result["status"]]
     if world.rank == 0:
         if report.result["error"]:

@@ -1,11 +1,14 @@
 """Functions for --kernels: right, wrong and failing."""
 
+import datetime
 import itertools
 import os
 import signal
+import sys
 import time
 
 import torch
+import torch.distributed as dist
 
 
 def mlps(model):
@@ -112,3 +115,44 @@ def ctrl_c(model):
 def out_of_memory(model):
     last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
     return on_call(model, 3, lambda: torch.empty(2**50, device=model.device) if last_rank else None)
+
+
+def on_last_rank(action):
+    """A function for --kernels that calls `action` in the last rank's fourth pass."""
+
+    def kernels(model):
+        return on_call(model, 4, lambda: action() if int(os.environ["RANK"]) == dist.get_world_size() - 1 else None)
+
+    return kernels
+
+
+raises = on_last_rank(lambda: 1 / 0)
+quits = on_last_rank(lambda: sys.exit(0))
+killed = on_last_rank(lambda: signal.raise_signal(signal.SIGKILL))
+terminated = on_last_rank(lambda: (signal.raise_signal(signal.SIGTERM), time.sleep(600)))
+frozen = on_last_rank(lambda: signal.raise_signal(signal.SIGSTOP))
+stalls = on_last_rank(lambda: time.sleep(600))
+
+
+def all_stall(model):
+    return on_call(model, 4, lambda: time.sleep(600))
+
+
+def all_killed(model):
+    return on_call(model, 4, lambda: (dist.barrier(), os.killpg(0, signal.SIGKILL)))
+
+
+def killed_while_others_are_deaf(model):
+    """Under NCCL the other ranks get no error. They wait in C++, where no signal handler runs."""
+
+    def act():
+        if os.environ["RANK"] == "0":
+            signal.raise_signal(signal.SIGKILL)
+        dist.HashStore().wait(["never"], datetime.timedelta(seconds=600))
+
+    return on_call(model, 4, act)
+
+
+def slow_to_build(model):
+    time.sleep(5)
+    return ["nothing"]
