@@ -368,13 +368,13 @@ def ranks_here(options: Options) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_launcher() else options.devices
 
 
-def resolve_options(options: Options) -> Options:
-    """Fill in the choices that depend on the machine."""
+def resolve_options(options: Options, any_gpu: bool = False) -> Options:
+    """Fill in the choices that depend on the machine. `any_gpu` takes it to have the recent GPUs that the run needs."""
     o = altered(options)
     if o.device == "auto":
-        o.device = "cuda" if torch.cuda.is_available() else "cpu"
+        o.device = "cuda" if any_gpu or torch.cuda.is_available() else "cpu"
     on_gpu = o.device == "cuda"
-    if on_gpu and (needed := ranks_here(o)) > (gpus := torch.cuda.device_count()):
+    if on_gpu and not any_gpu and (needed := ranks_here(o)) > (gpus := torch.cuda.device_count()):
         raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {gpus}. Use fewer, or --device cpu.")
     if o.dtype == "auto":
         o.dtype = "bfloat16" if on_gpu else "float32"
@@ -405,12 +405,12 @@ def changed_options(options: Options) -> Json:
     return {name: value for name, value in vars(options).items() if value != defaults[name]}
 
 
-def repeat_command(options: Options) -> str:
+def repeat_command(options: Options, per_node: int | None = None) -> str:
     """The command for this run. --fast is spelled out, so that a change of recipe does not change the run."""
     changed = changed_options(options)
     for name in ("fast", "output", "verbose"):
         changed.pop(name, None)
-    here = ranks_here(options)
+    here = per_node or ranks_here(options)
     starter = (
         "python" if here == options.devices else f"torchrun --nnodes={options.devices // here} --nproc_per_node={here}"
     )
@@ -1407,9 +1407,9 @@ class Trainer:
                 module.reshard()
 
 
-def assemble(model: Any, options: Options, world: World) -> Trainer:
-    """All that is done to a model before its weights have values."""
-    compiler, changes = Compiler(options), apply_kernels(model, options)
+def assemble(model: Any, changes: list[str], options: Options, world: World) -> Trainer:
+    """All that is done to a model after its kernels, and before its weights have values."""
+    compiler = Compiler(options)
     checkpoint_and_compile(model, compiler, options)
     root: Any = ChunkedLoss(model, compiler) if options.loss == "chunked" else StockLoss(model)
     if options.strategy == "fsdp2":
@@ -1419,19 +1419,18 @@ def assemble(model: Any, options: Options, world: World) -> Trainer:
 
 def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> Trainer:
     """From a config to a model that is ready to train. Build and use it inside `compiler_settings`."""
-    options = plan.options
-    trainer = assemble(meta_model(plan.config, options), options, world)
-    model, root = trainer.model, trainer.root
+    options, model = plan.options, meta_model(plan.config, plan.options)
+    trainer = assemble(model, apply_kernels(model, options), options, world)
     materialise(model, plan, world.device, nonzero_adapters)
     if after_load := getattr(find_kernels(options.kernels), "after_load", None):
         after_load(model)
     if options.loss == "chunked":
         ids = torch.arange(min(8, options.seq_length), device=world.device)[None]
         with torch.no_grad():
-            root(ids, ids, None, probe=True)
+            trainer.root(ids, ids, None, probe=True)
         trainer.reshard()
     if options.strategy == "ddp" and not options.forward_only:
-        return replace(trainer, root=replicate(root, options))
+        return replace(trainer, root=replicate(trainer.root, options))
     return trainer
 
 
@@ -1672,8 +1671,9 @@ def weight_groups(model: Any) -> list[list[Tensor]]:
     return [[parameter for parameter in model.parameters() if parameter not in in_blocks], *blocks]
 
 
-def padded_numel(weight: Tensor, shards: int) -> int:
-    return math.ceil(len(weight) / shards) * shards * math.prod(weight.shape[1:])
+def padded_bytes(weights: list[Tensor], shards: int, width: int | None = None) -> int:
+    """Their whole size, with rows added until the shards are equal. `width` is that of an element, if not their own."""
+    return sum((len(w) + -len(w) % shards) * math.prod(w.shape[1:]) * (width or w.element_size()) for w in weights)
 
 
 def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
@@ -1683,8 +1683,8 @@ def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
     if o.strategy != "fsdp2" or keeps_base(o):
         groups = [[weight for group in groups for weight in group if weight.requires_grad]]
     for index, group in enumerate(groups):
-        weights = sum(padded_numel(weight, shards) * weight.element_size() for weight in group)
-        gradients = sum(padded_numel(weight, shards) * width for weight in group if weight.requires_grad) * train
+        weights = padded_bytes(group, shards)
+        gradients = padded_bytes([weight for weight in group if weight.requires_grad], shards, width) * train
         # A block is gathered for each forward and each backward pass. The rest stay until a backward pass ends.
         gathers = train if o.no_reshard_after_forward else passes * (train + (index > 0))
         buckets = max(1, math.ceil(gradients / DDP_BUCKET_BYTES)) if o.strategy == "ddp" else 1
@@ -2316,11 +2316,15 @@ def rate_interval(tokens: Sequence[float], seconds: Sequence[float]) -> tuple[fl
     return max(rate - margin, 0.0), rate + margin
 
 
+def datasheet_rate(device_name: str, dtype: str) -> float | None:
+    peaks = next((peaks for name, peaks in PEAK_TFLOPS.items() if re.fullmatch(name, device_name)), None)
+    return peaks[dtype == "float32"] * 1e12 if peaks else None
+
+
 def throughput_figures(timed: list[Json], flops: Flops | str, data: Data, device_name: str) -> Json:
     options, seconds = data.options, [step["seconds"] for step in timed]
     per_gpu = [step["tokens"] / options.devices for step in timed]
     rate, (low, high) = sum(per_gpu) / sum(seconds), rate_interval(per_gpu, seconds) or (None, None)
-    peaks = next((peaks for name, peaks in PEAK_TFLOPS.items() if re.fullmatch(name, device_name)), None)
     flops_rate, mfu, reason = None, None, flops if isinstance(flops, str) else f"no datasheet rate for {device_name}"
     if isinstance(flops, Flops):
         per_step, per_token = rows_per_step(options), functools.cache(flops.per_token)
@@ -2328,8 +2332,8 @@ def throughput_figures(timed: list[Json], flops: Flops | str, data: Data, device
         flops_rate = sum(length * per_token(length) for length in lengths) / sum(seconds) / options.devices
         if "transformer_engine" in (options.thunder_executors or ()):
             reason = "Transformer Engine runs some of the matmuls in FP8"
-        elif peaks:
-            mfu = flops_rate / (peaks[options.dtype == "float32"] * 1e12)
+        elif peak := datasheet_rate(device_name, options.dtype):
+            mfu = flops_rate / peak
     return {
         "tokens_per_second_per_gpu": rate,
         "ci95_low": low,
@@ -2565,6 +2569,14 @@ def check_text(check: Json) -> str:
     return ", ".join(f"{k} error {check[f'{k}_error']:.1e} (bound {check[f'{k}_bound']:.1e})" for k in kinds)
 
 
+def recipe_text(o: Options) -> str:
+    work = [f"LoRA rank {o.lora_rank}" if o.method == "lora" else "full fine-tune", o.dtype, o.jit_backend]
+    work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
+    work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
+    work += ["CUDA graph"] * o.cuda_graphs
+    return ", ".join(work)
+
+
 def link_rows(link: Json) -> list[tuple[str, str]]:
     spread, slowest = link["spread"], min(link["ranks"], key=lambda rank: rank["matmul_flops_per_second"])["rank"]
     sent = f"each rank sends {size_text(link['bytes_per_step'])} a step, in {link['seconds_per_step'] * 1e3:,.1f} ms"
@@ -2579,10 +2591,6 @@ def link_rows(link: Json) -> list[tuple[str, str]]:
 def summary(result: Json) -> str:
     o, model, speed, memory = Options(**result["config"]), result["model"], result["throughput"], result["memory"]
     timed, compiled = [step for step in result["steps"] if not step["warmup"]], result["compile"]
-    work = [f"LoRA rank {o.lora_rank}" if o.method == "lora" else "full fine-tune", o.dtype, o.jit_backend]
-    work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
-    work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
-    work += ["CUDA graph"] * o.cuda_graphs
     weights = "loaded weights" if o.load_weights else "random weights"
     interval = f"no interval from fewer than {STEPS_FOR_INTERVAL} timed steps"
     if speed["ci95_low"] is not None:
@@ -2608,7 +2616,7 @@ def summary(result: Json) -> str:
     loss = f"{result['steps'][0]['loss']:.4f} at the first step, {timed[-1]['loss']:.4f} at the last"
     rows = [
         ("model", f"{o.model} ({model['layers']} layers, {model['config_source']} config, {weights})"),
-        ("recipe", ", ".join(work)),
+        ("recipe", recipe_text(o)),
         ("devices", ", ".join(layout)),
         ("step", f"{o.grad_acc_steps} x {o.mbs} row(s) of {'up to ' * o.var_seq_length}{o.seq_length} tokens a rank"),
         ("data", data and "{rows:,} rows, {rows_truncated:,} truncated, {rows_skipped:,} skipped".format(**data)),
@@ -2842,8 +2850,8 @@ class Watchdog:
     """Ends this rank when any rank fails, dies or stalls. It has threads, since the main one may be in a collective."""
 
     def __init__(self, world: World, report: Report) -> None:
-        assert world.store is not None
-        self.store = world.store.clone()  # NCCL can block the first connection.
+        store: Any = world.store
+        self.store = store.clone()  # NCCL can block the first connection.
         self.world, self.report = replace(world, store=self.store), report
         self.timeout = Options(**report.result["config"]).stall_timeout
         self.leaving = threading.Event()  # Set once the main thread is free, and can end the rank itself.
@@ -2855,7 +2863,7 @@ class Watchdog:
         os.set_blocking(self.wakeup, False)
         self.old_wakeup = signal.set_wakeup_fd(self.wakeup)  # A handler alone would wait for the main thread.
         self.old_handler = signal.signal(signal.SIGTERM, lambda *_: None)
-        self.goodbye = dist.irecv(torch.zeros(1), (self.world.rank - 1) % self.world.size, self.world.hosts)
+        self.goodbye: Any = dist.irecv(torch.zeros(1), (self.world.rank - 1) % self.world.size, self.world.hosts)
         for thread in self.threads:
             thread.start()
         return self
@@ -2963,7 +2971,7 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
         report.warn("adapters_cast", f"{message} Drop --adapter-dtype or --kernels fused.")
 
 
-def choose_fast(options: Options, argv: Sequence[str]) -> Options:
+def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) -> Options:
     """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
     parser, o = build_parser(), options
     open_choices = dict.fromkeys([*FUSED_RECIPE, "compile_scope"])
@@ -2973,7 +2981,8 @@ def choose_fast(options: Options, argv: Sequence[str]) -> Options:
     job = (o.device, o.dtype, o.adapter_dtype, o.method, o.forward_only)
     if given not in ({}, {"kernels": "fused"}) or job != ("cuda", "bfloat16", "bfloat16", "lora", False):
         return o
-    if torch.version.hip or torch.cuda.get_device_capability(int(os.environ.get("LOCAL_RANK", 0))) < (8, 0):
+    here = int(os.environ.get("LOCAL_RANK", 0))
+    if not any_gpu and (torch.version.hip or torch.cuda.get_device_capability(here) < (8, 0)):
         return o
     try:
         fused = load_addon("fused", "The fastest recipe")

@@ -6,6 +6,7 @@ import sys
 
 COMMANDS = {
     "run": "one benchmark run; the same as benchmark-peft",
+    "plan": "estimate, with no GPU, what fits and how it scales",
     "peers": "the same job through transformers, Liger, Unsloth and our recipes",
 }
 

@@ -1,3 +1,5 @@
+import atexit
+import gc
 import json
 import os
 import signal
@@ -17,6 +19,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+gc.freeze()  # Each run collects garbage several times, and need not search the imported modules.
+atexit.register(gc.unfreeze)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
 
 
@@ -44,6 +48,13 @@ def bench(tmp_path, capfd):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def tied(tmp_path_factory):
+    """Tied, and with sizes that two ranks cannot halve."""
+    changes = {"tie_word_embeddings": True, "vocab_size": 257, "intermediate_size": 99}
+    return write_checkpoint(tmp_path_factory.mktemp("tied"), "qwen2", **changes)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,4 @@
-"""Drives the script's own functions for one step, and hands back what a result file does not hold.
-
-As a program under torchrun: `harness.py FOLDER FLAGS...` saves one file for each string of flags.
-"""
+"""Drives the script's own functions for one step, and hands back what a result file does not hold."""
 
 import contextlib
 import importlib.util
@@ -14,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT))
@@ -40,7 +38,10 @@ def whole(tensor):
         return tensor.detach().clone()
     shards = [None] * dist.get_world_size()
     dist.all_gather_object(shards, tensor.to_local().detach().clone())
-    return torch.cat(shards)
+    count = tensor.device_mesh.shape[-1]
+    replicas = [torch.cat(shards[start : start + count]) for start in range(0, len(shards), count)]
+    assert all(torch.equal(replica, replicas[0]) for replica in replicas)
+    return replicas[0]
 
 
 @contextlib.contextmanager
@@ -58,11 +59,19 @@ def built(flags, world=None, nonzero_adapters=True):
             yield trainer, data, world
 
 
-class CountReductions(TorchDispatchMode):
-    count = 0
+class Collectives(TorchDispatchMode):
+    """Notes the name, ranks, largest buffer and dtype of each collective that reaches torch's dispatcher."""
+
+    def __init__(self, on_each=lambda size: None):
+        super().__init__()
+        self.seen, self.on_each = [], on_each
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += "reduce" in str(func)
+        if func.namespace == "c10d" and (tensors := [t for t in tree_leaves(args) if isinstance(t, torch.Tensor)]):
+            group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+            largest = max(tensors, key=lambda tensor: tensor.nbytes)
+            self.seen.append((func.__name__, group.size(), largest.nbytes, str(largest.dtype)))
+            self.on_each(largest.nbytes)
         return func(*args, **kwargs or {})
 
 
@@ -89,7 +98,7 @@ def first_step(flags, world=None):
         kept = saved_bytes(trainer, next(data.step(0, world)))
         optimizer = torch.optim.SGD(trainer.trainable().values())
         optimizer.step = lambda: gradients.update({name: whole(p.grad) for name, p in trainer.trainable().items()})
-        counter = CountReductions()
+        counter = Collectives()
         with counter if options.jit_backend == "eager" else contextlib.nullcontext():
             step = b.train_step(trainer, optimizer, data, world, b.tqdm(disable=True), 0)
         return b.merge_ranks([step], 0.0, 0, world, options)[0] | {
@@ -97,29 +106,28 @@ def first_step(flags, world=None):
             "adapters": {name: weight for name, weight in weights.items() if "lora_" in name},
             "gradients": gradients,
             "saved_bytes": kept,
-            "reductions": counter.count,
+            "reductions": sum("reduce" in name for name, *_ in counter.seen),
             "compile": trainer.compiler.describe(),
         }
+
+
+def later_step(flags, world):
+    """The collectives that a step runs, how many began before its first block ended, and the script's count."""
+    with built(flags, world) as (trainer, data, world):
+        optimizer, early = b.new_optimizer(trainer, data.options), []
+        for number in range(3):  # DDP agrees on its buckets in the second.
+            spy = Collectives()
+            hook = b.find_blocks(trainer.model)[0].mlp.register_forward_hook(
+                lambda *_, s=spy: early.append(len(s.seen))
+            )
+            early.clear()
+            with hook, spy:
+                b.train_step(trainer, optimizer, data, world, b.tqdm(disable=True), number)
+        groups = b.weight_groups(b.meta_model(b.load_config(data.options)[0], data.options))
+        return {"seen": spy.seen, "early": early[0], "counted": b.bytes_sent(b.count_traffic(groups, data.options))}
 
 
 def torchrun(ranks, *arguments, **how):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, f"--nproc_per_node={ranks}", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, **how)
-
-
-def on_ranks(ranks, folder, cases):
-    """`first_step` for each of `cases`, a dict of flag strings, in one launch."""
-    done = torchrun(ranks, __file__, folder, *(f" {flags}" for flags in cases.values()))
-    assert done.returncode == 0, done.stderr[-4000:]
-    return {key: torch.load(folder / f"{index}.pt") for index, key in enumerate(cases)}
-
-
-if __name__ == "__main__":
-    shared_world = b.join_world(options_for(""))
-    for index, case in enumerate(sys.argv[2:]):
-        found = first_step(case, shared_world)
-        if shared_world.rank == 0:
-            torch.save(found, Path(sys.argv[1]) / f"{index}.pt")
-    shared_world.synchronize()  # A gloo thread that still holds Python tensors at exit aborts the process.
-    dist.destroy_process_group()

@@ -154,5 +154,9 @@ def killed_while_others_are_deaf(model):
 
 
 def slow_to_build(model):
-    time.sleep(5)
+    time.sleep(6)
     return ["nothing"]
+
+
+def reads_values(model):
+    return with_activation(model, lambda x: x * x.max().item())

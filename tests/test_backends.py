@@ -17,10 +17,12 @@ def job(llama, rows_file):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_loss_and_gradients_match_stock_with_and_without_checkpointing(backend, job, llama):
+    targets = ["q_proj", "up_proj"] if "+jit" in backend else "all-linear"  # Its interpreter is slow on adapters.
+    job += f" --lora-targets {','.join(targets)}" * ("+jit" in backend)
     plain = first_step(f"{job} --jit-backend {backend}")
     checkpointed = first_step(f"{job} --jit-backend {backend} --gradient-checkpointing")
     for found in (plain, checkpointed):
-        assert_matches_stock(found, llama)
+        assert_matches_stock(found, llama, targets=targets)
         assert found["compile"]["fallbacks"] == []  # So grouped-query attention stayed in the graph.
         assert found["compile"]["graphs"] == (0 if backend == "eager" else 2)
     assert checkpointed["saved_bytes"] < plain["saved_bytes"] / 2

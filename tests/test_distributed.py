@@ -6,11 +6,12 @@ import subprocess
 import sys
 import time
 
+import forked
 import psutil
 import pytest
 import torch
-from harness import BACKENDS, INTERPRETED, ROOT, SCRIPT, first_step, on_ranks, torchrun
-from reference import assert_matches_stock, small_config, write_checkpoint
+from harness import BACKENDS, INTERPRETED, ROOT, SCRIPT, first_step, torchrun
+from reference import assert_matches_stock, small_config
 
 STRATEGIES = ["ddp", "fsdp2"]
 TARGETS = ["k_proj", "down_proj"]  # Tracing time grows with the number of adapters, and the matrix is large.
@@ -18,6 +19,7 @@ MATRIX = [
     f"--strategy {strategy} --jit-backend {backend} {checkpointing}".strip()
     for backend, strategy, checkpointing in itertools.product(BACKENDS, STRATEGIES, ["", "--gradient-checkpointing"])
 ]
+MATRIX += [f"--no-reshard-after-forward --jit-backend {backend}" for backend in BACKENDS[1:3]]
 OTHERS = [
     "--strategy ddp --method full --loss chunked",
     "--strategy fsdp2 --method full --loss chunked",
@@ -25,16 +27,10 @@ OTHERS = [
     "--strategy fsdp2 --var-seq-length",
     *(f"--strategy {strategy} --kernels fused" for strategy in STRATEGIES if INTERPRETED),
     *["--strategy fsdp2 --kernels fused --gradient-checkpointing"] * INTERPRETED,
+    *["--no-reshard-after-forward --kernels fused"] * INTERPRETED,
     "--strategy fsdp2 --fast",
 ]
 WITH_KERNELS = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-
-
-@pytest.fixture(scope="module")
-def tied(tmp_path_factory):
-    """Tied, and with sizes that two ranks cannot halve."""
-    changes = {"tie_word_embeddings": True, "vocab_size": 257, "intermediate_size": 99}
-    return write_checkpoint(tmp_path_factory.mktemp("tied"), "qwen2", **changes)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +42,9 @@ def two_ranks(tmp_path_factory, llama, tied, rows_file):
     for strategy, method, steps in itertools.product(STRATEGIES, ["lora", "full"], [1, 4]):
         flags = f"--strategy {strategy} --method {method} --grad-acc-steps {steps} --mbs {4 // steps}"
         cases[strategy, method, steps] = f"--model {tied} --var-seq-length {flags}"
-    return on_ranks(2, tmp_path_factory.mktemp("ranks"), cases)
+    return forked.on_ranks(
+        2, tmp_path_factory.mktemp("ranks"), {key: (first_step, flags) for key, flags in cases.items()}
+    )
 
 
 @pytest.mark.parametrize("flags", MATRIX + OTHERS)
@@ -83,12 +81,16 @@ def test_gradients_are_reduced_once_a_step_unless_they_must_stay_sharded(strateg
 
 
 def test_eight_cpu_ranks_give_the_losses_of_one(tmp_path, bench):
-    done = torchrun(8, SCRIPT, *f"--device cpu --strategy fsdp2 --max-steps 3 --output {tmp_path}/8.json".split())
+    job = "--model tiny --seq-length 1024 --max-steps 10 --jit-backend eager --attn-implementation sdpa --device cpu"
+    done = torchrun(
+        8, SCRIPT, *f"{job} --strategy fsdp2 --devices 8 --mbs 1 --trust-remote-code --output {tmp_path}/8.json".split()
+    )
     assert done.returncode == 0, done.stderr[-3000:]
-    eight, one = json.loads((tmp_path / "8.json").read_text()), bench("--mbs 8 --seq-length 128 --max-steps 3")
+    eight, one = json.loads((tmp_path / "8.json").read_text()), bench(f"{job} --mbs 8")
     for key in ("loss", "grad_norm", "tokens"):
         assert [step[key] for step in eight["steps"]] == pytest.approx([step[key] for step in one["steps"]], 1e-4)
-    assert eight["throughput"]["tokens_per_second_per_gpu"] == pytest.approx(128 / eight["steps"][2]["seconds"])
+    seconds = sum(step["seconds"] for step in eight["steps"][2:])
+    assert eight["throughput"]["tokens_per_second_per_gpu"] == pytest.approx(8 * 1024 / seconds)
     assert eight["memory"]["by_component"]["weights_bytes"] < one["memory"]["by_component"]["weights_bytes"] / 7
     assert done.stdout.count("tokens/s/GPU") == 1
 
@@ -110,15 +112,18 @@ def test_devices_starts_the_ranks_and_the_slowest_sets_the_time():
     assert sum(step["seconds"] for step in result["steps"][2:]) >= 0.6
 
 
-def test_the_check_passes_on_two_ranks_in_bfloat16():
-    result = two_devices("--check --dtype bfloat16 --adapter-dtype float32 --grad-acc-steps 3 --max-steps 3")
-    assert (result["exit"], result["config"]["strategy"], result["check"]["passed"]) == (0, "fsdp2", True)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_check_passes_on_two_ranks_in_bfloat16(strategy, tmp_path):
+    adapters = "--adapter-dtype float32" * (strategy == "fsdp2")
+    job = f"--check --strategy {strategy} --dtype bfloat16 {adapters} --grad-acc-steps 3 --max-steps 3"
+    result = forked.run(2, tmp_path, job)
+    assert (result["exits"], result["check"]["passed"]) == ([0, 0], True)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_the_check_passes_with_uneven_and_empty_shards(strategy, tied):
-    result = two_devices(f"--check --strategy {strategy} --model {tied} --lora-rank 1 --max-steps 3")
-    assert (result["exit"], result["check"]["passed"]) == (0, True)
+def test_the_check_passes_with_uneven_and_empty_shards(strategy, tied, tmp_path):
+    result = forked.run(2, tmp_path, f"--check --strategy {strategy} --model {tied} --lora-rank 1 --max-steps 3")
+    assert (result["exits"], result["check"]["passed"]) == ([0, 0], True)
     assert "FutureWarning" not in result["stderr"]
 
 
@@ -129,9 +134,21 @@ def test_out_of_memory_on_the_second_rank_is_reported_once_with_status_3():
     assert result["stderr"].count("ERROR") == 1
 
 
-def test_ctrl_c_on_one_rank_stops_both_and_keeps_the_steps():
-    result = two_devices("--kernels sample_kernels:ctrl_c")
-    assert (result["exit"], result["status"], len(result["steps"])) == (130, "interrupted", 7)
+@pytest.mark.parametrize(("kernels", "ranks"), [("killed", [1]), ("all_killed", [0, 1])])
+def test_the_launcher_names_a_killed_rank_and_its_signal_and_leaves_no_process(kernels, ranks):
+    process = start_two(f"--kernels sample_kernels:{kernels}")
+    next(line for line in process.stderr if "Building" in line)
+    children = psutil.Process(process.pid).children(recursive=True)
+    err, result = process.stderr.read(), json.load(process.stdout)
+    assert (process.wait(), result["status"], result["failed_rank"] in ranks) == (1, "error", True)
+    assert result["error"].startswith(f"Rank {result['failed_rank']}: Killed by SIGKILL")
+    assert (err.count("ERROR"), err.count(result["error"]), err.count("Traceback")) == (1, 1, 0)
+    assert [child.is_running() for child in children] == [False, False]
+
+
+def test_ctrl_c_on_one_rank_stops_both_and_keeps_the_steps(tmp_path):
+    result = forked.run(2, tmp_path, "--kernels sample_kernels:ctrl_c")
+    assert (result["exits"], result["status"], len(result["steps"])) == ([130, 130], "interrupted", 7)
 
 
 def test_ctrl_c_on_the_launcher_keeps_steps_that_outlast_torchruns_patience():

@@ -57,6 +57,12 @@ def test_fast_expands_and_given_flags_win():
     ("flags", "words"),
     [
         ("--mbs 0", "at least 1"),
+        ("--devices 4 --shard-size 3", "does not divide the 4"),
+        ("--shard-size 2", "does not divide the 1"),
+        ("--strategy ddp --cpu-offload --no-reshard-after-forward", "shards nothing"),
+        ("--simulate-world-size 8 --devices 8", "one rank on one device"),
+        ("--simulate-world-size 8 --check", "means nothing"),
+        ("--simulate-world-size 1", "at least 2"),
         ("--mbs 1.5", "whole number"),
         ("--seq-length 1", "at least 2"),
         ("--lr nan", "not a number"),

@@ -1,0 +1,249 @@
+"""Estimate whether a job fits and how it scales, with no GPU and no weights.
+
+  peftbench plan --model meta-llama/Llama-2-70b-hf --seq-length 4096 --gradient-checkpointing --gpu h100 --gpus 8
+  peftbench plan --model lmsys/vicuna-13b-v1.5 --gpu rtx3090 --gpus 2 --link-speed 0.4 --output plan.json
+
+It also takes every flag of benchmark-peft. Exit status: 0 done, fit or not; 2 bad options, or a model that cannot be
+traced; 130 interrupted.
+"""
+
+import argparse
+import bisect
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import benchmark_peft as b
+
+from . import plan_text
+from .plan_memory import Estimate
+from .plan_speed import GPUS, HOP_SECONDS, Links
+
+HEADROOM = 0.05  # Of the peak, for the allocator's gaps and the estimate's error.
+RUNTIME_BYTES = 0.75 * 2**30  # Assumed for CUDA's context, and as much again for NCCL.
+LARGEST_BATCH = 2**16
+UNSHARDED = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False, "prefetch": 1}
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
+    """This command's own options, and the job."""
+    formatter, count, positive = argparse.RawDescriptionHelpFormatter, b.number(int, 1, 2**16), b.number(float, 1e-6)
+    parser = b.Parser("peftbench plan", description=__doc__, formatter_class=formatter, allow_abbrev=False)
+    add = parser.add_argument
+    add(
+        "--gpu", type=str.lower, choices=GPUS, default="h100", metavar="NAME", help=f"{', '.join(GPUS)} (default: h100)"
+    )
+    add("--gpus", type=count, metavar="N", help="how many, on all nodes together (default: --devices)")
+    add("--gpu-memory", type=positive, metavar="GIB", help="in place of the GPU's own")
+    add("--gpus-per-node", type=count, default=8, metavar="N", help="(default: 8)")
+    add(
+        "--link-speed",
+        type=positive,
+        metavar="GB/S",
+        help="bus bandwidth in a node, as a run reports it (default: by --gpu)",
+    )
+    add("--network-speed", type=positive, default=50, metavar="GB/S", help="of each node, to the others (default: 50)")
+    compute = parser.add_mutually_exclusive_group().add_argument
+    compute("--mfu", type=b.number(float, 1e-6, 1), metavar="SHARE", help="(default: 0.4 in stock eager, else 0.5)")
+    compute("--one-gpu-rate", type=positive, metavar="TOKENS/S", help="a measured speed, in place of --mfu")
+    own, rest = parser.parse_known_args(argv)
+    given = b.build_parser().parse_args(rest)
+    own.keeps_strategy = given.strategy != "auto" or any(vars(given)[name] for name in b.FSDP2_OPTIONS)
+    if len(counts := {own.gpus, given.devices, given.simulate_world_size} - {None}) > 1:
+        parser.error("--gpus, --devices and --simulate-world-size disagree. Give one.")
+    own.gpus = counts.pop() if counts else 1
+    if own.gpus > own.gpus_per_node and own.gpus % own.gpus_per_node:
+        parser.error(f"{own.gpus} GPUs do not fill nodes of {own.gpus_per_node}. Change --gpus or --gpus-per-node.")
+    if given.device == "cpu":
+        parser.error("a plan is for GPUs. Drop --device cpu.")
+    rest += [] if given.simulate_world_size else [f"--devices={own.gpus}"]
+    job = b.resolve_options(b.parse_options(rest), any_gpu=True)
+    return own, b.choose_fast(job, rest, any_gpu=True) if job.fast else job
+
+
+def traceable(job: b.Options) -> tuple[b.Options, list[str]]:
+    """The nearest recipe that runs on fake tensors, and the flags that it lacks."""
+    stand_ins: b.Json = {"jit_backend": "eager", "cuda_graphs": False}
+    if job.kernels == "liger":
+        stand_ins["kernels"] = "stock"
+    if job.attn_implementation not in ("sdpa", "eager"):
+        stand_ins["attn_implementation"] = "sdpa"
+    lacking = [
+        " ".join(b.as_flags({name: vars(job)[name]})) for name, value in stand_ins.items() if vars(job)[name] != value
+    ]
+    return b.altered(job, **stand_ins), lacking
+
+
+def variant(job: b.Options, gpus: int, strategy: str, shard_size: int | None = None) -> b.Options:
+    changes: b.Json = {"shard_size": shard_size, "compile_scope": "block"} if strategy == "fsdp2" else UNSHARDED
+    changes |= {"cuda_graphs": job.cuda_graphs and strategy == "auto"}
+    return b.altered(job, **changes, devices=gpus, strategy=strategy, simulate_world_size=None)
+
+
+def layouts(job: b.Options, own: argparse.Namespace) -> list[b.Options]:
+    """Each way to run the recipe on 1 to 1,024 GPUs."""
+    node, found = own.gpus_per_node, [variant(job, 1, "auto")]
+    counts = {2**power for power in range(1, 11) if 2**power < node} | {node, own.gpus}
+    counts |= {node * 2**power for power in range(11) if node * 2**power <= 1024}
+    for gpus in sorted(counts - {1}):
+        found += [variant(job, gpus, "ddp"), variant(job, gpus, "fsdp2")]
+        if (shards := job.shard_size or node) < gpus and not gpus % shards:
+            found.append(variant(job, gpus, "fsdp2", shards))
+    return found
+
+
+@dataclass(frozen=True)
+class Planner:
+    own: argparse.Namespace
+    links: Links
+    memory_bytes: int
+    compute_rate: float | None
+    estimates: dict[str, Estimate]  # By `family`.
+
+    def fits(self, peak: int, job: b.Options) -> bool:
+        return peak * (1 + HEADROOM) + RUNTIME_BYTES * (1 if job.strategy == "auto" else 2) <= self.memory_bytes
+
+    def row(self, job: b.Options) -> b.Json:
+        estimate, gpus, shards = self.estimates[family(job)], b.job_size(job), b.shard_count(job)
+        peak = estimate.peak_of(job)
+        sizes = range(1, LARGEST_BATCH + 1)
+        largest = bisect.bisect(sizes, False, key=lambda rows: not self.fits(sum(peak(rows).values()), job))
+        parts, traffic = peak(job.mbs), b.count_traffic(estimate.groups, job)
+        tokens, seconds = job.mbs * job.seq_length * job.grad_acc_steps, self.links.seconds(traffic, job)
+        link_rate, low, high = tokens / seconds if seconds else None, None, None
+        if self.compute_rate:
+            low, high = tokens / (tokens / self.compute_rate + seconds), min(self.compute_rate, link_rate or math.inf)
+        return {
+            "gpus": gpus,
+            "strategy": "plain"
+            if job.strategy == "auto"
+            else "hybrid"
+            if job.strategy == "fsdp2" and shards < gpus
+            else job.strategy,
+            "shard_size": shards,
+            "peak_bytes": sum(parts.values()),
+            "by_component": parts,
+            "fits": self.fits(sum(parts.values()), job),
+            "largest_mbs": largest,
+            "bytes_per_step": b.bytes_sent(traffic),
+            "link_seconds_per_step": seconds,
+            "link_tokens_per_second_per_gpu": link_rate,
+            "compute_tokens_per_second_per_gpu": self.compute_rate,
+            "tokens_per_second_per_gpu_low": low,
+            "tokens_per_second_per_gpu_high": high,
+        }
+
+
+def family(job: b.Options) -> str:
+    """Jobs of one family hold the same tensors, apart from the size of their shards."""
+    return "whole" if job.strategy != "fsdp2" else "sharded" if b.shard_count(job) > 1 else "one shard"
+
+
+def warn_about_limits(job: b.Options, assumes_mfu: bool, report: b.Report) -> None:
+    if assumes_mfu and job.mbs * job.seq_length < 1024 and not job.cuda_graphs:
+        message = "Under about 1,000 tokens a micro-batch, a GPU waits for launches and falls short of the assumed MFU."
+        report.warn("small_batch", f"{message} Raise --mbs or --seq-length, or give --one-gpu-rate.")
+    if job.var_seq_length or job.dataset:
+        message = "Every row is taken to be full, so memory is the worst case."
+        report.warn("full_rows", f"{message} With shorter rows, the link allows fewer tokens.")
+    if job.cpu_offload:
+        message = "The speeds leave out --cpu-offload's copies and host optimizer, and the fit leaves out host memory."
+        report.warn("offload_not_timed", f"{message} Measure it with --simulate-world-size.")
+
+
+def make_planner(own: argparse.Namespace, job: b.Options, jobs: list[b.Options], result: b.Json) -> Planner:
+    gpu, (recipe, result["not_traced"]) = GPUS[own.gpu], traceable(job)
+    config, source = b.load_config(job)
+    model, report = b.meta_model(config, recipe), b.Report(result | {"steps": [None]})  # With steps, it logs nothing.
+    b.check_length(model, job.seq_length, report)
+    flops, forward = (b.count_flops(model, forward_only) for forward_only in (job.forward_only, True))
+    result["model"] = b.describe_model(model, flops, job) | {"config_source": source}
+    mfu = (
+        None if own.one_gpu_rate else own.mfu or (0.4 if (job.jit_backend, job.kernels) == ("eager", "stock") else 0.5)
+    )
+    rate = own.one_gpu_rate
+    if mfu and isinstance(flops, b.Flops) and isinstance(forward, b.Flops):
+        work = flops.per_token(job.seq_length) + forward.per_token(job.seq_length) * job.gradient_checkpointing
+        rate = mfu * (b.datasheet_rate(gpu.device_name, job.dtype) or 0) / work
+    elif mfu:
+        report.warn("compute_unknown", f"The speed of compute is unknown: {flops}. Give --one-gpu-rate.")
+    warn_about_limits(job, mfu is not None, report)
+    estimates: dict[str, Estimate] = {}
+    for one in sorted([job, *jobs], key=lambda one: (one is not job, abs(b.job_size(one) - max(own.gpus, 8)))):
+        if family(one) not in estimates:
+            ranks = b.job_size(one) if one.strategy == "fsdp2" and b.job_size(one) > 1 else None
+            traced = b.altered(traceable(one)[0], devices=1, simulate_world_size=ranks)
+            estimates[family(one)] = estimate = Estimate(model, config, traced)
+            estimate.add(job.mbs, job.mbs + max(2, 4096 // job.seq_length))
+    links = Links(own.gpus_per_node, (own.link_speed or gpu.link_speed) * 1e9, own.network_speed * 1e9)
+    memory = round((own.gpu_memory or gpu.memory_gib) * 2**30)
+    result["assumptions"] = {"gpu": own.gpu, "memory_bytes": memory, "mfu": mfu, **asdict(links)}
+    result["assumptions"] |= {"hop_seconds": HOP_SECONDS, "headroom": HEADROOM, "runtime_bytes": round(RUNTIME_BYTES)}
+    result["traced_layers"] = estimates[family(job)].depths
+    return Planner(own, links, memory, rate, estimates)
+
+
+def recommend(planner: Planner, job: b.Options, rows: list[tuple[b.Options, b.Json]]) -> tuple[b.Options | None, str]:
+    """The job to run and the reason. The tokens of a rank's step stay as they are."""
+    own, asked = planner.own, planner.row(job)
+
+    def seconds(row: b.Json) -> float:  # Of a token. Where compute is unknown, the link decides.
+        return 1 / (row["tokens_per_second_per_gpu_low"] or row["link_tokens_per_second_per_gpu"] or math.inf)
+
+    choices = [job] + [other for other, row in rows if row["gpus"] == own.gpus and not own.keeps_strategy]
+    found = []
+    for choice in choices:
+        sizes = range(1, min(job.mbs, planner.row(choice)["largest_mbs"]) + 1)
+        if mbs := max((size for size in sizes if not job.mbs % size), default=None):
+            found.append(b.altered(choice, mbs=mbs, grad_acc_steps=job.grad_acc_steps * job.mbs // mbs))
+    if found:
+        best = min(found, key=lambda one: seconds(planner.row(one)))
+        if asked["fits"] and seconds(asked) <= 1.05 * seconds(planner.row(best)):
+            return job, "It should fit as it is."
+        how = [f"with {planner.row(best)['strategy']}"] * (planner.row(best)["strategy"] != asked["strategy"])
+        how += [f"in micro-batches of {best.mbs}"] * (best.mbs != job.mbs)
+        return best, f"It should {'be faster' if asked['fits'] else 'fit'} {' and '.join(how)}."
+    savers = {
+        "--gradient-checkpointing": not (job.gradient_checkpointing or job.forward_only),
+        "--loss chunked": job.loss == "stock" and job.kernels == "stock",
+        "--cpu-offload": not job.cpu_offload,
+        "a shorter --seq-length": True,
+    }
+    advice = f"plan again with {', '.join(flag for flag, helps in savers.items() if helps)}."
+    if not (enough := [(other, row) for other, row in rows if row["fits"] and row["gpus"] >= own.gpus]):
+        return None, f"It fits on no number of these GPUs. To save memory, {advice}"
+    best, row = min(enough, key=lambda pair: (pair[1]["gpus"], seconds(pair[1])))
+    return best, f"It should fit on {row['gpus']} GPUs with {row['strategy']}. To stay as you are, {advice}"
+
+
+def make_plan(own: argparse.Namespace, job: b.Options) -> b.Json:
+    result: b.Json = {"plan_schema_version": 1, "estimate": True, "config": vars(job), "warnings": []}
+    jobs = layouts(job, own)
+    planner = make_planner(own, job, jobs, result)
+    for _ in range(2):  # The job's largest batch is traced too, since the place of the peak can move with the batch.
+        planner.estimates[family(job)].add(planner.row(job)["largest_mbs"] or 1)
+    rows = [(one, planner.row(one)) for one in jobs]
+    best, reason = recommend(planner, job, rows)
+    command = best and b.repeat_command(best, min(best.devices, own.gpus_per_node))
+    if best and command and best.devices > own.gpus_per_node:
+        command = command.replace(
+            " benchmark_peft.py", " --rdzv-backend=c10d --rdzv-endpoint=$HEAD_NODE benchmark_peft.py", 1
+        )
+    return result | {"job": planner.row(job), "scaling": [row for _, row in rows], "advice": reason, "command": command}
+
+
+def main(argv: Sequence[str]) -> int:
+    b.set_up_logs(verbose=False)
+    verbose = "--verbose" in argv
+    try:
+        own, job = parse(argv)
+        with b.stdout_to_stderr():
+            result = make_plan(own, job)
+    except b.InputError as error:
+        b.logger.opt(exception=verbose).error(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    print(plan_text.describe(result), file=sys.stderr if job.output == "-" else sys.stdout, flush=True)
+    return 0 if b.write_json(result, job.output) else 1
