@@ -22,7 +22,8 @@ from .plan_speed import GPUS, HOP_SECONDS, Links
 
 HEADROOM = 0.05  # Of the peak, for the allocator's gaps and the estimate's error.
 RUNTIME_BYTES = 0.75 * 2**30  # Assumed for CUDA's context, and as much again for NCCL.
-LARGEST_BATCH = 2**16
+LARGEST_BATCH = 1024
+LARGEST_TRACE = 2**17  # Tokens. A chunked loss takes long to trace beyond it, and is by then a straight line.
 UNSHARDED = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False, "prefetch": 1}
 
 
@@ -107,7 +108,7 @@ class Planner:
     def row(self, job: b.Options) -> b.Json:
         estimate, gpus, shards = self.estimates[family(job)], b.job_size(job), b.shard_count(job)
         peak = estimate.peak_of(job)
-        sizes = range(1, LARGEST_BATCH + 1)
+        sizes = range(1, max(LARGEST_BATCH, job.mbs) + 1)
         largest = bisect.bisect(sizes, False, key=lambda rows: not self.fits(sum(peak(rows).values()), job))
         parts, traffic = peak(job.mbs), b.count_traffic(estimate.groups, job)
         tokens, seconds = job.mbs * job.seq_length * job.grad_acc_steps, self.links.seconds(traffic, job)
@@ -126,6 +127,7 @@ class Planner:
             "by_component": parts,
             "fits": self.fits(sum(parts.values()), job),
             "largest_mbs": largest,
+            "larger_may_fit": largest == len(sizes),
             "bytes_per_step": b.bytes_sent(traffic),
             "link_seconds_per_step": seconds,
             "link_tokens_per_second_per_gpu": link_rate,
@@ -222,7 +224,7 @@ def make_plan(own: argparse.Namespace, job: b.Options) -> b.Json:
     jobs = layouts(job, own)
     planner = make_planner(own, job, jobs, result)
     for _ in range(2):  # The job's largest batch is traced too, since the place of the peak can move with the batch.
-        planner.estimates[family(job)].add(planner.row(job)["largest_mbs"] or 1)
+        planner.estimates[family(job)].add(min(planner.row(job)["largest_mbs"], LARGEST_TRACE // job.seq_length) or 1)
     rows = [(one, planner.row(one)) for one in jobs]
     best, reason = recommend(planner, job, rows)
     command = best and b.repeat_command(best, min(best.devices, own.gpus_per_node))

@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import math
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -184,7 +185,7 @@ def trace(config: b.Config, options: b.Options, batches: list[int], edge: int) -
         trainer = b.assemble(model, changes, o, world)
         trainable, optimizer = list(trainer.trainable().values()), b.new_optimizer(trainer, o)
 
-        def before_update(*_: Any) -> None:
+        def update() -> None:
             ledger.assign(
                 (weight.grad for weight in trainable if weight.grad is not None), None if is_host else GRADIENTS
             )
@@ -197,7 +198,8 @@ def trace(config: b.Config, options: b.Options, batches: list[int], edge: int) -
             optimizer.zero_grad()
             states = [value for state in optimizer.state.values() for value in state.values()]
             ledger.assign(states, None if is_host else OPTIMIZER)
-            optimizer.register_step_pre_hook(before_update)
+            # Later ones allocate nothing, but torch 2.11 infers their shapes on whole fake tensors, which would count.
+            optimizer.step = update
         ledger.assign(model.parameters(), None if is_host else WEIGHTS)
         ledger.assign(model.buffers(), WEIGHTS)
         cut_at_blocks(trainer, ledger, edge)
@@ -253,7 +255,8 @@ class Estimate:
             return
         logger = logging.getLogger("torch._subclasses.fake_tensor")  # It logs each error that it also raises.
         try:
-            with patch.object(logger, "disabled", True):
+            with patch.object(logger, "disabled", True), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # They are about a run, and none is made.
                 found = [
                     trace(b.with_layers(self.config, depth), self.options, new, self.edge) for depth in self.depths
                 ]

@@ -13,11 +13,15 @@ def range_text(row: b.Json) -> str:
     return " to ".join(dict.fromkeys(ends)) or "unknown"
 
 
+def batch_text(row: b.Json) -> str:
+    return f"{row['largest_mbs'] or ''}" + " or more" * row["larger_may_fit"]
+
+
 def table(rows: list[b.Json]) -> str:
     lines = [["GPUs", "strategy", "peak GiB", "fits", "largest --mbs", "link allows", "tokens/s/GPU"]]
     for row in rows:
         strategy = row["strategy"] + f" of {row['shard_size']}" * (row["strategy"] == "hybrid")
-        memory = [f"{row['peak_bytes'] / 2**30:,.1f}", "yes" if row["fits"] else "no", f"{row['largest_mbs'] or ''}"]
+        memory = [f"{row['peak_bytes'] / 2**30:,.1f}", "yes" if row["fits"] else "no", batch_text(row)]
         speed = [rate_text(row["link_tokens_per_second_per_gpu"]), range_text(row)] if row["largest_mbs"] else ["", ""]
         lines.append([f"{row['gpus']:,}", strategy, *memory, *speed])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -31,7 +35,7 @@ def describe(plan: b.Json) -> str:
     basis = "as given" if assumed["mfu"] is None else f"at an assumed {assumed['mfu']:.0%} of the datasheet rate"
     sent = f"each rank sends {b.size_text(job['bytes_per_step'])} a step, in {job['link_seconds_per_step']:.3g} s"
     speeds = (assumed[f"{kind}_bytes_per_second"] / 1e9 for kind in ("link", "network"))
-    largest = f"the largest --mbs is {job['largest_mbs']:,}" if job["largest_mbs"] else "not even with one row"
+    largest = f"the largest --mbs is {batch_text(job)}" if job["largest_mbs"] else "not even with one row"
     lacking = " and ".join(plan["not_traced"])
     rows = [
         ("model", f"{o.model} ({model['layers']} layers; traced at {' and '.join(map(str, plan['traced_layers']))})"),
