@@ -108,6 +108,13 @@ def test_offloaded_state_is_not_on_the_gpu(model):
     assert offloaded["weights_bytes"] < kept["weights_bytes"] / 100  # The rotary frequencies stay.
 
 
+def test_a_base_that_stays_gathered_is_counted_as_gathered(model):
+    job = f"--model {model} {TARGETS}"
+    plain, kept = estimated(job), estimated(f"{job} --simulate-world-size 4 --no-reshard-after-forward")
+    assert kept["gathered_bytes"] == pytest.approx(plain["weights_bytes"], 0.1)
+    assert kept["activations_bytes"] == pytest.approx(plain["activations_bytes"], 0.1)
+
+
 def planned(flags):
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
         assert plan.main([*flags.split(), "--output", "-"]) == 0
@@ -141,6 +148,7 @@ def test_the_table_has_every_strategy_up_to_1024_gpus(four_cards):
 def test_a_plan_is_labelled_and_ends_with_a_better_command(four_cards):
     assert (four_cards["estimate"], four_cards["not_traced"]) == (True, [])
     assert four_cards["text"].startswith("Estimates")
+    assert codes(four_cards) == ["link_bound"]
     assert four_cards["text"].splitlines()[-1] == four_cards["command"]
     options = b.parse_options(shlex.split(four_cards["command"])[2:])
     assert (options.strategy, options.devices, options.seq_length) == ("ddp", 4, 1024)
@@ -183,7 +191,7 @@ def test_what_cannot_be_traced_is_named():
     assert "NOT TRACED    --jit-backend inductor and --kernels liger" in result["text"]
     assert "--jit-backend inductor --kernels liger" in result["command"]
     assert result["command"].startswith("torchrun --nnodes=2 --nproc_per_node=8 --rdzv")
-    assert codes(result) == ["small_batch"]
+    assert "small_batch" in codes(result)
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")

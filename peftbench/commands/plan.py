@@ -144,7 +144,7 @@ def family(job: b.Options) -> str:
 
 def warn_about_limits(job: b.Options, assumes_mfu: bool, report: b.Report) -> None:
     if assumes_mfu and job.mbs * job.seq_length < 1024 and not job.cuda_graphs:
-        message = "Under about 1,000 tokens a micro-batch, a GPU waits for launches and falls short of the assumed MFU."
+        message = "Under about 1,000 tokens a micro-batch, a GPU may wait for launches and miss the assumed MFU."
         report.warn("small_batch", f"{message} Raise --mbs or --seq-length, or give --one-gpu-rate.")
     if job.var_seq_length or job.dataset:
         message = "Every row is taken to be full, so memory is the worst case."
@@ -227,12 +227,19 @@ def make_plan(own: argparse.Namespace, job: b.Options) -> b.Json:
         planner.estimates[family(job)].add(min(planner.row(job)["largest_mbs"], LARGEST_TRACE // job.seq_length) or 1)
     rows = [(one, planner.row(one)) for one in jobs]
     best, reason = recommend(planner, job, rows)
+    asked, rate = planner.row(job), planner.compute_rate
+    if rate and (share := (asked["link_tokens_per_second_per_gpu"] or math.inf) / rate) < 1:
+        remedy = (
+            "A larger --mbs spreads its time over more tokens" if asked["largest_mbs"] > job.mbs else "See the table"
+        )
+        message = f"The link is the limit: it allows {share:.1%} of what compute does. {remedy}."
+        result["warnings"].append({"code": "link_bound", "message": message})
     command = best and b.repeat_command(best, min(best.devices, own.gpus_per_node))
     if best and command and best.devices > own.gpus_per_node:
         command = command.replace(
             " benchmark_peft.py", " --rdzv-backend=c10d --rdzv-endpoint=$HEAD_NODE benchmark_peft.py", 1
         )
-    return result | {"job": planner.row(job), "scaling": [row for _, row in rows], "advice": reason, "command": command}
+    return result | {"job": asked, "scaling": [row for _, row in rows], "advice": reason, "command": command}
 
 
 def main(argv: Sequence[str]) -> int:

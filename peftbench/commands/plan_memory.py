@@ -210,6 +210,8 @@ def trace(config: b.Config, options: b.Options, batches: list[int], edge: int) -
             ids = torch.zeros(rows, o.seq_length, dtype=torch.long)
             mask = ids.clone() if getattr(text, "output_router_logits", False) else None
             b.update(trainer, optimizer, o, [b.Batch(ids, ids.clone(), mask, [], 1.0)] * o.grad_acc_steps, True)
+            if o.strategy == "fsdp2":  # Weights that stay gathered were never resized.
+                ledger.assign((weight for weight in model.parameters() if not isinstance(weight, DTensor)), GATHERED)
             found.append(ledger.take_peaks())
     return found[-len(batches) :]
 
