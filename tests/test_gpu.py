@@ -77,3 +77,20 @@ def test_liger_passes_the_check(llama):
     command = [sys.executable, SCRIPT, *f"--model {llama} --kernels liger --check --max-steps 4".split()]
     done = subprocess.run(command, capture_output=True, text=True)  # Liger patches transformers for good.
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--cpu-offload", "--cpu-offload --method full", "--no-reshard-after-forward", "--cpu-offload --kernels fused"],
+)
+def test_offloading_and_not_resharding_pass_the_check(flags, llama, bench):
+    result = bench(f"--device cuda --model {llama} --mbs 2 --grad-acc-steps 2 --check {flags}")
+    assert result["exit"] == 0, result["error"]
+    assert (result["memory"]["by_component"]["optimizer_bytes"] == 0) == ("offload" in flags)
+
+
+@pytest.mark.parametrize("more", ["", "--shard-size 4", "--cpu-offload", "--jit-backend inductor", "--fast"])
+def test_a_simulated_rank_has_finite_gradients(more, bench):
+    result = bench(f"--device cuda --simulate-world-size 8 {more}")
+    assert result["exit"] == 0, result["error"]
+    assert all(step["grad_norm"] > 0 for step in result["steps"])

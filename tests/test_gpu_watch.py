@@ -1,7 +1,13 @@
 """The warnings about a shared or throttled GPU, against a stand-in for nvidia-smi."""
 
+import functools
+import os
+import signal
+import time
 from types import SimpleNamespace
 
+import forked
+import psutil
 import pytest
 import torch
 from harness import codes, options_for
@@ -31,3 +37,22 @@ def test_warnings_follow_what_nvidia_smi_says(processes, reasons, foreign_gib, w
     with b.watch_gpu(b.World(0, 1, torch.device("cuda", 0)), foreign_gib * 2**30, report):
         pass
     assert codes(report.result) == wanted
+
+
+def die_while_watching(folder):
+    os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid="0")
+    with b.watch_gpu(b.World(0, 1, torch.device("cuda", 0)), 0, b.new_report(options_for(""))):
+        signal.raise_signal(signal.SIGKILL)
+
+
+def test_the_sampler_does_not_outlive_a_killed_rank(tmp_path):
+    program = tmp_path / "nvidia-smi"
+    program.write_text(f'#!/bin/sh\ncase "$*" in *loop*) echo $$ > {tmp_path}/pid; echo 0x0; exec sleep 100;; esac\n')
+    program.chmod(0o755)
+    processes, _store = forked.start(1, tmp_path, functools.partial(die_while_watching, tmp_path))
+    assert forked.finish(processes, tmp_path)["exits"] == [-9]
+    sampler, deadline = int((tmp_path / "pid").read_text()), time.monotonic() + 20
+    while psutil.pid_exists(sampler) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not psutil.pid_exists(sampler)
