@@ -423,6 +423,7 @@ class Report:
 
     result: Json
     phase: str = "set-up"
+    passes: int = 0  # Of the steps on several ranks, for the watchdog.
 
     def warn(self, code: str, message: str) -> None:
         if {"code": code, "message": message} not in self.result["warnings"]:
@@ -1144,6 +1145,8 @@ class ChunkedLoss(nn.Module):
 
 # ---- FSDP2, weights and DDP ------------------------------------------------------------------------------------------
 
+DDP_BUCKET_BYTES = 25 * 2**20
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -1167,8 +1170,11 @@ class Echo:
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
         if len(output_tensor) < len(input_tensor):
             output_tensor.copy_(input_tensor[: len(output_tensor)])
-        else:  # Rank 0's input is the start of its output.
-            output_tensor.view(-1, len(input_tensor))[1:] = input_tensor
+            return
+        done = len(input_tensor)  # Rank 0's input is the start of its output.
+        while more := min(done, len(output_tensor) - done):  # Contiguous copies are the cheapest.
+            output_tensor[done : done + more] = output_tensor[:more]
+            done += more
 
 
 def keeps_base(options: Options) -> bool:
@@ -1203,19 +1209,34 @@ def shard(root: Any, blocks: list[Any], world: World, options: Options | None = 
         module.set_custom_reduce_scatter(Echo())
 
 
-def reduce_bucket(dtype: torch.dtype, bucket: Any) -> Any:
-    """DDP's mean of a bucket of gradients, taken in another dtype than theirs."""
-    gradients = bucket.buffer()
-    total = dist.all_reduce(gradients.to(dtype).div_(dist.get_world_size()), async_op=True)
-    return total.get_future().then(lambda done: gradients.copy_(done.value()[0]))
+def reduce_in_slices(dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
+    """A DDP hook that takes the mean of a bucket in another dtype than its gradients', beside the backward pass.
+
+    The first step has every gradient in one bucket, so a whole copy would take as much memory as Adam's state.
+    """
+    devices, length = torch.get_device_module(device), DDP_BUCKET_BYTES // dtype.itemsize
+    stream = devices.Stream()
+
+    def hook(_state: None, bucket: Any) -> Any:
+        stream.wait_stream(devices.current_stream())
+        with devices.stream(stream):
+            for part in bucket.buffer().split(length):
+                dist.all_reduce(share := part.to(dtype).div_(dist.get_world_size()))
+                part.copy_(share)
+            done: Any = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
+            done.set_result(bucket.buffer())  # DDP's stream waits for this one's work up to here.
+        return done
+
+    hook.__annotations__.clear()  # DDP compares them with classes, and here they are text.
+    return hook
 
 
-def replicate(root: nn.Module, options: Options) -> Any:
+def replicate(root: nn.Module, options: Options, world: World) -> Any:
     ddp = DistributedDataParallel(root, init_sync=False, gradient_as_bucket_view=True)  # The ranks' weights are alike.
     ddp.broadcast_buffers = False  # The argument's name depends on the torch version.
     dtype = getattr(torch, options.reduce_dtype)
     if options.devices > 1 and any(p.dtype != dtype for p in root.parameters() if p.requires_grad):
-        ddp.register_comm_hook(dtype, lambda dtype, bucket: reduce_bucket(dtype, bucket))  # DDP trips on annotations.
+        ddp.register_comm_hook(None, reduce_in_slices(dtype, world.device))
     return ddp
 
 
@@ -1430,7 +1451,7 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
             trainer.root(ids, ids, None, probe=True)
         trainer.reshard()
     if options.strategy == "ddp" and not options.forward_only:
-        return replace(trainer, root=replicate(trainer.root, options))
+        return replace(trainer, root=replicate(trainer.root, options, world))
     return trainer
 
 
@@ -1646,7 +1667,6 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
 
 # ---- Links -----------------------------------------------------------------------------------------------------------
 
-DDP_BUCKET_BYTES = 25 * 2**20
 PROBE_SECONDS = 0.1  # A collective that would outlast this at the model's size is timed at a smaller one.
 LINK_BOUND_SHARE = 0.5
 
@@ -1771,9 +1791,10 @@ def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> J
             group = None if main.ranks == world.size else world.mesh(shard_count(options)).get_group(axis)
             dtype = getattr(torch, options.dtype if kind == "all_gather" else options.reduce_dtype)
             collectives[kind] = time_collective(main, group, dtype, world) | {"bytes_per_step": bytes_sent(used)}
-    side = 4096 if on_gpu else 256
-    matrix = torch.ones(side, side, dtype=getattr(torch, options.dtype), device=world.device)
-    rates = world.gather(2 * side**3 / time_call(lambda: matrix @ matrix, world))
+    side, repeats = (4096, 32) if on_gpu else (256, 1)
+    matrix = torch.randn(side, side, dtype=getattr(torch, options.dtype), device=world.device)
+    multiply = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
+    rates = world.gather(2 * side**3 * repeats / time_call(lambda: [multiply() for _ in range(repeats)], world))
     leads_node = os.environ.get("LOCAL_RANK", "0") == "0"
     nodes = [n for n in world.gather(leads_node and describe_wiring(ranks_here(options) * on_gpu)) if n]
     return {
@@ -2169,7 +2190,7 @@ def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None
     card = [f"--id=GPU-{uuid}", "--format=csv,noheader,nounits"]
     processes = re.findall(r"^\d+$", nvidia_smi(*card, "--query-compute-apps=pid"), re.MULTILINE)
     query = shlex.join(["nvidia-smi", *card, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"])
-    script = f"{query} & read line; kill $!; wait"  # It ends when its input closes, so also if this rank is killed.
+    script = f"trap '' INT; {query} & read line; kill $!; wait"  # It ends with its input, even if this rank is killed.
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=log, stderr=log):
             deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
@@ -2194,6 +2215,8 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
     options, result, on_gpu = data.options, report.result, world.device.type == "cuda"
     optimizer = new_optimizer(trainer, options)
     graph = graphed_update(trainer, optimizer, options) if options.cuda_graphs else None
+    if world.size > 1:
+        trainer.model.register_forward_hook(lambda *_: setattr(report, "passes", report.passes + 1))
     torch.manual_seed(seed_for(options.seed, f"dropout {world.rank}"))
     with tqdm(total=options.max_steps, unit="step", disable=world.rank > 0 or None) as bar:
         step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph)
@@ -2432,10 +2455,12 @@ def link_remedies(groups: list[list[Tensor]], o: Options, result: Json) -> dict[
     trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
     state, here = whole + 3 * trainable * (not o.forward_only), o.devices // link["nodes"]
     plain = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
+    accumulated = 0 if o.strategy == "ddp" or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
+    accumulated //= shard_count(o) if o.method == "full" else 1
     candidates: list[tuple[str, Json, float]] = [
         ("--strategy ddp", plain | {"strategy": "ddp"}, state - held),
         ("--no-reshard-after-forward", {"no_reshard_after_forward": True}, whole),
-        (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, 0),
+        (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, accumulated),
         (f"--mbs {2 * o.mbs}", {"mbs": 2 * o.mbs}, peak - held),
     ]
     found = {}
@@ -2457,11 +2482,13 @@ def judge_links(groups: list[list[Tensor]], options: Options, report: Report) ->
     columns = {key: [rank[key] for rank in link["ranks"]] for key in ("seconds", "tokens", "matmul_flops_per_second")}
     link["spread"] = {key: 1 - min(values) / max(values) for key, values in columns.items()}
     if share > LINK_BOUND_SHARE:
+        hidden = options.device == "cuda" and share < 0.8  # It may all be behind compute.
+        verdict = "The links limit this run, or come close to it" if hidden else "The links limit this run"
         remedies = link_remedies(groups, options, report.result)
         fit, too_large = (", ".join(flags for flags in remedies if remedies[flags] == fits) for fits in (True, False))
         report.warn(
             "link_bound",
-            f"The links limit this run. Each rank sends {size_text(link['bytes_per_step'])} a step "
+            f"{verdict}. Each rank sends {size_text(link['bytes_per_step'])} a step "
             f"({wiring_text(link)}), which takes {link['seconds_per_step']:.3g} s, or {share:.0%} of the {step:.3g} s "
             "step. "
             + (f"These should help and fit: {fit}." if fit else "No flag that would help fits.")
@@ -2731,6 +2758,7 @@ class RankFailure(RuntimeError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     words = r"can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+    words += r"|Cuda failure.*out of memory|Failed to CUDA (c|m)alloc"  # NCCL's.
     return any(isinstance(e, (torch.OutOfMemoryError, MemoryError)) or re.search(words, str(e)) for e in causes(error))
 
 
@@ -2864,15 +2892,20 @@ class Watchdog:
         self.old_wakeup = signal.set_wakeup_fd(self.wakeup)  # A handler alone would wait for the main thread.
         self.old_handler = signal.signal(signal.SIGTERM, lambda *_: None)
         self.goodbye: Any = dist.irecv(torch.zeros(1), (self.world.rank - 1) % self.world.size, self.world.hosts)
+        os.register_at_fork(after_in_child=lambda: None if self.leaving.is_set() else self.restore_signals())
+        self.post()
         for thread in self.threads:
             thread.start()
         return self
 
+    def restore_signals(self) -> None:
+        signal.signal(signal.SIGTERM, self.old_handler)
+        signal.set_wakeup_fd(self.old_wakeup)
+
     def __exit__(self, *_: Any) -> None:
         self.leaving.set()
         self.say_goodbye()
-        signal.signal(signal.SIGTERM, self.old_handler)
-        signal.set_wakeup_fd(self.old_wakeup)
+        self.restore_signals()
         for thread in self.threads:
             thread.join(20)
         for descriptor in (self.signals, self.wakeup, self.stdout_fd):
@@ -2918,18 +2951,18 @@ class Watchdog:
             return self.end(RankFailure(None, "The launcher is gone. Its log may say why.") if rank == 0 else None)
         return self.end(None)
 
-    def post(self) -> tuple[int, str]:
-        """Tell the others where this rank is. Returns its progress: the collectives begun, and the phase."""
+    def post(self) -> tuple[int, str, int]:
+        """Tell the others where this rank is. Returns its progress: collectives begun, phase and passes."""
         meshes = list(self.world.meshes.values())
         groups: set[Any] = {dist.group.WORLD, self.world.hosts, *(g for mesh in meshes for g in mesh.get_all_groups())}
         begun, phase = sum(group._get_sequence_number_for_group() for group in groups), self.report.phase
         frame = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0], 1)[0]
         where = f"{phase}, at {Path(frame.filename).name}:{frame.lineno}"
         self.store.set(f"state {self.world.rank}", json.dumps([begun, where, time.monotonic()]))
-        return begun, phase
+        return begun, phase, self.report.passes
 
-    def find_stall(self, progress: tuple[int, str]) -> RankFailure | None:
-        """Blame a rank that no longer posts, or else the one that has begun the fewest collectives."""
+    def find_stall(self, progress: tuple[int, str, int]) -> RankFailure | None:
+        """Blame the rank that has begun the fewest collectives, or one that no longer posts."""
         keys = [f"state {rank}" for rank in range(self.world.size)]
         before = self.store.multi_get(keys)
         for _ in range(4):
@@ -2938,11 +2971,13 @@ class Watchdog:
         after = self.store.multi_get(keys)
         begun, rank, where = min((state[0], rank, state[1]) for rank, state in enumerate(map(json.loads, after)))
         limit = f"--stall-timeout {self.timeout} s ran out; raise it if the work is only slow."
+        if begun == progress[0] and progress[1] not in WATCHED_PHASES:  # This rank waits for no other.
+            return None
         if silent := [rank for rank, state in enumerate(before) if state == after[rank]]:
             return RankFailure(silent[0], f"Stalled and silent, as a stopped or cut-off process is. {limit}")
         if begun < progress[0]:
             return RankFailure(rank, f"Stalled in {where}, while other ranks waited. {limit}")
-        if progress[1] in WATCHED_PHASES and all(json.loads(state)[0] == begun for state in after):
+        if all(json.loads(state)[0] == begun for state in after):
             return RankFailure(None, f"All ranks stalled in {where}. NCCL_DEBUG=INFO shows a faulty link. {limit}")
         return None
 
@@ -3001,13 +3036,24 @@ def recipe_flags(options: Options) -> list[str]:
     return as_flags({key: value for key in (*FUSED_RECIPE, "cuda_graphs") if (value := vars(options)[key])})
 
 
-def require_room(weights: int, options: Options, world: World) -> None:
-    own, offloaded = weights // shard_count(options), options.cpu_offload and world.device.type == "cuda"
-    needed = own * (not offloaded) + weights * options.no_reshard_after_forward
+def offloaded_bytes(weights: list[Tensor], shards: int) -> int:
+    """A rank's host memory under --cpu-offload. torch rounds each pinned tensor up to a power of two."""
+    sizes = [(padded_bytes([weight], shards) // shards, weight.requires_grad) for weight in weights]
+    return sum(2 ** (size - 1).bit_length() * (1 + trained) + 2 * size * trained for size, trained in sizes)
+
+
+def require_room(weights: list[Tensor], options: Options, world: World) -> None:
+    whole, offloaded = tensor_bytes(weights), options.cpu_offload and world.device.type == "cuda"
+    needed = whole // shard_count(options) * (not offloaded) + whole * options.no_reshard_after_forward
     if needed > (free := free_bytes(world)):
         raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")
-    if offloaded and own > (free := free_bytes(replace(world, device=torch.device("cpu")))):
-        raise MemoryError(f"the weights take {size_text(own)} a rank, and the host has {size_text(free)} for each")
+    if offloaded:
+        needed, free = (
+            offloaded_bytes(weights, shard_count(options)),
+            free_bytes(replace(world, device=torch.device("cpu"))),
+        )
+        if needed > free:
+            raise MemoryError(f"--cpu-offload takes {size_text(needed)} a rank, and the host has {size_text(free)}")
 
 
 def describe_simulation(groups: list[list[Tensor]], options: Options, report: Report) -> Json:
@@ -3015,7 +3061,7 @@ def describe_simulation(groups: list[list[Tensor]], options: Options, report: Re
     report.warn(
         "simulated",
         f"This is one simulated rank of {ranks}. Communication ({size_text(sent)} a step) and NCCL's own memory are "
-        "left out, so a real job is slower. The loss means nothing. `peftbench plan` estimates what a link allows.",
+        "left out; a local copy stands in. The loss means nothing. `peftbench plan` estimates what a link allows.",
     )
     return {"world_size": ranks, "bytes_per_step": sent, "communication_included": False, "loss_meaningful": False}
 
@@ -3038,7 +3084,7 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
     check_length(model, options.seq_length, report)
     data = load_data(config, options, report)
     warn_about_idle_flags(options, report)
-    require_room(tensor_bytes(model.parameters()), options, world)
+    require_room(list(model.parameters()), options, world)
     return Plan(options, config, find_checkpoint(model, options) if options.load_weights else None), data, flops
 
 

@@ -18,6 +18,7 @@ import benchmark_peft as b
 JOBS = (
     "--model meta-llama/Llama-3.2-1B --method full --mbs 4 --seq-length 1024",
     "--model meta-llama/Llama-3.1-8B --seq-length 8192 --gradient-checkpointing --loss chunked",
+    "--model microsoft/Phi-3-mini-4k-instruct --seq-length 4096 --lora-dropout 0.05",
     "--model meta-llama/Llama-3.1-8B --method full --seq-length 2048 --simulate-world-size 8",
     "--model meta-llama/CodeLlama-34b-Instruct-hf --seq-length 1024 --simulate-world-size 8",
 )

@@ -1,7 +1,9 @@
 """Functions for --kernels: right, wrong and failing."""
 
+import ctypes
 import datetime
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -153,9 +155,17 @@ def killed_while_others_are_deaf(model):
     return on_call(model, 4, act)
 
 
-def slow_to_build(model):
-    time.sleep(6)
-    return ["nothing"]
+def slow_but_well(model):
+    """A long build, in which one rank holds the GIL and the other ends a forked child; then long steps."""
+    time.sleep(1)
+    if os.environ["RANK"] == "1":
+        ctypes.PyDLL(None).sleep(5)
+    else:
+        (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])).start()
+        time.sleep(5)
+        child.terminate()
+    model.register_forward_pre_hook(lambda *_: time.sleep(0.5))
+    return ["hook"]
 
 
 def reads_values(model):

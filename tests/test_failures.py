@@ -53,8 +53,9 @@ def test_a_stall_ends_the_run_at_the_time_out(flags, rank, words, exits, tmp_pat
     assert result["exits"] == exits
 
 
-def test_ranks_that_are_all_slow_to_load_have_not_stalled(tmp_path):
-    result = forked.run(2, tmp_path, "--stall-timeout 2 --max-steps 3 --kernels sample_kernels:slow_to_build")
+def test_ranks_that_are_slow_but_well_have_not_stalled(tmp_path):
+    job = "--strategy ddp --grad-acc-steps 12 --max-steps 1 --skip-iters 0 --kernels sample_kernels:slow_but_well"
+    result = forked.run(2, tmp_path, f"--stall-timeout 2 {job}")
     assert (result["status"], result["exits"]) == ("ok", [0, 0])
 
 

@@ -3,7 +3,9 @@ import sys
 
 import pytest
 import torch
-from harness import SCRIPT
+from harness import SCRIPT, built
+
+import benchmark_peft as b
 
 pytestmark = pytest.mark.gpu
 
@@ -94,3 +96,14 @@ def test_a_simulated_rank_has_finite_gradients(more, bench):
     result = bench(f"--device cuda --simulate-world-size 8 {more}")
     assert result["exit"] == 0, result["error"]
     assert all(step["grad_norm"] > 0 for step in result["steps"])
+
+
+def test_ddps_float32_hook_keeps_the_gradients_of_one_rank(llama):
+    found = []
+    for hooked in (False, True):
+        with built(f"--device cuda --model {llama} --strategy ddp --sdpa-backend math") as (trainer, data, world):
+            if hooked:
+                trainer.root.register_comm_hook(None, b.reduce_in_slices(torch.float32, world.device))
+            b.forward_backward(trainer, next(data.step(0, world)), True, data.options)
+            found.append([weight.grad.clone() for weight in trainer.trainable().values()])
+    torch.testing.assert_close(*found)

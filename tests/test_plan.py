@@ -185,6 +185,22 @@ def test_a_job_that_does_not_fit_gets_one_that_does(flags, wanted, model):
         assert wanted.items() <= vars(b.parse_options(shlex.split(result["command"])[2:])).items()
 
 
+def test_a_recommended_accumulation_leaves_room_for_its_gradients():
+    job = "--model meta-llama/Llama-3.1-8B --method full --seq-length 1024"
+    options = b.parse_options(shlex.split((first := planned(f"{job} --mbs 8 --gpu h100-nvl"))["command"])[2:])
+    assert first["job"]["largest_mbs"] >= 4 > options.mbs == 8 / options.grad_acc_steps
+    split = estimated(f"{job} --dtype bfloat16 --mbs {options.mbs} --grad-acc-steps {options.grad_acc_steps}")
+    assert 1.05 * sum(split.values()) / 2**30 < 93.1 - 0.75
+
+
+def test_hybrid_rows_hold_the_partial_sums_of_a_full_fine_tune():
+    job = "--model meta-llama/Llama-3.1-8B --dtype bfloat16 --method full --seq-length 1024 --grad-acc-steps 2"
+    rows = {(row["gpus"], row["strategy"]): row for row in planned(f"{job} --gpus 16")["scaling"]}
+    for key, flags in {(64, "hybrid"): "64 --shard-size 8", (1024, "fsdp2"): "1024"}.items():
+        traced = estimated(f"{job} --simulate-world-size {flags}")
+        assert rows[key]["peak_bytes"] == pytest.approx(sum(traced.values()), 0.02)
+
+
 def test_what_cannot_be_traced_is_named():
     result = planned("--model tiny --jit-backend inductor --kernels liger --lora-targets q_proj --gpus 16")
     assert result["not_traced"] == ["--jit-backend inductor", "--kernels liger"]

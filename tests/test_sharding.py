@@ -4,12 +4,13 @@ import json
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import forked
 import pytest
 import torch
-from harness import SCRIPT, built, codes, first_step, later_step
+from harness import SCRIPT, Collectives, built, codes, first_step, later_step
 from reference import assert_matches_stock, small_config
 
 import benchmark_peft as b
@@ -59,6 +60,14 @@ def bytes_copied(flags, world):
         return world.gather(sum(taken))
 
 
+def sliced_mean(_flags, world):
+    """A bucket of two and a half slices, whose sum would lose its small terms in bfloat16."""
+    bucket = torch.full([10], [256.0, 1.0, 1.0, 2.0][world.rank], dtype=torch.bfloat16)
+    with patch.object(b, "DDP_BUCKET_BYTES", 16), Collectives() as spy:
+        mean = b.reduce_in_slices(torch.float32, world.device)(None, SimpleNamespace(buffer=lambda: bucket)).wait()
+    return mean.tolist(), [size for _, _, size, _ in spy.seen]
+
+
 @pytest.fixture(scope="module")
 def four_ranks(tmp_path_factory, tied, llama, rows_file):
     job = f"--model {tied} --load-weights --dataset {rows_file} --seq-length 40 --grad-acc-steps 2"
@@ -66,6 +75,7 @@ def four_ranks(tmp_path_factory, tied, llama, rows_file):
     cases |= {("traffic", flags): (later_step, f"{job} {flags}") for flags in TRAFFIC}
     cases |= {("prefetch", n): (later_step, f"--fixed-num-hidden-layers 5 --prefetch {n}") for n in (0, 1, 3)}
     cases |= {("read", n): (bytes_copied, f"--model {llama} --load-weights --shard-size {n}") for n in (2, 4)}
+    cases["slices"] = (sliced_mean, "")
     return forked.on_ranks(4, tmp_path_factory.mktemp("ranks"), cases)
 
 
@@ -97,6 +107,15 @@ def test_bfloat16_gradients_are_reduced_in_float32_unless_asked_otherwise(strate
     for flag, wanted in (("", "torch.float32"), ("--reduce-dtype bfloat16", "torch.bfloat16")):
         seen = four_ranks["traffic", f"--strategy {strategy} --dtype bfloat16 {flag}"]["seen"]
         assert {dtype for name, _, _, dtype in seen if "reduce" in name} == {wanted}
+
+
+def test_ddp_copies_a_large_bucket_to_float32_a_slice_at_a_time(four_ranks):
+    assert four_ranks["slices"] == ([65.0] * 10, [16, 16, 8])
+
+
+def test_the_host_memory_of_offloading_allows_for_pinning():
+    frozen, trained = torch.empty(6, 100, device="meta"), torch.empty(4, 10, device="meta", requires_grad=True)
+    assert b.offloaded_bytes([frozen, trained], 2) == 2048 + (128 + 128 + 80 + 80)  # Shards of 1,200 and 80 bytes.
 
 
 def test_prefetching_starts_that_many_gathers_ahead(four_ranks):

@@ -12,7 +12,8 @@ import bisect
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import benchmark_peft as b
 
@@ -100,13 +101,24 @@ class Planner:
     links: Links
     memory_bytes: int
     compute_rate: float | None
-    estimates: dict[str, Estimate]  # By `family`.
+    model: Any
+    config: b.Config
+    estimates: dict[Any, Estimate] = field(default_factory=dict)
+
+    def estimate(self, job: b.Options) -> Estimate:
+        """The first job of each family is traced."""
+        if family(job) not in self.estimates:
+            ranks = b.job_size(job) if job.strategy == "fsdp2" and b.job_size(job) > 1 else None
+            traced = b.altered(traceable(job)[0], devices=1, simulate_world_size=ranks)
+            self.estimates[family(job)] = Estimate(self.model, self.config, traced)
+            self.estimates[family(job)].add(job.mbs, job.mbs + max(2, 4096 // job.seq_length))
+        return self.estimates[family(job)]
 
     def fits(self, peak: int, job: b.Options) -> bool:
         return peak * (1 + HEADROOM) + RUNTIME_BYTES * (1 if job.strategy == "auto" else 2) <= self.memory_bytes
 
     def row(self, job: b.Options) -> b.Json:
-        estimate, gpus, shards = self.estimates[family(job)], b.job_size(job), b.shard_count(job)
+        estimate, gpus, shards = self.estimate(job), b.job_size(job), b.shard_count(job)
         peak = estimate.peak_of(job)
         sizes = range(1, max(LARGEST_BATCH, job.mbs) + 1)
         largest = bisect.bisect(sizes, False, key=lambda rows: not self.fits(sum(peak(rows).values()), job))
@@ -117,11 +129,7 @@ class Planner:
             low, high = tokens / (tokens / self.compute_rate + seconds), min(self.compute_rate, link_rate or math.inf)
         return {
             "gpus": gpus,
-            "strategy": "plain"
-            if job.strategy == "auto"
-            else "hybrid"
-            if job.strategy == "fsdp2" and shards < gpus
-            else job.strategy,
+            "strategy": strategy_name(job),
             "shard_size": shards,
             "peak_bytes": sum(parts.values()),
             "by_component": parts,
@@ -137,9 +145,16 @@ class Planner:
         }
 
 
-def family(job: b.Options) -> str:
+def strategy_name(job: b.Options) -> str:
+    hybrid = job.strategy == "fsdp2" and b.shard_count(job) < b.job_size(job)
+    return "hybrid" if hybrid else "plain" if job.strategy == "auto" else job.strategy
+
+
+def family(job: b.Options) -> tuple[bool, ...]:
     """Jobs of one family hold the same tensors, apart from the size of their shards."""
-    return "whole" if job.strategy != "fsdp2" else "sharded" if b.shard_count(job) > 1 else "one shard"
+    accumulates = job.grad_acc_steps > 1 and not job.forward_only
+    holds_partial_sums = accumulates and job.method == "full" and strategy_name(job) == "hybrid"
+    return job.strategy == "fsdp2", b.shard_count(job) > 1, accumulates, holds_partial_sums
 
 
 def warn_about_limits(job: b.Options, assumes_mfu: bool, report: b.Report) -> None:
@@ -154,7 +169,7 @@ def warn_about_limits(job: b.Options, assumes_mfu: bool, report: b.Report) -> No
         report.warn("offload_not_timed", f"{message} Measure it with --simulate-world-size.")
 
 
-def make_planner(own: argparse.Namespace, job: b.Options, jobs: list[b.Options], result: b.Json) -> Planner:
+def make_planner(own: argparse.Namespace, job: b.Options, result: b.Json) -> Planner:
     gpu, (recipe, result["not_traced"]) = GPUS[own.gpu], traceable(job)
     config, source = b.load_config(job)
     model, report = b.meta_model(config, recipe), b.Report(result | {"steps": [None]})  # With steps, it logs nothing.
@@ -171,19 +186,11 @@ def make_planner(own: argparse.Namespace, job: b.Options, jobs: list[b.Options],
     elif mfu:
         report.warn("compute_unknown", f"The speed of compute is unknown: {flops}. Give --one-gpu-rate.")
     warn_about_limits(job, mfu is not None, report)
-    estimates: dict[str, Estimate] = {}
-    for one in sorted([job, *jobs], key=lambda one: (one is not job, abs(b.job_size(one) - max(own.gpus, 8)))):
-        if family(one) not in estimates:
-            ranks = b.job_size(one) if one.strategy == "fsdp2" and b.job_size(one) > 1 else None
-            traced = b.altered(traceable(one)[0], devices=1, simulate_world_size=ranks)
-            estimates[family(one)] = estimate = Estimate(model, config, traced)
-            estimate.add(job.mbs, job.mbs + max(2, 4096 // job.seq_length))
     links = Links(own.gpus_per_node, (own.link_speed or gpu.link_speed) * 1e9, own.network_speed * 1e9)
     memory = round((own.gpu_memory or gpu.memory_gib) * 2**30)
     result["assumptions"] = {"gpu": own.gpu, "memory_bytes": memory, "mfu": mfu, **asdict(links)}
     result["assumptions"] |= {"hop_seconds": HOP_SECONDS, "headroom": HEADROOM, "runtime_bytes": round(RUNTIME_BYTES)}
-    result["traced_layers"] = estimates[family(job)].depths
-    return Planner(own, links, memory, rate, estimates)
+    return Planner(own, links, memory, rate, model, config)
 
 
 def recommend(planner: Planner, job: b.Options, rows: list[tuple[b.Options, b.Json]]) -> tuple[b.Options | None, str]:
@@ -196,9 +203,11 @@ def recommend(planner: Planner, job: b.Options, rows: list[tuple[b.Options, b.Js
     choices = [job] + [other for other, row in rows if row["gpus"] == own.gpus and not own.keeps_strategy]
     found = []
     for choice in choices:
-        sizes = range(1, min(job.mbs, planner.row(choice)["largest_mbs"]) + 1)
-        if mbs := max((size for size in sizes if not job.mbs % size), default=None):
-            found.append(b.altered(choice, mbs=mbs, grad_acc_steps=job.grad_acc_steps * job.mbs // mbs))
+        for mbs in range(min(job.mbs, planner.row(choice)["largest_mbs"]), 0, -1):
+            split = b.altered(choice, mbs=mbs, grad_acc_steps=job.grad_acc_steps * job.mbs // mbs)
+            if not job.mbs % mbs and planner.row(split)["fits"]:  # Accumulating holds gradients beside activations.
+                found.append(split)
+                break
     if found:
         best = min(found, key=lambda one: seconds(planner.row(one)))
         if asked["fits"] and seconds(asked) <= 1.05 * seconds(planner.row(best)):
@@ -221,10 +230,12 @@ def recommend(planner: Planner, job: b.Options, rows: list[tuple[b.Options, b.Js
 
 def make_plan(own: argparse.Namespace, job: b.Options) -> b.Json:
     result: b.Json = {"plan_schema_version": 1, "estimate": True, "config": vars(job), "warnings": []}
-    jobs = layouts(job, own)
-    planner = make_planner(own, job, jobs, result)
+    jobs, planner = layouts(job, own), make_planner(own, job, result)
+    result["traced_layers"] = planner.estimate(job).depths
+    for one in sorted(jobs, key=lambda one: abs(b.job_size(one) - max(own.gpus, 8))):  # The nearest are traced.
+        planner.estimate(one)
     for _ in range(2):  # The job's largest batch is traced too, since the place of the peak can move with the batch.
-        planner.estimates[family(job)].add(min(planner.row(job)["largest_mbs"], LARGEST_TRACE // job.seq_length) or 1)
+        planner.estimate(job).add(min(planner.row(job)["largest_mbs"], LARGEST_TRACE // job.seq_length) or 1)
     rows = [(one, planner.row(one)) for one in jobs]
     best, reason = recommend(planner, job, rows)
     asked, rate = planner.row(job), planner.compute_rate

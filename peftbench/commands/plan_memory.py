@@ -105,7 +105,13 @@ class Ledger(TorchDispatchMode):
             self.assign([buffer := stock_allocate(*args, **how)], GATHERED)
             return buffer
 
-        with patch.object(torch.UntypedStorage, "resize_", resize), patch.object(b.Echo, "allocate", allocate):
+        def communicate(_: Any, output_tensor: Tensor, input_tensor: Tensor, **__: Any) -> None:
+            self.assign([output_tensor] * (len(output_tensor) < len(input_tensor)), GRADIENTS)
+
+        with (
+            patch.object(torch.UntypedStorage, "resize_", resize),
+            patch.multiple(b.Echo, allocate=allocate, __call__=communicate),
+        ):
             yield
 
 
@@ -293,8 +299,7 @@ class Estimate:
             scale[component] = padding * traced_shards / shards
         scale[GATHERED] = scale[WEIGHTS] * shards / traced_shards
         buckets = b.tensor_bytes(trainable) if job.strategy == "ddp" and not job.forward_only else 0
-        largest = max(trainable, key=Tensor.numel)
-        in_flight = largest.nbytes + largest.numel() * getattr(torch, job.reduce_dtype).itemsize
+        in_flight = max(weight.nbytes for weight in trainable)  # A new gradient, on its way into its bucket.
 
         def peak(rows: int) -> dict[str, int]:
             stretches = {name: parts * scale for name, parts in self.at(rows).items()}

@@ -1,5 +1,6 @@
 """The hardware that `peftbench plan` knows, and the time that a step's collectives would take on it."""
 
+import math
 from dataclasses import dataclass
 
 import benchmark_peft as b
@@ -47,6 +48,6 @@ class Links:
             speed, span = self.link_bytes_per_second, one.ranks * stride
             if b.job_size(job) > self.gpus_per_node and self.gpus_per_node % span:
                 speed = min(speed, self.network_bytes_per_second / min(stride, self.gpus_per_node))
-            hops = (one.ranks - 1) * (2 if one.kind == "all_reduce" else 1)
+            hops = 2 * math.ceil(math.log2(one.ranks)) if one.kind == "all_reduce" else one.ranks - 1  # NCCL's tree.
             total += one.sent / speed + one.count * hops * HOP_SECONDS
         return total
