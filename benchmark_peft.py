@@ -2745,6 +2745,7 @@ ECHO_SECONDS = (
     3.0  # A lost connection or a SIGTERM may only echo another rank's end, whose report gets this head start.
 )
 TICK_SECONDS = 0.5
+REPORT_SECONDS = 30  # No report of a failure takes longer.
 WATCHED_PHASES = ("the link probe", "the warm-up steps", "the timed steps")  # In others, all may be busy for long.
 
 
@@ -2809,7 +2810,7 @@ def record_failure(error: BaseException, report: Report, world: World | None) ->
         status, message = "error", str(error)
     else:
         status, message = "error", f"{type(error).__name__} in {report.phase}: {first_line(error)}."
-    if world is not None and world.size > 1:
+    if world is not None and world.size > 1 and status != "interrupted":
         rank = report.result["failed_rank"] = error.rank if isinstance(error, RankFailure) else world.rank
         message = message if rank is None else f"Rank {rank}: {message}"
     report.result.update(status=status, error=message)
@@ -2883,9 +2884,10 @@ class Watchdog:
         self.world, self.report = replace(world, store=self.store), report
         self.timeout = Options(**report.result["config"]).stall_timeout
         self.leaving = threading.Event()  # Set once the main thread is free, and can end the rank itself.
+        self.left, self.ticks_unanswered = threading.Event(), 0
         self.stdout, self.stdout_fd = sys.stdout, os.dup(1)
         self.signals, self.wakeup = os.pipe()
-        self.threads = [threading.Thread(target=job, daemon=True) for job in (self.listen, self.patrol)]
+        self.threads = [threading.Thread(target=job, daemon=True) for job in (self.listen, self.patrol, self.guard)]
 
     def __enter__(self) -> Watchdog:
         os.set_blocking(self.wakeup, False)
@@ -2904,6 +2906,7 @@ class Watchdog:
 
     def __exit__(self, *_: Any) -> None:
         self.leaving.set()
+        self.left.set()
         self.say_goodbye()
         self.restore_signals()
         for thread in self.threads:
@@ -2951,6 +2954,17 @@ class Watchdog:
             return self.end(RankFailure(None, "The launcher is gone. Its log may say why.") if rank == 0 else None)
         return self.end(None)
 
+    def guard(self) -> None:
+        """A frozen store blocks every thread that calls it. Then the first rank of each node reports alone."""
+        leads = os.environ.get("LOCAL_RANK", "0") == "0"
+        while not self.left.wait(TICK_SECONDS):
+            self.ticks_unanswered += 1  # Ticks, and not the clock: a held GIL stops all threads alike.
+            if self.ticks_unanswered * TICK_SECONDS > max(self.timeout, REPORT_SECONDS) + ECHO_SECONDS * (not leads):
+                self.world = replace(self.world, store=None)
+                self.leaving.clear()
+                message = "The head node is frozen or cut off: its store does not answer, and --stall-timeout ran out."
+                self.end(RankFailure(None, message) if leads else None)
+
     def post(self) -> tuple[int, str, int]:
         """Tell the others where this rank is. Returns its progress: collectives begun, phase and passes."""
         meshes = list(self.world.meshes.values())
@@ -2959,6 +2973,7 @@ class Watchdog:
         frame = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0], 1)[0]
         where = f"{phase}, at {Path(frame.filename).name}:{frame.lineno}"
         self.store.set(f"state {self.world.rank}", json.dumps([begun, where, time.monotonic()]))
+        self.ticks_unanswered = 0
         return begun, phase, self.report.passes
 
     def find_stall(self, progress: tuple[int, str, int]) -> RankFailure | None:
@@ -2978,7 +2993,7 @@ class Watchdog:
         if begun < progress[0]:
             return RankFailure(rank, f"Stalled in {where}, while other ranks waited. {limit}")
         if all(json.loads(state)[0] == begun for state in after):
-            return RankFailure(None, f"All ranks stalled in {where}. NCCL_DEBUG=INFO shows a faulty link. {limit}")
+            return RankFailure(None, f"All ranks stalled in {where}. On GPUs, NCCL_DEBUG=INFO may show why. {limit}")
         return None
 
 
@@ -3056,6 +3071,20 @@ def require_room(weights: list[Tensor], options: Options, world: World) -> None:
             raise MemoryError(f"--cpu-offload takes {size_text(needed)} a rank, and the host has {size_text(free)}")
 
 
+def require_one_job(options: Options, model: Json, world: World) -> None:
+    """Each node has a command line of its own, and only its paths and logs may differ."""
+    own = {"model", "dataset", "tokenizer", "output", "verbose", "stall_timeout"}
+    job = {name: value for name, value in vars(options).items() if name not in own}
+    job |= {"model": f"of {model['parameters_base']:,} parameters", "dataset": bool(options.dataset)}
+    first, *others = world.gather(job)
+    for (rank, other), name in itertools.product(enumerate(others, 1), job):
+        if other.get(name) != first.get(name):
+            raise InputError(
+                f"--{name.replace('_', '-')} is {first.get(name)} on rank 0 and {other.get(name)} on rank {rank}. "
+                "Give every node the same flags."
+            )
+
+
 def describe_simulation(groups: list[list[Tensor]], options: Options, report: Report) -> Json:
     ranks, sent = options.simulate_world_size, bytes_sent(count_traffic(groups, options))
     report.warn(
@@ -3096,6 +3125,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         free, total = torch.cuda.mem_get_info()
         foreign_bytes = total - free - torch.cuda.memory_reserved()
     plan, data, flops = prepare(options, world, report)
+    require_one_job(options, result["model"], world)
     groups = weight_groups(meta_model(plan.config, options)) if job_size(options) > 1 else []
     if options.simulate_world_size:
         result["simulation"] = describe_simulation(groups, options, report)

@@ -140,6 +140,10 @@ def all_stall(model):
     return on_call(model, 4, lambda: time.sleep(600))
 
 
+def head_freezes(model):
+    return on_call(model, 4, lambda: signal.raise_signal(signal.SIGSTOP) if os.environ["RANK"] == "0" else None)
+
+
 def all_killed(model):
     return on_call(model, 4, lambda: (dist.barrier(), os.killpg(0, signal.SIGKILL)))
 

@@ -1,10 +1,13 @@
 """When one rank fails, every rank ends by itself, and one of them says why."""
 
 import json
+import os
 import time
 
 import forked
 import pytest
+
+import benchmark_peft as b
 
 
 def assert_one_report(result, rank, words):
@@ -67,3 +70,25 @@ def test_the_ranks_do_not_outlive_their_launcher(tmp_path):
     ended = forked.finish(processes, tmp_path)
     assert_one_report(json.loads(ended["stdout"]) | ended, None, "The launcher is gone")
     assert ended["exits"] == [1, 1]
+
+
+def as_nodes_of_one_rank():
+    os.environ["LOCAL_RANK"], b.REPORT_SECONDS = "0", 3
+    return forked.script("--stall-timeout 3 --kernels sample_kernels:head_freezes")()
+
+
+def test_a_frozen_head_node_does_not_hold_the_others(tmp_path):
+    ended = forked.finish(forked.start(2, tmp_path, as_nodes_of_one_rank, store_in_rank_0=True)[0], tmp_path, 60)
+    assert ended["exits"] == [None, 1]
+    assert_one_report(json.loads(ended["stdout"]) | ended, None, "The head node is frozen")
+
+
+def with_lengths_that_differ():
+    return forked.script(f"--seq-length {32 + int(os.environ['RANK'])}")()
+
+
+def test_ranks_with_other_flags_are_refused(tmp_path):
+    processes, _store = forked.start(2, tmp_path, with_lengths_that_differ)
+    ended = forked.finish(processes, tmp_path)
+    assert 2 in ended["exits"]
+    assert "--seq-length is 32 on rank 0 and 33 on rank 1" in json.loads(ended["stdout"])["error"]

@@ -172,7 +172,8 @@ def test_a_plan_of_schema_1_keeps_its_keys_and_can_be_printed(four_cards):
     ("flags", "wanted"),
     [
         ("--mbs 64 --seq-length 2048 --gpu-memory 2.5", {"mbs": 32, "grad_acc_steps": 2, "devices": 1}),
-        ("--model lmsys/vicuna-13b-v1.5 --gpu a10", {"devices": 2, "strategy": "fsdp2"}),
+        ("--model lmsys/vicuna-13b-v1.5 --gpu a10 --mbs 64", {"devices": 2, "strategy": "fsdp2", "mbs": 4}),
+        ("--model lmsys/vicuna-13b-v1.5 --gpu a10 --gpus 2 --no-reshard-after-forward", {"devices": 2}),
         ("--gpu-memory 0.5", None),
     ],
 )
@@ -185,6 +186,12 @@ def test_a_job_that_does_not_fit_gets_one_that_does(flags, wanted, model):
         assert wanted.items() <= vars(b.parse_options(shlex.split(result["command"])[2:])).items()
 
 
+def test_micro_batches_are_merged_where_each_gathers_again():
+    result = planned("--model lmsys/vicuna-13b-v1.5 --lora-targets q_proj --gpu a10 --gpus 2 --grad-acc-steps 4")
+    assert result["job"]["fits"]
+    assert "--mbs 4 --device" in result["command"]
+
+
 def test_a_recommended_accumulation_leaves_room_for_its_gradients():
     job = "--model meta-llama/Llama-3.1-8B --method full --seq-length 1024"
     options = b.parse_options(shlex.split((first := planned(f"{job} --mbs 8 --gpu h100-nvl"))["command"])[2:])
@@ -193,8 +200,9 @@ def test_a_recommended_accumulation_leaves_room_for_its_gradients():
     assert 1.05 * sum(split.values()) / 2**30 < 93.1 - 0.75
 
 
-def test_hybrid_rows_hold_the_partial_sums_of_a_full_fine_tune():
-    job = "--model meta-llama/Llama-3.1-8B --dtype bfloat16 --method full --seq-length 1024 --grad-acc-steps 2"
+@pytest.mark.parametrize("passes", [1, 2])
+def test_hybrid_rows_hold_the_partial_sums_of_a_full_fine_tune(passes):
+    job = f"--model meta-llama/Llama-3.1-8B --dtype bfloat16 --method full --seq-length 512 --grad-acc-steps {passes}"
     rows = {(row["gpus"], row["strategy"]): row for row in planned(f"{job} --gpus 16")["scaling"]}
     for key, flags in {(64, "hybrid"): "64 --shard-size 8", (1024, "fsdp2"): "1024"}.items():
         traced = estimated(f"{job} --simulate-world-size {flags}")
@@ -235,6 +243,7 @@ def test_a_model_that_reads_its_tensors_is_refused(capfd):
         ("--link-speed 0", "not a number"),
         ("--mfu 40", "below 1"),
         ("--mfu 0.4 --one-gpu-rate 100", "not allowed with"),
+        ("--mbs 100000000000", "2 billion tokens"),
         ("--device cpu", "is for GPUs"),
     ],
 )

@@ -30,7 +30,11 @@ UNSHARDED = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload
 
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
     """This command's own options, and the job."""
-    formatter, count, positive = argparse.RawDescriptionHelpFormatter, b.number(int, 1, 2**16), b.number(float, 1e-6)
+    formatter, count, positive = (
+        argparse.RawDescriptionHelpFormatter,
+        b.number(int, 1, 2**16),
+        b.number(float, 1e-6, 10**9),
+    )
     parser = b.Parser("peftbench plan", description=__doc__, formatter_class=formatter, allow_abbrev=False)
     add = parser.add_argument
     add(
@@ -57,6 +61,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
     own.gpus = counts.pop() if counts else 1
     if own.gpus > own.gpus_per_node and own.gpus % own.gpus_per_node:
         parser.error(f"{own.gpus} GPUs do not fill nodes of {own.gpus_per_node}. Change --gpus or --gpus-per-node.")
+    if given.mbs * given.grad_acc_steps * given.seq_length > 2**31:
+        parser.error("a rank's step has over 2 billion tokens. Check --mbs, --grad-acc-steps and --seq-length.")
     if given.device == "cpu":
         parser.error("a plan is for GPUs. Drop --device cpu.")
     rest += [] if given.simulate_world_size else [f"--devices={own.gpus}"]
@@ -153,8 +159,14 @@ def strategy_name(job: b.Options) -> str:
 def family(job: b.Options) -> tuple[bool, ...]:
     """Jobs of one family hold the same tensors, apart from the size of their shards."""
     accumulates = job.grad_acc_steps > 1 and not job.forward_only
-    holds_partial_sums = accumulates and job.method == "full" and strategy_name(job) == "hybrid"
-    return job.strategy == "fsdp2", b.shard_count(job) > 1, accumulates, holds_partial_sums
+    holds_partial_sums = job.method == "full" and strategy_name(job) == "hybrid"  # Those of adapters are small.
+    return (
+        job.strategy == "fsdp2",
+        b.shard_count(job) > 1,
+        job.no_reshard_after_forward,
+        accumulates,
+        holds_partial_sums,
+    )
 
 
 def warn_about_limits(job: b.Options, assumes_mfu: bool, report: b.Report) -> None:
@@ -193,39 +205,72 @@ def make_planner(own: argparse.Namespace, job: b.Options, result: b.Json) -> Pla
     return Planner(own, links, memory, rate, model, config)
 
 
-def recommend(planner: Planner, job: b.Options, rows: list[tuple[b.Options, b.Json]]) -> tuple[b.Options | None, str]:
-    """The job to run and the reason. The tokens of a rank's step stay as they are."""
-    own, asked = planner.own, planner.row(job)
+def token_seconds(row: b.Json) -> float:
+    """Where the speed of compute is unknown, the link decides."""
+    return 1 / (row["tokens_per_second_per_gpu_low"] or row["link_tokens_per_second_per_gpu"] or math.inf)
 
-    def seconds(row: b.Json) -> float:  # Of a token. Where compute is unknown, the link decides.
-        return 1 / (row["tokens_per_second_per_gpu_low"] or row["link_tokens_per_second_per_gpu"] or math.inf)
 
-    choices = [job] + [other for other, row in rows if row["gpus"] == own.gpus and not own.keeps_strategy]
+def fastest(planner: Planner, choices: list[b.Options]) -> b.Options | None:
+    """The fastest that fits, with a rank's rows cut into the largest equal micro-batches that do."""
     found = []
     for choice in choices:
-        for mbs in range(min(job.mbs, planner.row(choice)["largest_mbs"]), 0, -1):
-            split = b.altered(choice, mbs=mbs, grad_acc_steps=job.grad_acc_steps * job.mbs // mbs)
-            if not job.mbs % mbs and planner.row(split)["fits"]:  # Accumulating holds gradients beside activations.
-                found.append(split)
+        rows = choice.mbs * choice.grad_acc_steps
+        for mbs in range(min(rows, planner.row(choice)["largest_mbs"]), 0, -1):
+            cut = b.altered(choice, mbs=mbs, grad_acc_steps=rows // mbs)
+            if not rows % mbs and planner.row(cut)["fits"]:  # Accumulating holds gradients beside activations.
+                found.append(cut)
                 break
-    if found:
-        best = min(found, key=lambda one: seconds(planner.row(one)))
-        if asked["fits"] and seconds(asked) <= 1.05 * seconds(planner.row(best)):
-            return job, "It should fit as it is."
-        how = [f"with {planner.row(best)['strategy']}"] * (planner.row(best)["strategy"] != asked["strategy"])
-        how += [f"in micro-batches of {best.mbs}"] * (best.mbs != job.mbs)
-        return best, f"It should {'be faster' if asked['fits'] else 'fit'} {' and '.join(how)}."
+    return min(found, key=lambda one: token_seconds(planner.row(one)), default=None)
+
+
+def recommend(planner: Planner, job: b.Options, jobs: list[b.Options]) -> tuple[b.Options | None, str]:
+    """The job to run and the reason. The tokens of a rank's step stay as they are."""
+    gpus, asked = planner.own.gpus, planner.row(job)
+    best = fastest(planner, [job] + [one for one in jobs if one.devices == gpus and not planner.own.keeps_strategy])
+    if asked["fits"] and (best is None or token_seconds(asked) <= 1.05 * token_seconds(planner.row(best))):
+        return job, "It should fit as it is."
+    if best is None and job.no_reshard_after_forward:
+        best = fastest(planner, [b.altered(job, no_reshard_after_forward=False)])
+    for count in sorted({one.devices for one in jobs if one.devices >= gpus}):
+        best = best or fastest(planner, [one for one in jobs if one.devices == count])
     savers = {
+        "dropping --no-reshard-after-forward": job.no_reshard_after_forward,
         "--gradient-checkpointing": not (job.gradient_checkpointing or job.forward_only),
         "--loss chunked": job.loss == "stock" and job.kernels == "stock",
         "--cpu-offload": not job.cpu_offload,
         "a shorter --seq-length": True,
     }
-    advice = f"plan again with {', '.join(flag for flag, helps in savers.items() if helps)}."
-    if not (enough := [(other, row) for other, row in rows if row["fits"] and row["gpus"] >= own.gpus]):
-        return None, f"It fits on no number of these GPUs. To save memory, {advice}"
-    best, row = min(enough, key=lambda pair: (pair[1]["gpus"], seconds(pair[1])))
-    return best, f"It should fit on {row['gpus']} GPUs with {row['strategy']}. To stay as you are, {advice}"
+    advice = f"To save memory, try {', '.join(flag for flag, helps in savers.items() if helps)}."
+    if best is None:
+        return None, f"It fits on no number of these GPUs. {advice}"
+    changes = {
+        f"on {b.job_size(best)} GPUs": b.job_size(best) != gpus,
+        f"with {strategy_name(best)}": strategy_name(best) != strategy_name(job) or b.job_size(best) != gpus,
+        f"with shards of {b.shard_count(best)}": strategy_name(best) == "hybrid" and best.shard_size != job.shard_size,
+        "with resharding": best.strategy == "fsdp2" and job.no_reshard_after_forward > best.no_reshard_after_forward,
+        f"in micro-batches of {best.mbs}": best.mbs != job.mbs,
+    }
+    how = ", ".join(change for change, made in changes.items() if made)
+    return best, f"{advice} " * (
+        b.job_size(best) != gpus
+    ) + f"It should {'be faster' if asked['fits'] else 'fit'} {how}."
+
+
+def warn_about_link(asked: b.Json, rows: list[b.Json], job: b.Options) -> list[b.Json]:
+    link, compute = (asked[f"{kind}_tokens_per_second_per_gpu"] for kind in ("link", "compute"))
+    if not (link and compute and link < compute):
+        return []
+    others = [row for row in rows if row["gpus"] == asked["gpus"] and row["fits"]]
+    remedies = [
+        row["strategy"] for row in others if row["link_seconds_per_step"] < asked["link_seconds_per_step"] / 1.25
+    ]
+    remedies += ["a larger --mbs"] * (asked["largest_mbs"] > job.mbs)
+    remedies += ["more --grad-acc-steps"] * (job.strategy == "ddp")
+    message = f"The link is the limit: it allows {link / compute:.1%} of what compute does."
+    message += f" These should help and fit: {', '.join(remedies)}." if remedies else ""
+    if "ddp" in remedies and not job.no_reshard_after_forward:
+        message += " To stay with FSDP2, plan again with --no-reshard-after-forward."
+    return [{"code": "link_bound", "message": message}]
 
 
 def make_plan(own: argparse.Namespace, job: b.Options) -> b.Json:
@@ -236,21 +281,15 @@ def make_plan(own: argparse.Namespace, job: b.Options) -> b.Json:
         planner.estimate(one)
     for _ in range(2):  # The job's largest batch is traced too, since the place of the peak can move with the batch.
         planner.estimate(job).add(min(planner.row(job)["largest_mbs"], LARGEST_TRACE // job.seq_length) or 1)
-    rows = [(one, planner.row(one)) for one in jobs]
-    best, reason = recommend(planner, job, rows)
-    asked, rate = planner.row(job), planner.compute_rate
-    if rate and (share := (asked["link_tokens_per_second_per_gpu"] or math.inf) / rate) < 1:
-        remedy = (
-            "A larger --mbs spreads its time over more tokens" if asked["largest_mbs"] > job.mbs else "See the table"
-        )
-        message = f"The link is the limit: it allows {share:.1%} of what compute does. {remedy}."
-        result["warnings"].append({"code": "link_bound", "message": message})
+    best, reason = recommend(planner, job, jobs)
+    asked, rows = planner.row(job), [planner.row(one) for one in jobs]
+    result["warnings"] += warn_about_link(asked, rows, job)
     command = best and b.repeat_command(best, min(best.devices, own.gpus_per_node))
     if best and command and best.devices > own.gpus_per_node:
         command = command.replace(
             " benchmark_peft.py", " --rdzv-backend=c10d --rdzv-endpoint=$HEAD_NODE benchmark_peft.py", 1
         )
-    return result | {"job": asked, "scaling": [row for _, row in rows], "advice": reason, "command": command}
+    return result | {"job": asked, "scaling": rows, "advice": reason, "command": command}
 
 
 def main(argv: Sequence[str]) -> int:
