@@ -50,7 +50,6 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -2741,9 +2740,7 @@ def set_up_logs(verbose: bool) -> None:
 
 # ---- Failures --------------------------------------------------------------------------------------------------------
 
-ECHO_SECONDS = (
-    3.0  # A lost connection or a SIGTERM may only echo another rank's end, whose report gets this head start.
-)
+ECHO_SECONDS = 3.0  # A lost connection or a SIGTERM may only echo another rank's end, which is to be reported first.
 TICK_SECONDS = 0.5
 REPORT_SECONDS = 30  # No report of a failure takes longer.
 WATCHED_PHASES = ("the link probe", "the warm-up steps", "the timed steps")  # In others, all may be busy for long.
@@ -2943,9 +2940,8 @@ class Watchdog:
                     last, since = progress, time.monotonic()
                 elif time.monotonic() - since > self.timeout and (stall := self.find_stall(progress)):
                     return self.end(stall)
-                if select.select([self.signals], [], [], TICK_SECONDS)[0] and signal.SIGTERM in os.read(
-                    self.signals, 64
-                ):
+                signalled = select.select([self.signals], [], [], TICK_SECONDS)[0]
+                if signalled and signal.SIGTERM in os.read(self.signals, 64):
                     self.leaving.wait(ECHO_SECONDS / 2)
                     return self.end(RankFailure(rank, f"Killed by SIGTERM in {self.report.phase}."))
         except dist.DistError:
@@ -2970,8 +2966,8 @@ class Watchdog:
         meshes = list(self.world.meshes.values())
         groups: set[Any] = {dist.group.WORLD, self.world.hosts, *(g for mesh in meshes for g in mesh.get_all_groups())}
         begun, phase = sum(group._get_sequence_number_for_group() for group in groups), self.report.phase
-        frame = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0], 1)[0]
-        where = f"{phase}, at {Path(frame.filename).name}:{frame.lineno}"
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        where = f"{phase}, at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
         self.store.set(f"state {self.world.rank}", json.dumps([begun, where, time.monotonic()]))
         self.ticks_unanswered = 0
         return begun, phase, self.report.passes
@@ -3063,11 +3059,8 @@ def require_room(weights: list[Tensor], options: Options, world: World) -> None:
     if needed > (free := free_bytes(world)):
         raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")
     if offloaded:
-        needed, free = (
-            offloaded_bytes(weights, shard_count(options)),
-            free_bytes(replace(world, device=torch.device("cpu"))),
-        )
-        if needed > free:
+        needed = offloaded_bytes(weights, shard_count(options))
+        if needed > (free := free_bytes(replace(world, device=torch.device("cpu")))):
             raise MemoryError(f"--cpu-offload takes {size_text(needed)} a rank, and the host has {size_text(free)}")
 
 

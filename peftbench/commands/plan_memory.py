@@ -185,6 +185,7 @@ def trace(config: b.Config, options: b.Options, batches: list[int], edge: int) -
             world = b.join_world(o)
             stack.callback(dist.destroy_process_group)
             world.mesh(b.shard_count(o))  # It needs real tensors.
+            stack.enter_context(patch.object(dist, "all_reduce", lambda *_, **__: None))  # torch 2.10 cannot fake it.
         stack.enter_context(as_on_a_gpu(o))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         make_fake(model)
