@@ -66,6 +66,7 @@ FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused 
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
 KERNEL_ADDONS = ("fused", "liger")
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
+UNSHARDED: Json = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
 THUNDER_EXECUTOR_PACKAGES = {
     "cudnn": "nvidia-cudnn-frontend",
     "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
@@ -511,12 +512,17 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def free_host_bytes() -> int:
+    """This rank's share of its node's free memory."""
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def free_bytes(world: World) -> int:
     release_memory()
     world.synchronize()
     if world.device.type == "cuda":
         return min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
-    return min(world.gather(psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    return min(world.gather(free_host_bytes()))
 
 
 @contextlib.contextmanager
@@ -1777,7 +1783,7 @@ def describe_wiring(count: int) -> Json:
 def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> Json:
     """Time each kind of collective at the size that carries most of its bytes, and price a step's traffic with it."""
     start, on_gpu, traffic = time.perf_counter(), world.device.type == "cuda", count_traffic(groups, options)
-    plain = altered(options, forward_only=False, shard_size=None, no_reshard_after_forward=False)
+    plain = altered(options, **UNSHARDED, forward_only=False)
     spare = {"all_gather": "fsdp2", "all_reduce": "ddp"}  # Where a step has none, it is timed as these would use it.
     collectives = {}
     for kind in ("all_gather", "reduce_scatter", "all_reduce"):
@@ -2400,7 +2406,7 @@ def forget_peaks(device: torch.device) -> None:
 def spare_bytes(world: World) -> int:
     """By how much this rank's peak could grow."""
     if world.device.type != "cuda":
-        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return free_host_bytes()
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
 
 
@@ -2453,11 +2459,10 @@ def link_remedies(groups: list[list[Tensor]], o: Options, result: Json) -> dict[
     room = spare - 0.05 * (peak + spare)  # The allocator cannot use every byte.
     trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
     state, here = whole + 3 * trainable * (not o.forward_only), o.devices // link["nodes"]
-    plain = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
     accumulated = 0 if o.strategy == "ddp" or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
     accumulated //= shard_count(o) if o.method == "full" else 1
     candidates: list[tuple[str, Json, float]] = [
-        ("--strategy ddp", plain | {"strategy": "ddp"}, state - held),
+        ("--strategy ddp", UNSHARDED | {"strategy": "ddp"}, state - held),
         ("--no-reshard-after-forward", {"no_reshard_after_forward": True}, whole),
         (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, accumulated),
         (f"--mbs {2 * o.mbs}", {"mbs": 2 * o.mbs}, peak - held),
@@ -3060,7 +3065,7 @@ def require_room(weights: list[Tensor], options: Options, world: World) -> None:
         raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")
     if offloaded:
         needed = offloaded_bytes(weights, shard_count(options))
-        if needed > (free := free_bytes(replace(world, device=torch.device("cpu")))):
+        if needed > (free := min(world.gather(free_host_bytes()))):
             raise MemoryError(f"--cpu-offload takes {size_text(needed)} a rank, and the host has {size_text(free)}")
 
 

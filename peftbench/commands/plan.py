@@ -25,7 +25,6 @@ HEADROOM = 0.05  # Of the peak, for the allocator's gaps and the estimate's erro
 RUNTIME_BYTES = 0.75 * 2**30  # Assumed for CUDA's context, and as much again for NCCL.
 LARGEST_BATCH = 1024
 LARGEST_TRACE = 2**17  # Tokens. A chunked loss takes long to trace beyond it, and is by then a straight line.
-UNSHARDED = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False, "prefetch": 1}
 
 
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
@@ -84,8 +83,11 @@ def traceable(job: b.Options) -> tuple[b.Options, list[str]]:
 
 
 def variant(job: b.Options, gpus: int, strategy: str, shard_size: int | None = None) -> b.Options:
-    changes: b.Json = {"shard_size": shard_size, "compile_scope": "block"} if strategy == "fsdp2" else UNSHARDED
-    changes |= {"cuda_graphs": job.cuda_graphs and strategy == "auto"}
+    changes: b.Json = {"cuda_graphs": job.cuda_graphs and strategy == "auto"}
+    if strategy == "fsdp2":
+        changes |= {"shard_size": shard_size, "compile_scope": "block"}
+    else:
+        changes |= b.UNSHARDED | {"prefetch": b.Options.prefetch}
     return b.altered(job, **changes, devices=gpus, strategy=strategy, simulate_world_size=None)
 
 
@@ -251,9 +253,8 @@ def recommend(planner: Planner, job: b.Options, jobs: list[b.Options]) -> tuple[
         f"in micro-batches of {best.mbs}": best.mbs != job.mbs,
     }
     how = ", ".join(change for change, made in changes.items() if made)
-    return best, f"{advice} " * (
-        b.job_size(best) != gpus
-    ) + f"It should {'be faster' if asked['fits'] else 'fit'} {how}."
+    reason = f"It should {'be faster' if asked['fits'] else 'fit'} {how}."
+    return best, reason if b.job_size(best) == gpus else f"{advice} {reason}"
 
 
 def warn_about_link(asked: b.Json, rows: list[b.Json], job: b.Options) -> list[b.Json]:
