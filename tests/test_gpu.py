@@ -74,9 +74,10 @@ def test_fast_picks_the_fused_kernels_only_where_they_suit(bench):
     assert (config["kernels"], config["cuda_graphs"]) == ("fused", False)
 
 
-def test_liger_passes_the_check(llama):
+@pytest.mark.parametrize("more", ["", "--fast"])
+def test_liger_passes_the_check(more, llama):
     pytest.importorskip("liger_kernel")
-    command = [sys.executable, SCRIPT, *f"--model {llama} --kernels liger --check --max-steps 4".split()]
+    command = [sys.executable, SCRIPT, *f"--model {llama} --kernels liger --check --max-steps 4 {more}".split()]
     done = subprocess.run(command, capture_output=True, text=True)  # Liger patches transformers for good.
     assert done.returncode == 0, done.stderr
 
@@ -107,3 +108,28 @@ def test_ddps_float32_hook_keeps_the_gradients_of_one_rank(llama):
             b.forward_backward(trainer, next(data.step(0, world)), True, data.options)
             found.append([weight.grad.clone() for weight in trainer.trainable().values()])
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--method full --strategy fsdp2",
+        "--jit-backend inductor --compile-scope model",
+        "--sdpa-backend flash",
+        "--sdpa-backend cudnn",
+        "--attn-implementation eager",
+        "--attn-implementation flex_attention",
+        "--kernels fused --gradient-checkpointing --cuda-graphs",
+    ],
+)
+def test_the_rarer_recipes_pass_the_check(flags, llama, bench):
+    result = bench(f"--device cuda --model {llama} --mbs 2 --check {flags}")
+    assert result["exit"] == 0, result["error"]
+
+
+@pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter", "all_reduce"])
+def test_the_probe_times_nccl_at_the_wanted_size(kind):
+    with built("--device cuda --strategy fsdp2") as (_, _, world):
+        found = b.time_collective(b.Collective(kind, 1, 2**27), None, torch.bfloat16, world)
+    assert found["probe_bytes"] == 2**27
+    assert found["seconds"] > 0
