@@ -34,6 +34,7 @@ import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import itertools
 import json
 import logging
@@ -51,7 +52,10 @@ import tempfile
 import threading
 import time
 import warnings
+import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
@@ -65,6 +69,7 @@ Json = dict[str, Any]
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
 KERNEL_ADDONS = ("fused", "liger")
+EXTRAS = {"fused": "[fused]", "liger": "[liger]", "quantise": "[qlora]"}  # What an add-on needs installed.
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
 UNSHARDED: Json = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
 THUNDER_EXECUTOR_PACKAGES = {
@@ -77,7 +82,11 @@ THUNDER_EXECUTOR_PACKAGES = {
 class Options(argparse.Namespace):
     """The flags. These defaults are for the config of a result that is older than they are."""
 
-    cuda_graphs = no_reshard_after_forward = cpu_offload = False
+    cuda_graphs = no_reshard_after_forward = cpu_offload = packing = activation_offload = False
+    save_dir: str | None = None
+    save_every: int | None = None
+    resume: str | None = None
+    report_to: list[str] | None = None
     shard_size: int | None = None
     simulate_world_size: int | None = None
     prefetch, reduce_dtype, stall_timeout = 1, "float32", 600
@@ -139,7 +148,7 @@ def build_parser() -> Parser:
     add("--trust-remote-code", False, "allow code from the model's repository to run")
     add("--dtype", "auto", "auto is bfloat16 on a GPU and float32 on a CPU", ("auto", "bfloat16", "float32"))
     group = parser.add_argument_group("training")
-    add("--method", "lora", "train adapters, or every weight", ("lora", "full"))
+    add("--method", "lora", "train adapters, adapters on 4-bit weights, or every weight", ("lora", "qlora", "full"))
     add("--lora-rank", 16, "rank of each adapter", count, "N")
     add("--lora-alpha", 32, "adapters are scaled by alpha / rank", number(float, 1e-6), "X")
     add("--lora-dropout", 0, "dropout on the adapters' input", number(float, 0, 1), "P")
@@ -153,9 +162,10 @@ def build_parser() -> Parser:
     add("--seq-length", 128, "tokens in a row", number(int, 2), "N")
     add("--grad-acc-steps", 1, "micro-batches in a step", count, "N")
     add("--var-seq-length", False, "micro-batches vary in length, up to --seq-length")
-    add("--dataset", None, "text, JSONL or Parquet file, or hub data set (default: random tokens)", metavar="SOURCE")
-    add("--dataset-column", None, "column of text or token ids (default: input_ids, else text)", metavar="NAME")
-    add("--dataset-split", "train", "split of a hub data set", metavar="NAME")
+    add("--packing", False, "fill each row with documents that cannot see each other")
+    add("--dataset", None, "file, folder, glob or hub data set (default: random tokens)", metavar="SOURCE")
+    add("--dataset-column", None, "such as text, or question,answer (default: the one that fits)", metavar="NAME")
+    add("--dataset-split", "train", "split of a hub data set or a folder", metavar="NAME")
     add("--tokenizer", None, "hub id or folder (default: the model's, else gpt2's)", metavar="SOURCE")
     group = parser.add_argument_group("speed and memory")
     add("--fast", False, "the best known recipe for this model and device; flags that you give win")
@@ -168,6 +178,7 @@ def build_parser() -> Parser:
     add("--sdpa-backend", "auto", "the attention kernel", ("auto", "flash", "cudnn", "efficient", "math"))
     add("--cuda-graphs", False, "replay each step as one graph, for steps that are bound by launches")
     add("--gradient-checkpointing", False, "recompute each block in the backward pass")
+    add("--activation-offload", False, "keep what the blocks save for the backward pass in host memory")
     group = parser.add_argument_group("devices")
     add("--device", "auto", "auto is cuda where there is a GPU", ("auto", "cuda", "cpu"))
     add("--devices", None, "number of ranks; starts torchrun if need be (default: the launcher's, else 1)", count, "N")
@@ -192,11 +203,16 @@ def build_parser() -> Parser:
         number(int, 2, 2**16),
         "N",
     )
+    group = parser.add_argument_group("saving")
+    add("--save-dir", None, "write step-N/ there at the end, outside the timing", metavar="DIR")
+    add("--save-every", None, "and after every N steps", count, "N")
+    add("--resume", None, "go on from the newest complete step there, up to --max-steps", metavar="DIR")
     group = parser.add_argument_group("measurement")
     add("--max-steps", 100, "optimizer steps in all", count, "N")
     add("--skip-iters", 2, "how many of them are warm-up", number(int, 0), "N")
     add("--check", False, "first compare loss and gradients with stock eager in float32")
     add("--output", None, "write the result as JSON; - is standard output", metavar="FILE")
+    add("--report-to", None, "tensorboard, wandb or both, after the last step", name_list, "NAMES")
     add("--verbose", False, "debug logs, and a traceback with every error")
     return parser
 
@@ -221,6 +237,7 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
     for name in ("attn_implementation", "kernels"):
         if re.fullmatch(r"\w+", getattr(o, name)):  # A hub id or an import path keeps its case.
             setattr(o, name, getattr(o, name).lower())
+    o.report_to = o.report_to and list(dict.fromkeys(map(str.lower, o.report_to)))
     launched = int(os.environ["WORLD_SIZE"]) if under_launcher() else None
     o.devices = o.devices or launched or 1
     sharding = as_flags({name: True for name in FSDP2_OPTIONS if vars(o)[name]})
@@ -272,9 +289,24 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
         "--kernels fused leaves a compiler nothing to do. Use --jit-backend eager.": (
             o.kernels == "fused" and o.jit_backend != "eager"
         ),
+        "--packing fills every row, so --var-seq-length has nothing to vary. Drop one.": o.packing and o.var_seq_length,
+        "--packing runs on flash attention's varlen kernel. Drop --sdpa-backend.": (
+            o.packing and o.sdpa_backend not in ("auto", "flash")
+        ),
+        "--activation-offload acts on the backward pass, and --forward-only has none. Drop one.": (
+            o.forward_only and o.activation_offload
+        ),
+        "--activation-offload acts on each block, which --compile-scope model hides. Use block.": (
+            o.activation_offload and o.compile_scope == "model" and o.jit_backend != "eager"
+        ),
+        "--save-every needs --save-dir.": o.save_every and not o.save_dir,
+        "--save-dir and --resume need real training. Drop them, or --forward-only and --simulate-world-size.": (
+            (o.save_dir or o.resume) and (o.forward_only or o.simulate_world_size)
+        ),
+        "--report-to takes tensorboard, wandb or both.": set(o.report_to or ()) - {"tensorboard", "wandb"},
         f"--cuda-graphs {why_no_graph(o)}. Drop one.": o.cuda_graphs and why_no_graph(o),
-        "--model, --dataset and --output cannot be empty. Is a shell variable unset?": (
-            "" in (o.model, o.dataset, o.output)
+        "--model, --dataset, --output, --save-dir and --resume cannot be empty. Is a shell variable unset?": (
+            "" in (o.model, o.dataset, o.output, o.save_dir, o.resume)
         ),
     }
     for message, applies in refusals.items():
@@ -298,6 +330,7 @@ def shard_count(options: Options) -> int:
 def why_no_graph(o: Options) -> str | None:
     reasons = {
         "records one shape, and --var-seq-length has many": o.var_seq_length,
+        "records no copies to the host, and --activation-offload makes some": o.activation_offload,
         f"records no communication, and {o.strategy} has some": o.strategy != "auto",
         f"takes two warm-up steps to record, and --skip-iters is {o.skip_iters}": o.skip_iters < 2,
     }
@@ -350,6 +383,7 @@ try:
     from torch.nn.parallel import DistributedDataParallel
     from torch.utils.checkpoint import checkpoint
     from tqdm import tqdm
+    from transformers import conversion_mapping, core_model_loading
     from transformers.pytorch_utils import Conv1D
 except ModuleNotFoundError as missing:
     if __name__ != "__main__":
@@ -408,7 +442,7 @@ def changed_options(options: Options) -> Json:
 def repeat_command(options: Options, per_node: int | None = None) -> str:
     """The command for this run. --fast is spelled out, so that a change of recipe does not change the run."""
     changed = changed_options(options)
-    for name in ("fast", "output", "verbose"):
+    for name in ("fast", "output", "verbose", "save_dir", "save_every"):
         changed.pop(name, None)
     here = per_node or ranks_here(options)
     starter = (
@@ -424,6 +458,7 @@ class Report:
     result: Json
     phase: str = "set-up"
     passes: int = 0  # Of the steps on several ranks, for the watchdog.
+    job: Json = field(default_factory=dict)  # What its checkpoints say of it.
 
     def warn(self, code: str, message: str) -> None:
         if {"code": code, "message": message} not in self.result["warnings"]:
@@ -677,45 +712,96 @@ def with_layers(config: Config, layers: int | None) -> Config:
 
 
 def construct(config: Config, options: Options) -> Any:
+    def build(attention: str) -> Any:
+        how = {"dtype": getattr(torch, options.dtype), "trust_remote_code": options.trust_remote_code}
+        auto = transformers.AutoModelForCausalLM
+        return auto.from_config(copy.deepcopy(config), attn_implementation=attention, **how)
+
     try:
-        return transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config),
-            dtype=getattr(torch, options.dtype),
-            attn_implementation=options.attn_implementation,
-            trust_remote_code=options.trust_remote_code,
-        )
+        return build(options.attn_implementation)
     except (ValueError, ImportError, KeyError) as error:
-        cause = explain_source_error(error) if "trust_remote_code" in str(error) else first_line(error) + "."
-        raise InputError(
-            f"Cannot build {options.model} as a causal LM with --attn-implementation {options.attn_implementation}: "
-            f"{cause} Every causal LM accepts --attn-implementation eager."
-        ) from error
+        with contextlib.suppress(ValueError, ImportError, KeyError):
+            if not has_attention(model := build("eager")):
+                return model
+            remedy = "Use --attn-implementation eager."
+            raise InputError(
+                f"Cannot build {options.model} with --attn-implementation {options.attn_implementation}: "
+                f"{first_line(error)}. {remedy}"
+            ) from error
+        raise InputError(f"Cannot build {options.model} as a causal LM: {explain_source_error(error)}") from error
+
+
+def has_attention(module: nn.Module) -> bool:
+    return any("Attention" in type(part).__name__ for part in module.modules())
+
+
+def idle_towers(model: Any) -> dict[str, nn.Module]:
+    """The parts of a multimodal model that text does not train: all but its decoder and its head."""
+    base = base_of(model)
+    if base.config.get_text_config() is base.config:
+        return {}
+    used, found = {base.get_decoder(), base.get_input_embeddings(), base.get_output_embeddings()}, {}
+
+    def search(module: nn.Module, path: str) -> None:
+        for name, child in module.named_children():
+            if used.isdisjoint(child.modules()):
+                found[path + name] = child
+            elif child not in used:
+                search(child, f"{path}{name}.")
+
+    if base not in used:
+        search(base, "")
+    return {path: tower for path, tower in found.items() if list(tower.parameters())}
+
+
+def idle_modules(model: Any) -> set[nn.Module]:
+    return {module for tower in idle_towers(model).values() for module in tower.modules()}
 
 
 def meta_model(config: Config, options: Options) -> Any:
     """The model with its adapters, on the meta device."""
     with torch.device("meta"):
         model = construct(config, options)
-        if options.method == "lora":
+        for tower in idle_towers(model).values():
+            tower.requires_grad_(False)
+        if options.method != "full":
             model = add_lora(model, options)
     return model.train(not options.forward_only)
 
 
+@functools.cache
+def weights_read_by(kind: type) -> set[str]:
+    """The children whose weight this class's own code computes with, which bypasses an adapter on them."""
+    found = set()
+    for name, function in inspect.getmembers(kind, inspect.isfunction):
+        if "init" not in name and not function.__module__.startswith("torch."):
+            with contextlib.suppress(OSError):
+                reads = r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape|size|is_))"
+                found.update(re.findall(reads, inspect.getsource(function)))
+    return found
+
+
 def add_lora(model: Any, options: Options) -> Any:
     targets: Any = options.lora_targets
+    idle = idle_modules(model)
+    modules = {path: module for path, module in model.named_modules() if module not in idle}
+    linears = [path for path, module in modules.items() if isinstance(module, (nn.Linear, Conv1D))]
+    spared = [re.escape(path) + r"(\..*)?" for path in idle_towers(model)]
     if [name.lower() for name in targets] == ["all-linear"]:
         targets = "all-linear"
-    elif unmatched := [t for t in targets if not any(f".{n}".endswith(f".{t}") for n, _ in model.named_modules())]:
-        linears = {
-            n.rpartition(".")[2] for n, module in model.named_modules() if isinstance(module, (nn.Linear, Conv1D))
-        }
-        raise InputError(f"--lora-targets {','.join(unmatched)} matches nothing. This model has {sorted(linears)}.")
+        for parent, _, leaf in (path.rpartition(".") for path in linears):
+            if leaf in weights_read_by(type(modules[parent])):
+                spared.append(re.sub(r"\d+", r"\\d+", re.escape(f"{parent}.{leaf}".lstrip("."))))
+    elif unmatched := [t for t in targets if not any(f".{path}".endswith(f".{t}") for path in modules)]:
+        names = sorted({path.rpartition(".")[2] for path in linears})
+        raise InputError(f"--lora-targets {','.join(unmatched)} matches nothing. This model has {names}.")
     lora = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
         target_modules=targets,
+        exclude_modules="|".join(dict.fromkeys(spared)) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
@@ -727,6 +813,13 @@ def add_lora(model: Any, options: Options) -> Any:
     for name, parameter in model.named_parameters():
         if is_adapter(name):
             parameter.data = parameter.data.to(getattr(torch, options.adapter_dtype))
+    return model
+
+
+def quantised(model: Any, options: Options) -> Any:
+    """Under qlora, give the meta model 4-bit layers. `materialise` fills them, so no float copy of it ever exists."""
+    if options.method == "qlora":
+        load_addon("quantise", "--method qlora").convert(model)
     return model
 
 
@@ -747,13 +840,14 @@ def find_blocks(model: Any) -> list[nn.Module]:
     """The repeated layers: the unit of checkpointing, compilation, sharding and initialisation."""
     base = base_of(model)
     layers, whole = base.config.get_text_config().num_hidden_layers, base._no_split_modules or ()
+    idle = idle_modules(model)
 
     def search(module: nn.Module) -> list[nn.Module]:
         if isinstance(module, nn.ModuleList) and (
             len(module) == layers or any(type(m).__name__ in whole for m in module)
         ):
             return list(module)
-        return [block for child in module.children() for block in search(child)]
+        return [block for child in module.children() if child not in idle for block in search(child)]
 
     if not (blocks := search(base)):
         raise InputError(
@@ -767,7 +861,8 @@ def check_length(model: Any, length: int, report: Report) -> None:
     if not isinstance(limit, int) or not 0 < limit < length:
         return
     words = model.get_input_embeddings().weight
-    tables = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.weight is not words]
+    modules = set(model.modules()) - idle_modules(model)
+    tables = [m.weight for m in modules if isinstance(m, nn.Embedding) and m.weight is not words]
     tables += [buffer for buffer in model.buffers() if buffer.ndim > 1]
     if any(limit <= len(table) <= limit + 2 for table in tables):  # Some tables begin with two spare rows.
         raise InputError(
@@ -784,10 +879,19 @@ def load_addon(name: str, flag: str) -> Any:
     try:
         return importlib.import_module(f"peftbench.addons.{name}")
     except ImportError as error:
-        extra = f"[{name}]" * (name in KERNEL_ADDONS)
+        extra = EXTRAS.get(name, "")
         raise InputError(
             f"{flag} needs an add-on: {error}. In peftbench's folder, run: pip install '.{extra}'"
         ) from error
+
+
+@contextlib.contextmanager
+def addon_errors(kind: type[Exception]) -> Iterator[None]:
+    """An add-on has an exception of its own for bad input, whose message is ready for the user."""
+    try:
+        yield
+    except kind as error:
+        raise InputError(str(error)) from error
 
 
 def find_kernels(spec: str, load: bool = True) -> Any:
@@ -811,8 +915,11 @@ def find_kernels(spec: str, load: bool = True) -> Any:
 
 
 def apply_kernels(model: Any, options: Options) -> list[str]:
-    """Let --kernels change the meta model. Returns what it says it changed."""
+    """Let qlora, --packing and --kernels change the meta model. Returns what --kernels says it changed."""
     changes = []
+    quantised(model, options)
+    if uses_varlen(options):
+        use_varlen_attention(model, options)
     if kernels := find_kernels(options.kernels):
         loss_is_idle = options.kernels == "fused" and (options.forward_only or options.loss == "chunked")
         try:
@@ -827,9 +934,151 @@ def apply_kernels(model: Any, options: Options) -> list[str]:
                 "It must change the model in place, and return a list of what it changed."
             )
     strays = [name for name, p in model.named_parameters() if p.requires_grad and not is_adapter(name)]
-    if options.method == "lora" and strays:
+    if options.method != "full" and strays:
         raise InputError(f"{strays[0]} is trainable, but is not an adapter. Freeze it, or use --method full.")
     return [str(change) for change in changes]
+
+
+# ---- Attention for packed rows ---------------------------------------------------------------------------------------
+
+VARLEN = "peftbench_varlen"
+DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
+
+
+def uses_varlen(options: Options) -> bool:
+    """Other kinds of attention get their masks from transformers, which finds the documents by their positions."""
+    return options.packing and options.attn_implementation == "sdpa"
+
+
+def by_document(starts: Tensor, window: int, *tensors: Tensor) -> Iterator[tuple[list[Tensor], Json]]:
+    """For a CPU, which has no varlen kernel: each document's part of the tensors as a batch of one, and its mask."""
+    for start, end in itertools.pairwise(starts.unique_consecutive().tolist()):
+        mask = tensors[0].new_full([end - start] * 2, -math.inf).tril(-window) if 0 < window < end - start else None
+        yield [x[None, start:end].transpose(1, 2) for x in tensors], {"attn_mask": mask}
+
+
+def flash_window(window: int) -> Json:
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+
+
+@torch.library.custom_op("peftbench::varlen", mutates_args=())
+def varlen(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, scale: float, window: int
+) -> tuple[Tensor, Tensor]:
+    """Causal attention inside each document, and its log-sum-exp. Tensors are tokens x heads x head size."""
+    if q.is_cuda:
+        how = (starts, starts, longest, longest, 0.0, True, False)
+        out, sums, *_ = torch.ops.aten._flash_attention_forward(q, k, v, *how, scale=scale, **flash_window(window))
+        return out.contiguous(), sums.contiguous()
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    parts = [attend(*xs, 0.0, True, scale=scale, **mask) for xs, mask in by_document(starts, window, q, k, v)]
+    out, sums = (torch.cat(column, 2)[0] for column in zip(*parts, strict=True))
+    return out.transpose(0, 1).contiguous(), sums.contiguous()
+
+
+@torch.library.custom_op("peftbench::varlen_backward", mutates_args=())
+def varlen_backward(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, starts: Tensor, longest: int,
+    scale: float, window: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    tensors = (d_out.contiguous(), q, k, v, out)
+    if q.is_cuda:
+        idle = q.new_empty(2, dtype=torch.uint64)  # For dropout's state.
+        how = (sums, starts, starts, longest, longest, 0.0, True, idle, idle[0])
+        found = torch.ops.aten._flash_attention_backward(*tensors, *how, scale=scale, **flash_window(window))
+    else:
+        back = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        documents = by_document(starts, window, *tensors, sums.T)
+        parts = [back(*xs, 0.0, True, scale=scale, **mask) for xs, mask in documents]
+        found = [torch.cat(column, 2)[0].transpose(0, 1) for column in zip(*parts, strict=True)]
+    return tuple(gradient.contiguous() for gradient in found)
+
+
+def keep_for_varlen(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
+    ctx.numbers = inputs[4:]
+
+
+varlen.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)))
+varlen_backward.register_fake(lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+varlen.register_autograd(
+    lambda ctx, d_out, _: (*varlen_backward(d_out, *ctx.saved_tensors, *ctx.numbers), *[None] * 4),
+    setup_context=keep_for_varlen,
+)
+
+
+def varlen_attention(_module: Any, q: Tensor, k: Tensor, v: Tensor, _mask: Any, **how: Any) -> tuple[Tensor, None]:
+    """An attention function for transformers. The documents' starts count through all the rows."""
+    for name, feature in {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}.items():
+        if how.get(name) is not None:
+            raise InputError(
+                f"This model's attention has {feature}, and the kernel of --packing has not. {DENSE_REMEDY}"
+            )
+    if how.get("dropout"):
+        raise InputError("The kernel of --packing has no attention dropout. Use --attn-implementation eager.")
+    (rows, heads, length, size), width, starts = q.shape, v.shape[3], how.get("cu_seq_lens_q")
+    if starts is None:
+        starts = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
+    flat = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, F.pad(v, (0, size - width)) if width < size else v)]
+    numbers = (length, how.get("scaling") or size**-0.5, how.get("sliding_window") or 0)
+    out = torch.ops.peftbench.varlen(*flat, starts, *numbers)[0]
+    return out.view(rows, length, heads, size)[..., :width], None
+
+
+def use_varlen_attention(model: Any, options: Options) -> None:
+    base = base_of(model)
+    if not has_attention(base):
+        raise InputError(f"{type(base).__name__} is recurrent, so it cannot keep documents apart. Drop --packing.")
+    if options.device == "cuda" and options.dtype == "float32":
+        raise InputError(f"On a GPU, the kernel of --packing needs --dtype bfloat16. {DENSE_REMEDY}")
+    if not (base._supports_flash_attn and base._can_set_attn_implementation()):  # Then it may need its mask.
+        raise InputError(f"{type(base).__name__} cannot use the kernel of --packing. {DENSE_REMEDY}")
+    transformers.AttentionInterface.register(VARLEN, varlen_attention)
+    base.config.get_text_config()._attn_implementation = VARLEN
+
+
+@functools.cache
+def teach_thunder_varlen() -> None:
+    """Thunder's own rule for a custom op's gradient would lose the arguments that are numbers."""
+    thunder, register = import_thunder(), importlib.import_module("thunder.torch.custom_op")._register_custom_op
+    forward, backward, rules = register(varlen), register(varlen_backward), thunder.core.transforms
+
+    def keep(*inputs: Any) -> Any:
+        return rules.VJPDual(output := forward(*inputs), (*inputs[:3], *output, *inputs[3:]))
+
+    rules.register_augmented_forward(forward.id)(keep)
+    rules.register_backward(forward.id)(lambda *kept: (*backward(kept[-2], *kept[:-2]), None))
+
+
+def require_separate_documents(trainer: Trainer, data: Data, world: World) -> None:
+    """The second document of a row must start as it would alone, and send no gradient at all to the first."""
+    model, text, seen = trainer.model, trainer.model.config.get_text_config(), list[Tensor]()
+    size = max(2, min(4, data.options.seq_length // 2))
+    first, second = (np.arange(start, start + size) % data.vocabulary for start in (3, 11))
+    probe = replace(data, widths=[2 * size])
+    packed, alone = (probe.collate([row], size, world.device) for row in ([~first, second], [second]))
+
+    def keep(_block: nn.Module, inputs: Any, named: Json) -> None:
+        seen.append(inputs[0] if inputs else named["hidden_states"])
+        seen[-1].requires_grad_().retain_grad()
+
+    hook = find_blocks(model)[0].register_forward_pre_hook(keep, with_kwargs=True, prepend=True)
+    routers = patch.object(text, "output_router_logits", False, create=True)  # Their loss joins all tokens.
+    with hook, routers, torch.enable_grad():
+        model.eval()
+        trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
+        with torch.no_grad():
+            trainer.root(alone.input_ids, alone.labels, alone.mask)
+        model.train(not data.options.forward_only).zero_grad()
+    trainer.reshard()
+    beside, apart = seen[0][0], seen[-1][0]
+    if seen[0].grad is None or seen[0].grad[0, :size].any():
+        raise InputError(
+            f"{type(base_of(model)).__name__} lets a document see the one before it, as recurrent and convolution "
+            "layers do, and attention that ignores position ids. Use --var-seq-length instead of --packing."
+        )
+    if not torch.allclose(beside[size:], apart[:size], rtol=0.01, atol=1e-5):
+        raise InputError("This model's positions do not start anew with each document. Drop --packing.")
 
 
 # ---- Checkpointing and compilation -----------------------------------------------------------------------------------
@@ -871,6 +1120,12 @@ def thunder_settings(options: Options) -> Json:
         if name not in known:
             raise InputError(f"Thunder has no executor {name}. Here it has {', '.join(sorted(known))}.")
     settings: Json = {"executors": [known[name] for name in options.thunder_executors]}
+    if uses_varlen(options):
+        teach_thunder_varlen()
+    if options.method == "qlora":
+        load_addon("quantise", "--method qlora").teach_thunder()
+    if uses_varlen(options) or options.method == "qlora":
+        settings["executors"].insert(0, thunder.extend.get_executor("custom_op"))
     if "transformer_engine" in options.thunder_executors:
         settings["transforms"] = [thunder.executors.transformer_engineex.TransformerEngineTransform()]
     return settings
@@ -894,7 +1149,7 @@ def compiler_settings(options: Options) -> Iterator[None]:
                 "use_lazy_graph_module": "thunder" not in options.jit_backend,  # Thunder trips on them from torch 2.13.
             }
             stack.enter_context(torch._dynamo.config.patch(dynamo))
-        if options.jit_backend != "eager" or options.cuda_graphs:
+        if (options.jit_backend != "eager" or options.cuda_graphs) and not options.packing:
             keep_attention_maskless(stack)
         if "thunder" in options.jit_backend:
             keep_attention_in_thunder(stack)
@@ -948,6 +1203,7 @@ class Compiler:
         self.dynamo_graphs = 0
         self.jitted: list[Any] = []  # Every function that went through thunder.jit.
         self.fallbacks: list[str] = []
+        self.offloader: Any = None  # It wraps the compiled blocks.
 
     def compile(self, function: Callable[..., Any], through: Callable[..., Any] = call) -> Callable[..., Any]:
         """Returns a compiled `through(function, ...)`. Under dynamo, like blocks share their graphs."""
@@ -1014,6 +1270,8 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
             if options.gradient_checkpointing:
                 forward = functools.partial(call_checkpointed, forward)
         block.forward = forward
+    if options.activation_offload:
+        compiler.offloader = load_addon("activation_offload", "--activation-offload").Offloader(find_blocks(model))
     if whole:
         base_of(model).forward = compiler.compile(base_of(model).forward)
 
@@ -1031,8 +1289,8 @@ class StockLoss(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, input_ids: Tensor, labels: Tensor, mask: Tensor | None) -> Tensor:
-        return self.model(input_ids=input_ids, labels=labels, attention_mask=mask, use_cache=False).loss
+    def forward(self, input_ids: Tensor, labels: Tensor, mask: Tensor | None, **packing: Tensor) -> Tensor:
+        return self.model(input_ids=input_ids, labels=labels, attention_mask=mask, use_cache=False, **packing).loss
 
 
 def shape_logits(logits: Tensor, scale: float, cap: float | None) -> Tensor:
@@ -1114,10 +1372,12 @@ class ChunkedLoss(nn.Module):
     def aux_loss(self, output: Any) -> Tensor | float:
         return 0.0 if getattr(output, "aux_loss", None) is None else self.aux_weight * output.aux_loss
 
-    def forward(self, input_ids: Tensor, labels: Tensor, mask: Tensor | None, probe: bool = False) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, labels: Tensor, mask: Tensor | None, probe: bool = False, **packing: Tensor
+    ) -> Tensor:
         if probe:
             return self.probe(input_ids)
-        output = self.model(input_ids=input_ids, attention_mask=mask, use_cache=False)
+        output = self.model(input_ids=input_ids, attention_mask=mask, use_cache=False, **packing)
         hidden, self.hidden, head = self.hidden, None, self.model.get_output_embeddings()
         assert hidden is not None
         targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
@@ -1151,6 +1411,7 @@ class ChunkedLoss(nn.Module):
 # ---- FSDP2, weights and DDP ------------------------------------------------------------------------------------------
 
 DDP_BUCKET_BYTES = 25 * 2**20
+Recipe = Callable[[Callable[[str, str], Any]], Any]  # Makes a tensor, given a way to read a key from a file.
 
 
 @dataclass(frozen=True)
@@ -1159,7 +1420,7 @@ class Plan:
 
     options: Options
     config: Config
-    checkpoint: dict[str, tuple[str, str]] | None
+    checkpoint: dict[str, Recipe] | None
 
 
 class Echo:
@@ -1183,7 +1444,7 @@ class Echo:
 
 
 def keeps_base(options: Options) -> bool:
-    return options.no_reshard_after_forward and options.method == "lora"
+    return options.no_reshard_after_forward and options.method != "full"
 
 
 def shard(root: Any, blocks: list[Any], world: World, options: Options | None = None) -> None:
@@ -1300,6 +1561,7 @@ def random_weights(plain: Any, seed: int, device: torch.device) -> Iterator[tupl
     units = [list(block.modules()) for block in find_blocks(plain)]
     in_blocks = set(itertools.chain(*units))
     rest = [module for module in plain.modules() if module not in in_blocks]
+    idle = idle_modules(plain)
     paths = {module: f"{path}." if path else "" for path, module in plain.named_modules()}
     for module in in_blocks:
         module._is_hf_initialized = True  # type: ignore[assignment]
@@ -1312,7 +1574,9 @@ def random_weights(plain: Any, seed: int, device: torch.device) -> Iterator[tupl
         plain.initialize_weights()
         for module in unit:
             for name, tensor in module.named_parameters(recurse=False):
-                if tensor.isnan().any():
+                if module in idle:
+                    tensor.nan_to_num_()
+                elif tensor.isnan().any():
                     raise InputError(
                         f"This model's initialiser leaves {paths[module]}{name} unset. Use --load-weights."
                     )
@@ -1320,58 +1584,115 @@ def random_weights(plain: Any, seed: int, device: torch.device) -> Iterator[tupl
             module._apply(lambda t: t.to("meta") if isinstance(t, nn.Parameter) else t, False)
 
 
-def find_checkpoint(model: Any, options: Options) -> dict[str, tuple[str, str]]:
-    """For each tensor that the model saves, its file and its key there. Only the files' headers are read."""
-    home = model_home(options)
-    fetch = functools.partial(transformers.utils.cached_file, home)
-    if getattr(model.config, "quantization_config", None):
-        raise InputError(f"{options.model} is quantised. --load-weights needs a checkpoint in a float format.")
-    if Path(home).is_dir() and not any(Path(home).glob("*.safetensors")):
-        raise InputError(f"Cannot read safetensors weights: {home} has none. Drop --load-weights.")
-    stored = {}
+def read_pickled(file: str) -> dict[str, Tensor]:
     try:
-        index = fetch("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
-        names = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {"model.safetensors"}
+        tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except Exception as error:  # A cut-off pickle can fail in any way.
+        cause = "holds more than tensors" if "GLOBAL" in str(error) else f"is damaged ({first_line(error)})"
+        raise InputError(f"{file} {cause}. Fetch it again, or convert it to safetensors.") from error
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise InputError(f"{file} is not a plain state dict. Save the model with save_pretrained.")
+    return tensors
+
+
+def list_stored(options: Options) -> dict[str, tuple[str, Tensor]]:
+    """Each key of the checkpoint, with its file and a meta tensor of its shape. No values are read."""
+    home, stored = model_home(options), {}
+    fetch = functools.partial(transformers.utils.cached_file, home)
+    try:
+        for name in itertools.product(("model.safetensors", "pytorch_model.bin"), (".index.json", "")):
+            if first := fetch("".join(name), _raise_exceptions_for_missing_entries=False):
+                break
+        else:
+            raise InputError(f"Cannot read safetensors or .bin weights: {home} has none. Drop --load-weights.")
+        names = set(json.loads(Path(first).read_text())["weight_map"].values()) if name[1] else {name[0]}
         for file in [str(fetch(name)) for name in sorted(names)]:
-            with safetensors.safe_open(file, "pt") as reader:
-                stored.update({key: (file, reader.get_slice(key).get_shape()) for key in reader.keys()})  # noqa: SIM118
+            if file.endswith(".safetensors"):
+                with safetensors.safe_open(file, "pt") as reader:
+                    shapes = {key: reader.get_slice(key).get_shape() for key in reader.keys()}  # noqa: SIM118
+            else:
+                shapes = {key: tensor.shape for key, tensor in read_pickled(file).items()}
+            stored.update({key: (file, torch.empty(shape, device="meta")) for key, shape in shapes.items()})
     except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"Cannot read safetensors weights of {options.model}: {explain_source_error(error)}"
-        ) from error
-    aliases: dict[Tensor, list[str]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if not is_adapter(name):
-            aliases.setdefault(tensor, []).append(base_name(name))
-    found, prefix = {}, base_of(model).base_model_prefix + "."
-    for tensor, tied in aliases.items():
-        keys = {key: (stored[key][0], key) for n in tied for key in (n, n.removeprefix(prefix)) if key in stored}
-        if not keys:
+        cause = explain_source_error(error)
+        raise InputError(f"Cannot read safetensors or .bin weights of {options.model}: {cause}") from error
+    return stored
+
+
+def follow_conversions(plain: Any, stored: dict[str, tuple[str, Tensor]]) -> dict[str, tuple[Recipe, Tensor]]:
+    """For each of the model's names, its recipe and a meta tensor, by the renamings and mergers of transformers."""
+    loading, rules = core_model_loading, conversion_mapping.get_model_conversion_mapping(plain)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    wanted, prefix, sources = plain.state_dict(), plain.base_model_prefix, dict[str, list[tuple[str, Any]]]()
+    for key in sorted(stored, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
+        name, pattern = (key, None) if name not in wanted and key in wanted else (name, pattern)
+        if name in wanted:
+            sources.setdefault(name, []).append((key, pattern))
+
+    def convert(name: str, read: Any) -> Json:
+        key, pattern = sources[name][0]
+        if pattern is None:
+            return {name: read(stored[key][0], key)}
+        converter = copy.deepcopy(converter_of[pattern])
+        for key, pattern in sources[name]:
+            converter.add_tensor(name, key, pattern, read(stored[key][0], key)[...])
+        made = converter.convert(name, model=plain, config=plain.config)
+        return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
+
+    found: Json = {}
+    for name in sources:
+        try:
+            for target, meta in convert(name, lambda _, key: stored[key][1]).items():
+                found[target] = (lambda read, name=name, target=target: convert(name, read)[target], meta)
+        except (RuntimeError, ValueError, KeyError, IndexError) as error:
             raise InputError(
-                f"The checkpoint has no {tied[0]}. Either it has fewer layers than this run, or it uses names that "
-                "transformers converts on loading, which --load-weights cannot. Without that flag, weights are random."
-            )
-        first = next(iter(keys))
-        if stored[first][1] != list(tensor.shape):
-            raise InputError(
-                f"The model needs {tied[0]} {list(tensor.shape)}, and the checkpoint has {stored[first][1]}. "
-                "Check the config, or drop --load-weights."
-            )
-        if len(keys) > 1:
-            one, *others = (whole[...] for _, whole in stored_weights(keys))
-            if not all(torch.equal(one, other) for other in others):
-                raise InputError(
-                    f"The config ties {' and '.join(keys)}, but they differ in the checkpoint. "
-                    "Set tie_word_embeddings to false in its config.json."
-                )
-        found[tied[0]] = keys[first]
+                f"The checkpoint's parts of {name} are missing or misshapen ({first_line(error)}). Fetch it again."
+            ) from error
     return found
 
 
-def stored_weights(found: dict[str, tuple[str, str]]) -> Iterator[tuple[str, Any]]:
-    for name, (file, key) in found.items():
-        with safetensors.safe_open(file, "pt") as reader:
-            yield name, reader.get_slice(key)
+def find_checkpoint(model: Any, options: Options) -> dict[str, Recipe]:
+    """A recipe for each tensor that the model saves."""
+    if getattr(model.config, "quantization_config", None):
+        raise InputError(f"{options.model} is quantised. --load-weights needs a checkpoint in a float format.")
+    with torch.device("meta"):
+        plain = construct(model.config, options)
+    offered, aliases, found = follow_conversions(plain, list_stored(options)), dict[Tensor, list[str]](), {}
+    for name, tensor in plain.state_dict(keep_vars=True).items():
+        aliases.setdefault(tensor, []).append(name)
+    for tensor, tied in aliases.items():
+        if not (recipes := {name: offered[name][0] for name in tied if name in offered}):
+            raise InputError(
+                f"The checkpoint has no {tied[0]}. It is incomplete, or has fewer layers than this run. "
+                "Without --load-weights, the weights are random."
+            )
+        if (shape := offered[next(iter(recipes))][1].shape) != tensor.shape:
+            raise InputError(
+                f"The model needs {tied[0]} {list(tensor.shape)}, and the checkpoint has {list(shape)}. "
+                "Check the config, or drop --load-weights."
+            )
+        if len(recipes) > 1:
+            one, *others = (whole[...] for _, whole in stored_weights(recipes))
+            if not all(torch.equal(one, other) for other in others):
+                raise InputError(
+                    f"The config ties {' and '.join(recipes)}, but they differ in the checkpoint. "
+                    "Set tie_word_embeddings to false in its config.json."
+                )
+        found[tied[0]] = next(iter(recipes.values()))
+    return found
+
+
+def stored_weights(found: dict[str, Recipe]) -> Iterator[tuple[str, Any]]:
+    """Lazy slices, unless converted. Safetensors are mapped anew for each, so that the pages read do not pile up."""
+    pickled = functools.lru_cache(1)(read_pickled)
+
+    def read(file: str, key: str) -> Any:
+        return safetensors.safe_open(file, "pt").get_slice(key) if file.endswith(".safetensors") else pickled(file)[key]
+
+    return ((name, recipe(read)) for name, recipe in found.items())
 
 
 def adapter_weight(name: str, like: Tensor, seed: int, nonzero: bool, device: torch.device | None = None) -> Tensor:
@@ -1408,8 +1729,13 @@ def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: 
         saved[base_name(name)] = (buffers[base_name(name)] if buffer.is_meta else buffer).to(device)
         setattr(model.get_submodule(path), leaf, saved[base_name(name)])
     weights = stored_weights(plan.checkpoint) if plan.checkpoint else random_weights(plain, options.seed, device)
+    four_bit = {f"{base_name(path)}.weight": m for path, m in model.named_modules() if hasattr(m, "to_nf4")}
     for name, whole in weights:
-        if (target := empty.pop(name, saved.get(name))) is not None:
+        if layer := four_bit.get(name):
+            rows = own_rows(layer.codes) if isinstance(layer.codes, DTensor) else slice(None)
+            for leaf, part in layer.to_nf4(whole, rows, device).items():
+                local(empty.pop(name.removesuffix("weight") + leaf)).copy_(part)
+        elif (target := empty.pop(name, saved.get(name))) is not None:
             fill(target, whole)
     if empty:
         raise InputError(f"Nothing gives {next(iter(empty))} a value. If --kernels adds it, do so in its after_load.")
@@ -1465,6 +1791,8 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
 FILE_FORMATS = {".txt": "text", ".text": "text", ".md": "text", "": "text", ".jsonl": "json", ".ndjson": "json"}
 FILE_FORMATS |= {".json": "json", ".parquet": "parquet"}
 FILE_SUFFIXES = {*FILE_FORMATS, ".csv", ".tsv", ".arrow", ".gz"} - {""}  # Such a name is not a hub id.
+USUAL_COLUMNS = ("input_ids", "text", "messages", "conversations", "prompt,completion")
+OPEN_ROWS = 8  # How many rows --packing fills at a time.
 
 
 def rows_per_step(options: Options) -> int:
@@ -1476,70 +1804,176 @@ class Batch:
     input_ids: Tensor
     labels: Tensor
     mask: Tensor | None
-    lengths: list[int]
+    lengths: list[int]  # Of its documents.
     share: float | Tensor  # Its targets, over those of the whole step on all ranks.
+    packing: dict[str, Tensor] = field(default_factory=dict)  # What tells the model where each document starts.
+    filled: Sequence[int] = ()  # The tokens of each row.
+    targets: int = 0
+
+    def to(self, device: torch.device) -> Batch:
+        def move(tensor: Any) -> Any:
+            return tensor if tensor is None else tensor.pin_memory().to(device, non_blocking=True)
+
+        if device.type != "cuda":
+            return self
+        tensors = {name: move(vars(self)[name]) for name in ("input_ids", "labels", "mask")}
+        return replace(self, **tensors, packing={name: move(tensor) for name, tensor in self.packing.items()})
 
 
 @dataclass(frozen=True)
 class Data:
-    """One endless sequence of rows, of which each step takes the next global batch, whatever the number of ranks."""
+    """One endless sequence of rows, of which each step takes the next global batch, whatever the number of ranks.
+
+    A document is an array of token ids, in which `~id` stands for a token that is not a target.
+    """
 
     options: Options
     vocabulary: int
-    lengths: list[int]  # Repeats when it runs out.
+    lengths: list[int]  # Of the documents. They repeat when they run out.
     documents: list[Any] | None  # None means random tokens.
     widths: list[int]  # A micro-batch is padded to the first that holds it; with none, to its longest row.
     masked: bool  # Padding comes last, where a causal model cannot see it. Only a router loss needs the mask.
+    packs: Sequence[list[int]] = ()  # With --packing, the documents of each row.
+    most_documents: int = 2  # In a packed row.
+    first_step: int = 0  # Where a resumed run goes on.
+    first_row: int = 0
 
-    def length(self, row: int) -> int:
-        return self.lengths[row % len(self.lengths)]
+    def length(self, document: int) -> int:
+        return self.lengths[document % len(self.lengths)]
 
-    def tokens(self, row: int) -> Any:
+    def tokens(self, document: int) -> Any:
         if self.documents is not None:
-            return self.documents[row % len(self.documents)]
-        return np.random.default_rng([self.options.seed, 0, row]).integers(self.vocabulary, size=self.length(row))
+            return self.documents[document % len(self.documents)]
+        random = np.random.default_rng([self.options.seed, 0, document])
+        return random.integers(self.vocabulary, size=self.length(document))
 
-    def step(self, step: int, world: World) -> Iterator[Batch]:
-        mbs, per_step = self.options.mbs, rows_per_step(self.options)
-        rows = range(step * per_step, (step + 1) * per_step)
-        targets = sum(self.length(row) - 1 for row in rows)
+    def targets(self, document: int) -> int:
+        return self.length(document) - 1 if self.documents is None else count_targets(self.tokens(document))
+
+    def members(self, row: int) -> list[int]:
+        return self.packs[row % len(self.packs)] if self.packs else [row]
+
+    def rows(self, step: int, steps: int = 1) -> range:
+        per_step = rows_per_step(self.options)
+        start = self.first_row + (step - self.first_step) * per_step
+        return range(start, start + steps * per_step)
+
+    def step(self, step: int, world: World, unpacked: bool = False) -> Iterator[Batch]:
+        """This rank's micro-batches. `unpacked` gives each packed document a pass, or for a router loss a row."""
+        mbs, rows = self.options.mbs, self.rows(step)
+        targets = sum(self.targets(document) for row in rows for document in self.members(row))
         for start in rows[world.rank * mbs :: world.size * mbs]:
-            yield self.collate([self.tokens(row) for row in range(start, start + mbs)], targets, world.device)
+            packs = [list(map(self.tokens, self.members(row))) for row in range(start, start + mbs)]
+            documents = list(itertools.chain(*packs))
+            if self.packs and unpacked:
+                for group in [documents] if self.masked else [[document] for document in documents]:
+                    yield replace(self, packs=(), widths=[]).collate(group, targets, world.device)
+            else:
+                yield self.collate(packs if self.packs else documents, targets, world.device)
 
     def rehearsal(self, width: int, device: torch.device) -> Batch:
         """A full micro-batch that belongs to no step."""
-        return self.collate([np.arange(width) % self.vocabulary] * self.options.mbs, width * self.options.mbs, device)
+        row = np.arange(width) % self.vocabulary
+        return self.collate([[row] if self.packs else row] * self.options.mbs, width * self.options.mbs, device)
 
     def collate(self, rows: list[Any], step_targets: int, device: torch.device) -> Batch:
-        lengths = [len(row) for row in rows]
-        width = next((width for width in self.widths if width >= max(lengths)), max(lengths))
-        labels = torch.full((len(rows), width), IGNORED, pin_memory=device.type == "cuda")
-        for index, row in enumerate(rows):
-            labels.numpy()[index, : len(row)] = row
-        labels = labels.to(device, non_blocking=True)  # Labels are not shifted here: the loss does that.
-        mask = (labels != IGNORED).long() if self.masked else None
-        return Batch(labels.clamp(min=0), labels, mask, lengths, (sum(lengths) - len(rows)) / step_targets)
+        """Each row is a document or, with --packing, a list of them. Labels are not shifted: the loss does that."""
+        packs = rows if self.packs else [[row] for row in rows]
+        filled, documents = [sum(map(len, pack)) for pack in packs], list(itertools.chain(*packs))
+        width = next((width for width in self.widths if width >= max(filled)), max(filled))
+        host = torch.zeros((4, len(rows), width), dtype=torch.long)
+        (ids, labels, mask, positions), starts = host.numpy(), []
+        labels.fill(IGNORED)
+        for index, pack in enumerate(packs):
+            row, edges = np.concatenate(pack), np.cumsum([0, *map(len, pack)])
+            ids[index, : len(row)], labels[index, : len(row)] = np.maximum(row, ~row), np.where(row < 0, IGNORED, row)
+            labels[index, edges[1:-1]], mask[index, : len(row)] = IGNORED, 1
+            positions[index] = np.arange(width) - np.repeat(edges, np.diff([*edges, width]))
+            starts += (index * width + edges).tolist()  # The padding is a document too.
+        packing = {"position_ids": host[3]} if self.packs else {}
+        if self.packs and uses_varlen(self.options):  # Empty documents give every micro-batch the same shapes.
+            starts += [len(rows) * width] * (len(rows) * (self.most_documents + 1) + 1 - len(starts))
+            packing["cu_seq_lens_q"] = torch.tensor(starts, dtype=torch.int32)
+        lengths, targets = list(map(len, documents)), sum(map(count_targets, documents))
+        tensors = (host[0], host[1], host[2] if self.masked else None)
+        return Batch(*tensors, lengths, targets / step_targets, packing, filled, targets).to(device)
 
 
-def load_data(config: Config, options: Options, report: Report) -> Data:
+@contextlib.contextmanager
+def prefetching(data: Data, world: World) -> Iterator[Callable[[int], list[Batch]]]:
+    """Gives a step's batches, while a thread collates the next step's. It leaves CUDA alone, for a graph's sake."""
+    host, ahead = replace(world, device=torch.device("cpu")), dict[int, Any]()
+
+    def fetch(step: int) -> list[Batch]:
+        batches = ahead.pop(step).result() if step in ahead else data.step(step, host)
+        moved = [batch.to(world.device) for batch in batches]
+        ahead[step + 1] = pool.submit(list, data.step(step + 1, host))
+        return moved
+
+    with ThreadPoolExecutor(1) as pool:
+        yield fetch
+
+
+def count_targets(document: Any) -> int:
+    return int((document[1:] >= 0).sum())
+
+
+def pack(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
+    """Endless rows of whole documents. Each goes to the fullest of a few open rows that has room for it."""
+    rooms, rows = [width] * OPEN_ROWS, [list[int]() for _ in range(OPEN_ROWS)]
+    for document, length in enumerate(itertools.cycle(lengths)):
+        room, best = min([(room, index) for index, room in enumerate(rooms) if room >= length] or [(0, -1)])
+        if best < 0:
+            room, best = width, rooms.index(min(rooms))
+            yield rows[best]
+            rows[best] = []
+        rooms[best] = room - length
+        rows[best].append(document)
+
+
+def load_data(config: Config, options: Options, report: Report, first_step: int = 0, first_row: int = 0) -> Data:
     text, longest = config.get_text_config(), options.seq_length
-    needed = options.max_steps * rows_per_step(options)
+    needed = first_row + (options.max_steps - first_step) * rows_per_step(options)
     documents, lengths = None, [longest]
     if options.dataset:
         documents = read_documents(options, needed, text.vocab_size, report)
         lengths = [len(document) for document in documents]
-    elif options.var_seq_length:
-        random = np.random.default_rng([options.seed, 1])
-        lengths = random.integers(max(2, longest // 8), longest + 1, size=min(needed, 2**20)).tolist()
+    elif options.var_seq_length or options.packing:
+        count = min(8 * (needed + OPEN_ROWS) if options.packing else needed, 2**20)
+        lengths = np.random.default_rng([options.seed, 1]).integers(max(2, longest // 8), longest + 1, count).tolist()
     widths = [] if options.var_seq_length else [longest]
     if options.var_seq_length and options.jit_backend != "eager":
         stride = 8 * math.ceil(max(lengths) / BUCKETS / 8)
         widths = sorted({min(longest, stride * math.ceil(length / stride)) for length in set(lengths)})
-    masked = bool(getattr(text, "output_router_logits", False))
-    return Data(options, text.vocab_size, lengths, documents, widths, masked)
+    packs = list(itertools.islice(pack(lengths, longest), needed if options.packing else 0))
+    if documents and (taken := max(map(max, packs), default=needed - 1) + 1) > len(documents):
+        message = f"The run takes {taken} rows and the data set has {len(documents)}, so it repeats"
+        report.warn("data_repeats", f"{message}, which lowers the loss. Give more data or fewer --max-steps.")
+    masked, most = bool(getattr(text, "output_router_logits", False)), max([2, *map(len, packs)])
+    return Data(options, text.vocab_size, lengths, documents, widths, masked, packs, most, first_step, first_row)
 
 
-def stream_rows(options: Options) -> Iterator[Json]:
+def stream_rows(options: Options, report: Report) -> Iterator[tuple[str, Json]]:
+    """Each row, and where it is. The add-on reads files as people save them; a lone script reads clean ones."""
+    name, path, readers = options.dataset, Path(options.dataset), None
+    is_glob = not path.exists() and re.search(r"[*?[]", name) and "://" not in name
+    if not (path.exists() or is_glob) and (path.suffix.lower() in FILE_SUFFIXES or name.startswith((".", "/"))):
+        raise InputError(f"--dataset {name} does not exist. Check the path.")
+    if path.exists() or is_glob:
+        try:
+            readers = load_addon("data_files", f"--dataset {name}")
+        except InputError:
+            saved = any((path / file).is_file() for file in ("state.json", "dataset_dict.json"))
+            if is_glob or saved or (path.is_file() and path.suffix.lower() not in FILE_FORMATS):
+                raise
+    if readers:
+        with addon_errors(readers.BadData):
+            yield from readers.records(name, options.dataset_split, options.dataset_column, report.warn)
+    else:
+        yield from ((f"Row {number} of {name}", row) for number, row in enumerate(stream_clean(options), 1))
+
+
+def stream_clean(options: Options) -> Iterator[Json]:
     try:
         import datasets
     except ModuleNotFoundError as error:
@@ -1549,14 +1983,10 @@ def stream_rows(options: Options) -> Iterator[Json]:
     name, path = options.dataset, Path(options.dataset)
     source: Json = {"path": name}
     if path.is_file():
-        if (kind := FILE_FORMATS.get(path.suffix.lower())) is None:
-            raise InputError(f"--dataset cannot read {path.suffix} files. Save it as .txt, .jsonl or .parquet.")
         if not path.stat().st_size:
             raise InputError(f"--dataset {name} is empty. Check the file.")
-        source = {"path": kind, "data_files": glob.escape(str(path.absolute()))}
-        source |= {"encoding": "utf-8-sig"} if kind == "text" else {}
-    elif not path.is_dir() and (path.suffix.lower() in FILE_SUFFIXES or name.startswith((".", "/"))):
-        raise InputError(f"--dataset {name} does not exist. Check the path.")
+        source = {"path": FILE_FORMATS[path.suffix.lower()], "data_files": glob.escape(str(path.absolute()))}
+        source |= {"encoding": "utf-8-sig"} if source["path"] == "text" else {}
     try:
         yield from datasets.load_dataset(**source, split=options.dataset_split, streaming=True)
     except UnicodeError as error:
@@ -1587,18 +2017,42 @@ def load_tokenizer(options: Options, report: Report) -> Any:
     return load("openai-community/gpt2")
 
 
-def pick_column(row: Json, options: Options) -> str:
-    for name in [options.dataset_column] if options.dataset_column else ["input_ids", "text"]:
-        if name in row:
-            return name
-    if options.dataset_column is None and len(row) == 1:
-        return next(iter(row))
-    wanted = options.dataset_column or "input_ids or text"
-    raise InputError(f"--dataset has no column {wanted}. Give --dataset-column one of: {', '.join(row)}.")
+def pick_columns(row: Json, options: Options) -> list[str]:
+    """One column of text, token ids or messages, or those of a prompt and its completion."""
+    asked = options.dataset_column
+    choices = [[asked], asked.split(",", 1)] if asked else [names.split(",") for names in USUAL_COLUMNS]
+    for names in choices:
+        found = [[n] if n in row else [key for key in row if key.strip().lower() == n.strip().lower()] for n in names]
+        if all(len(keys) == 1 for keys in found):
+            return [keys[0] for keys in found]
+    numeric = re.compile(r"[-+\d.,: ]+").fullmatch  # Every cell of a CSV file is text.
+    fitting = [k for k, v in row.items() if v is None or isinstance(v, list) or (isinstance(v, str) and not numeric(v))]
+    if not asked and 1 in (len(row), len(fitting)):
+        return fitting or list(row)
+    cause = f"no column {asked}" if asked else "no one column that is plainly its text"
+    raise InputError(
+        f"--dataset has {cause}. Give --dataset-column one of: {', '.join(row)}. "
+        "Two, with a comma, are a prompt and its completion."
+    )
 
 
-def unpadded(ids: list[int], row: Json, where: str, report: Report) -> list[int]:
-    """A row's token ids, without the padding that its `attention_mask` marks. Warns if its labels are others."""
+def tokenise(values: list[Any], tokenizer: Any, where: str, limit: int) -> list[int] | None:
+    if len(values) > 1 or not isinstance(text := values[0], str):
+        conversations = load_addon("data_files", "A data set of conversations")
+        with addon_errors(conversations.BadData):
+            return conversations.encode_conversation(values, tokenizer, where)
+    if "\0" in text:
+        raise InputError(f"{where} holds NUL characters, as UTF-16 and binary files do. Save it as UTF-8 text.")
+    enough = max(32 * limit, 2**16)  # Of a very long row, the start will do, as long as it ends far beyond the cut.
+    if len(text) > enough and len(ids := tokenizer(text[:enough], verbose=False)["input_ids"]) > 2 * limit:
+        return ids
+    return tokenizer(text, verbose=False)["input_ids"]
+
+
+def given_ids(ids: Any, row: Json, where: str, report: Report) -> list[int]:
+    """A row's token ids, without the padding that its `attention_mask` marks, and with the targets of its `labels`."""
+    if not (isinstance(ids, list) and all(type(token) is int for token in ids)):
+        raise InputError(f"{where} has {ids!r:.40}, not text or token ids or messages. Check --dataset-column.")
     mask, labels = row.get("attention_mask"), row.get("labels")
     if mask is not None:
         if not (isinstance(mask, list) and len(mask) == len(ids) and all(flag in (0, 1) for flag in mask)):
@@ -1606,18 +2060,19 @@ def unpadded(ids: list[int], row: Json, where: str, report: Report) -> list[int]
         ids = list(itertools.compress(ids, mask))
         if isinstance(labels, list) and len(labels) == len(mask):
             labels = list(itertools.compress(labels, mask))
-    if isinstance(labels, list) and labels[1:] != ids[1:]:
-        message = "The data set's labels are not its token ids. They are ignored, and every token is a target."
-        report.warn("labels_ignored", f"{message} Speed and memory hold; the loss is not that of your job.")
+    if min(ids, default=0) < 0:
+        raise InputError(f"{where} has token id {min(ids)}, outside the model's vocabulary. Check --dataset-column.")
+    if not isinstance(labels, list):
+        return ids
+    marked = [~token if label == IGNORED else token for token, label in zip(ids, labels, strict=False)]
+    if len(labels) == len(ids) and all(label in (token, IGNORED) for token, label in zip(ids, labels, strict=True)):
+        return marked
+    message = "The data set's labels are not its token ids or -100. They are ignored, and every token is a target."
+    report.warn("labels_ignored", f"{message} Speed and memory hold; the loss is not that of your job.")
     return ids
 
 
-def warn_about_documents(documents: list[Any], needed: int, report: Report) -> None:
-    if len(documents) < needed:
-        message = (
-            f"The run takes {needed} rows and the data set has {len(documents)}, so it repeats, which lowers the loss."
-        )
-        report.warn("data_repeats", f"{message} Give more data or fewer --max-steps.")
+def warn_about_padding(documents: list[Any], report: Report) -> None:
     filler = 0
     for document in documents:
         changes = np.flatnonzero(np.diff(document))
@@ -1632,41 +2087,46 @@ def warn_about_documents(documents: list[Any], needed: int, report: Report) -> N
 
 
 def read_documents(options: Options, needed: int, vocabulary: int, report: Report) -> list[Any]:
-    """The first `needed` usable rows, in order, each cut to --seq-length."""
+    """The first usable documents that fill `needed` rows, in order, each cut to --seq-length."""
     documents: list[Any] = []
-    column, tokenizer, skipped, truncated = None, None, 0, 0
-    for number, row in enumerate(stream_rows(options), 1):
-        column = column or pick_column(row, options)
-        ids, where = row.get(column), f"Row {number} of {options.dataset}"
-        if isinstance(ids, str) and column != "input_ids":
-            if "\0" in ids:
-                raise InputError(f"{where} holds NUL characters, as UTF-16 and binary files do. Save it as UTF-8 text.")
-            tokenizer = load_tokenizer(options, report) if tokenizer is None else tokenizer
-            ids = tokenizer(ids, verbose=False)["input_ids"] if ids.strip() else None
-        if ids is not None and not (isinstance(ids, list) and all(type(token) is int for token in ids)):
-            raise InputError(f"{where} has {ids!r:.40} under {column}, not text or token ids. Check --dataset-column.")
-        if ids and isinstance(row[column], list):
-            ids = unpadded(ids, row, where, report)
-        if ids is None or len(ids) < 2:  # One token has nothing to predict.
+    columns, tokenizer, skipped, truncated, held = list[str](), None, 0, 0, 0
+
+    def is_blank(value: Any) -> bool:
+        return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+    for where, row in stream_rows(options, report):
+        columns = columns or ([] if all(map(is_blank, row.values())) else pick_columns(row, options))
+        values, ids = [row.get(column) for column in columns], None
+        if values and not is_blank(value := values[-1]):
+            spoken = isinstance(value, list) and isinstance(value[0], dict)
+            if len(values) > 1 or spoken or (isinstance(value, str) and columns[0].lower() != "input_ids"):
+                tokenizer = load_tokenizer(options, report) if tokenizer is None else tokenizer
+                ids = tokenise(values, tokenizer, where, options.seq_length)
+            else:
+                ids = given_ids(value, row, where, report)
+        if ids is None or max(ids[1 : options.seq_length], default=-1) < 0:  # It has nothing to predict.
             skipped += 1
             continue
         truncated += len(ids) > options.seq_length
         ids = ids[: options.seq_length]
-        if outside := [token for token in ids if not 0 <= token < vocabulary]:
+        if (highest := max(max(ids), ~min(ids))) >= vocabulary:
             raise InputError(
-                f"{where} has token id {outside[0]}, outside the model's vocabulary of {vocabulary}. "
+                f"{where} has token id {highest}, outside the model's vocabulary of {vocabulary}. "
                 "Use a tokenizer that belongs to the model (--tokenizer)."
             )
         documents.append(np.array(ids, dtype=np.int32))
-        if len(documents) == needed:
+        held += len(ids)
+        if held >= (needed + OPEN_ROWS) * options.seq_length if options.packing else len(documents) == needed:
             break
     if not documents:
         raise InputError(
-            f"--dataset {options.dataset} has no row of two tokens or more. Check the file and the column."
+            f"--dataset {options.dataset} has no row of two tokens or more with a target in its first "
+            f"{options.seq_length}. Check the file and the column, or raise --seq-length."
         )
     counts = {"rows": len(documents), "rows_skipped": skipped, "rows_truncated": truncated}
-    report.result["data"] = {"column": column, "tokenizer": getattr(tokenizer, "name_or_path", None), **counts}
-    warn_about_documents(documents, needed, report)
+    source = {"column": ",".join(columns), "tokenizer": getattr(tokenizer, "name_or_path", None)}
+    report.result["data"] = source | counts
+    warn_about_padding(documents, report)
     return documents
 
 
@@ -1818,6 +2278,7 @@ def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> J
 # ---- Forward, backward and the check ---------------------------------------------------------------------------------
 
 FLOAT32_TOLERANCE = 1e-4
+NF4_LOSS_TOLERANCE = 0.25  # Against the weights before they were rounded to four bits.
 
 
 def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Options) -> Tensor:
@@ -1831,7 +2292,7 @@ def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Option
             root.set_reshard_after_backward(last, recurse=not keeps_base(options))
     hold_back = root.no_sync() if isinstance(root, DistributedDataParallel) and not last else contextlib.nullcontext()
     with hold_back, torch.set_grad_enabled(not options.forward_only):
-        loss = root(batch.input_ids, batch.labels, batch.mask).float() * batch.share
+        loss = root(batch.input_ids, batch.labels, batch.mask, **batch.packing).float() * batch.share
         if not options.forward_only:
             (loss * options.devices).backward()  # DDP and FSDP2 divide by the number of ranks.
     return loss.detach()
@@ -1848,6 +2309,8 @@ def require_gradients(trainer: Trainer) -> None:
 def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
     """Compile for every width that the run will meet. Returns the seconds by which first passes outlast repeats."""
     options, compiler, seconds = data.options, trainer.compiler, 0.0
+    if options.packing:
+        require_separate_documents(trainer, data, world)
     if options.jit_backend == "eager" and options.kernels not in KERNEL_ADDONS:  # Triton builds those at first use.
         return seconds
     compiler.active, progress = True, []
@@ -1886,7 +2349,7 @@ def warm_lengths(trainer: Trainer, data: Data, world: World) -> float:
     cuDNN builds an attention plan for every new length, which can take longer than the step.
     """
     o, start = data.options, time.perf_counter()
-    rows = range(o.skip_iters * rows_per_step(o), o.max_steps * rows_per_step(o))
+    rows = data.rows(data.first_step, o.max_steps - data.first_step)[o.skip_iters * rows_per_step(o) :]
     firsts = rows[world.rank * o.mbs :: world.size * o.mbs]
     widths = sorted({max(map(data.length, range(first, first + o.mbs))) for first in firsts}, reverse=True)
     passes = max(world.gather(len(widths)))  # A pass may communicate, so every rank makes as many.
@@ -1922,6 +2385,11 @@ def watch_last_block(model: Any, options: Options) -> dict[str, Tensor]:
     return seen
 
 
+def real_tokens(seen: dict[str, Tensor], batch: Batch) -> list[Tensor]:
+    """The rows of what `watch_last_block` saw, without their padding."""
+    return [row[:count] for output in seen.values() for row, count in zip(output, batch.filled, strict=True)]
+
+
 def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     options = plan.options
     with compiler_settings(options):
@@ -1931,8 +2399,11 @@ def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
                 vars(module)["forward"] = lambda x: x
         tensors = watch_last_block(trainer.model, options)
         seconds = compile_ahead(trainer, data, world)
-        batches = list(data.step(0, world))
-        loss = sum(forward_backward(trainer, batch, batch is batches[-1], options).item() for batch in batches)
+        batches, loss, outputs = list(data.step(0, world)), 0.0, []
+        for batch in batches:
+            loss += forward_backward(trainer, batch, batch is batches[-1], options).item()
+            outputs += real_tokens(tensors, batch)
+        tensors = {name: torch.cat(outputs) for name in tensors}
     if not options.forward_only:
         require_gradients(trainer)
         found: Json = {name: parameter.grad for name, parameter in trainer.trainable().items()}
@@ -1947,16 +2418,19 @@ def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Out
         plan = replace(plan, options=altered(plan.options, attn_implementation=None))
     model, train = meta_model(plan.config, plan.options), not plan.options.forward_only
     materialise(model, plan, world.device, nonzero_adapters=True)
+    if plan.options.method == "qlora":
+        load_addon("quantise", "--method qlora").round_weights(model)
     if in_float32:
         model.float()
     for block in find_blocks(model):
         block.forward = functools.partial(call_checkpointed, block.forward)
-    loss, token_losses, outputs = 0.0, [], watch_last_block(model, plan.options)
-    for batch in data.step(0, world):
+    loss, token_losses, outputs, seen = 0.0, [], [], watch_last_block(model, plan.options)
+    for batch in data.step(0, world, unpacked=True):
         with torch.set_grad_enabled(train):
             output = model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False)
         for logits, labels, length in zip(output.logits.detach(), batch.labels, batch.lengths, strict=True):
             token_losses.append(F.cross_entropy(logits[: length - 1].float(), labels[1:length], reduction="none"))
+        outputs += real_tokens(seen, batch)
         part = output.loss.float() * batch.share
         del output, logits
         if train:
@@ -1965,7 +2439,8 @@ def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Out
     gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
     for gradient in gradients.values() if world.size > 1 else ():
         dist.all_reduce(gradient)
-    return Outcome(sum(world.gather(loss)), gradients | outputs, torch.cat(world.gather(torch.cat(token_losses).cpu())))
+    tensors = gradients | {name: torch.cat(outputs) for name in seen}
+    return Outcome(sum(world.gather(loss)), tensors, torch.cat(world.gather(torch.cat(token_losses).cpu())))
 
 
 def tensor_errors(found: Outcome, reference: Outcome) -> dict[str, float]:
@@ -2010,6 +2485,13 @@ def bfloat16_bounds(stock: Outcome, reference: Outcome) -> tuple[float, dict[str
     return max(2 * spread, 2 * abs(stock.loss / reference.loss - 1), FLOAT32_TOLERANCE), bounds
 
 
+def rounding_errors(plan: Plan, data: Data, world: World, rounded: Outcome) -> Json:
+    """What NF4 itself costs. The rest of the check holds the run to a reference that has the same rounded weights."""
+    exact = stock_outcome(replace(plan, options=altered(plan.options, method="lora")), data, world, in_float32=True)
+    median = statistics.median(tensor_errors(rounded, exact).values())
+    return {"loss_error": abs(rounded.loss / exact.loss - 1), "loss_bound": NF4_LOSS_TOLERANCE, "median_error": median}
+
+
 def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     """Compare the chosen path with stock eager in float32, on models of their own that are gone before the timing."""
     start, layers, dropout = time.perf_counter(), layers_that_fit(plan, free_bytes(world)), plan.options.lora_dropout
@@ -2027,6 +2509,7 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(reference.tensors, FLOAT32_TOLERANCE)
     if "bfloat16" in (options.dtype, options.adapter_dtype):
         loss_bound, bounds = bfloat16_bounds(stock_outcome(plan, data, world, in_float32=False), reference)
+    rounding = rounding_errors(plan, data, world, reference) if options.method == "qlora" else None
     if loose := [name for name, bound in bounds.items() if bound > 0.5]:
         report.warn(
             "check_loose",
@@ -2043,7 +2526,8 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     worst = max(errors, key=lambda name: errors[name] / bounds[name])
     kind = "output" if options.forward_only else "gradient"
     passed = loss_error <= loss_bound < math.inf and all(errors[name] <= bounds[name] < math.inf for name in errors)
-    check: Json = {"passed": passed, "loss_error": loss_error, "loss_bound": loss_bound}
+    passed = passed and (rounding is None or rounding["loss_error"] <= rounding["loss_bound"])
+    check: Json = {"passed": passed, "loss_error": loss_error, "loss_bound": loss_bound, "nf4": rounding}
     check |= dict.fromkeys(["gradient_error", "gradient_bound", "output_error", "output_bound"])
     check |= {f"{kind}_error": errors[worst], f"{kind}_bound": bounds[worst], "worst_tensor": base_name(worst)}
     check |= {"layers": layers, "seconds": time.perf_counter() - start, "compile_seconds": chosen.compile_seconds}
@@ -2062,6 +2546,8 @@ class Step:
     loss: Tensor | float
     grad_norm: Tensor | float
     end: Any
+    targets: int = 0
+    data_seconds: float = 0.0
 
 
 def mark(device: torch.device) -> Any:
@@ -2094,24 +2580,27 @@ def update(trainer: Trainer, optimizer: Any, options: Options, batches: list[Bat
 
 def graphed_update(trainer: Trainer, optimizer: Any, options: Options) -> Any:
     def on_tensors(inputs: list[Any]) -> Any:
-        batches = [Batch(ids, labels, mask, [], share) for ids, labels, mask, share in inputs]
+        batches = [Batch(ids, labels, mask, [], *rest) for ids, labels, mask, *rest in inputs]
         return update(trainer, optimizer, options, batches, True)
 
     return load_addon("cuda_graph", "--cuda-graphs").Graphed(on_tensors)
 
 
 def train_step(
-    trainer: Trainer, optimizer: Any, data: Data, world: World, bar: Any, step: int, graph: Any = None
-) -> Step:
-    batches = list(data.step(step, world))
+    trainer: Trainer, optimizer: Any, data: Data, world: World, bar: Any, step: int, graph: Any = None,
+    fetch: Callable[[int], list[Batch]] | None = None,
+) -> Step:  # fmt: skip
+    asked = time.perf_counter()
+    batches = fetch(step) if fetch else list(data.step(step, world))
+    waited = time.perf_counter() - asked
     if graph is None:
-        loss, grad_norm = update(trainer, optimizer, data.options, batches, step == 0)
+        loss, grad_norm = update(trainer, optimizer, data.options, batches, step == data.first_step)
     else:
         share = functools.partial(torch.full, (), device=world.device)
-        loss, grad_norm = graph([(b.input_ids, b.labels, b.mask, share(float(b.share))) for b in batches])
+        loss, grad_norm = graph([(b.input_ids, b.labels, b.mask, share(float(b.share)), b.packing) for b in batches])
     bar.update()
     slots, lengths = sum(b.input_ids.numel() for b in batches), [length for b in batches for length in b.lengths]
-    return Step(slots, lengths, loss, grad_norm, mark(world.device))
+    return Step(slots, lengths, loss, grad_norm, mark(world.device), sum(b.targets for b in batches), waited)
 
 
 def new_optimizer(trainer: Trainer, options: Options) -> Any:
@@ -2120,13 +2609,15 @@ def new_optimizer(trainer: Trainer, options: Options) -> Any:
     return torch.optim.AdamW(trainer.trainable().values(), options.lr, fused=True, capturable=options.cuda_graphs)
 
 
-def run_steps(step_once: Callable[[int], Step], numbers: range, world: World) -> tuple[list[Step], Any, float, bool]:
+def run_steps(
+    step_once: Callable[[int], Step], numbers: range, world: World, whole_steps: bool = False
+) -> tuple[list[Step], Any, float, bool]:
     """The timed region. Returns this rank's steps, their starting mark, the wall-clock seconds, and if Ctrl-C came."""
     steps, stopped = [], False
     world.synchronize()
     wall, start = time.perf_counter(), mark(world.device)
     try:
-        with interrupt_together(world) as poll:
+        with interrupt_together(world, whole_steps) as poll:
             for number in numbers:
                 steps.append(step_once(number))
                 poll()
@@ -2137,12 +2628,14 @@ def run_steps(step_once: Callable[[int], Step], numbers: range, world: World) ->
 
 
 @contextlib.contextmanager
-def interrupt_together(world: World) -> Iterator[Callable[[], None]]:
+def interrupt_together(world: World, whole_steps: bool = False) -> Iterator[Callable[[], None]]:
     """A rank that stopped mid-step would hang the others, so Ctrl-C is held until `poll` raises it on all of them."""
     pressed: list[bool] = []
     votes = []
 
     def poll() -> None:
+        if world.size == 1:
+            return signal.default_int_handler(signal.SIGINT, None) if pressed else None
         vote = torch.tensor([len(pressed)])
         votes.append((vote, dist.all_reduce(vote, group=world.hosts, async_op=True)))
         if len(votes) > 1:
@@ -2151,7 +2644,7 @@ def interrupt_together(world: World) -> Iterator[Callable[[], None]]:
             if vote:
                 raise KeyboardInterrupt
 
-    if world.size == 1:
+    if world.size == 1 and not whole_steps:
         yield lambda: None
         return
     with on_ctrl_c(lambda *_: pressed.append(True)):
@@ -2160,20 +2653,24 @@ def interrupt_together(world: World) -> Iterator[Callable[[], None]]:
         poll()
 
 
-def merge_ranks(steps: list[Step], start: Any, first: int, world: World, options: Options) -> list[Json]:
+def merge_ranks(
+    steps: list[Step], start: Any, first: int, world: World, options: Options, resumed_at: int = 0
+) -> list[Json]:
     """The result's steps, from every rank's. A step ends when its slowest rank does."""
-    mine = [Step(s.slots, s.lengths, float(s.loss), float(s.grad_norm), seconds_between(start, s.end)) for s in steps]
+    mine = [
+        replace(s, loss=float(s.loss), grad_norm=float(s.grad_norm), end=seconds_between(start, s.end)) for s in steps
+    ]
     merged, previous_end = [], 0.0
     for number, parts in enumerate(zip(*world.gather(mine), strict=True), first):
         end, lengths = max(part.end for part in parts), [length for part in parts for length in part.lengths]
         norms = [part.grad_norm for part in parts[: shard_count(options)]]  # Those of one replica.
         merged.append({
             "step": number,
-            "warmup": number < options.skip_iters,
+            "warmup": number < resumed_at + options.skip_iters,
             "seconds": end - previous_end,
             "slots": sum(part.slots for part in parts),
             "tokens": sum(lengths),
-            "targets": sum(lengths) - len(lengths),
+            "targets": sum(part.targets for part in parts),
             "loss": sum(part.loss for part in parts),
             "grad_norm": None if options.forward_only else math.hypot(*norms),
         })  # fmt: skip
@@ -2216,36 +2713,137 @@ def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None
 
 
 def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
-    """Run the warm-up steps and the timed steps, and record them with their memory."""
-    options, result, on_gpu = data.options, report.result, world.device.type == "cuda"
-    optimizer = new_optimizer(trainer, options)
-    graph = graphed_update(trainer, optimizer, options) if options.cuda_graphs else None
+    """Run the warm-up steps and the timed steps, and record them with their memory. Saves come between stretches."""
+    o, result, on_gpu = data.options, report.result, world.device.type == "cuda"
+    optimizer = new_optimizer(trainer, o)
+    graph = graphed_update(trainer, optimizer, o) if o.cuda_graphs else None
     if world.size > 1:
         trainer.model.register_forward_hook(lambda *_: setattr(report, "passes", report.passes + 1))
-    torch.manual_seed(seed_for(options.seed, f"dropout {world.rank}"))
-    with tqdm(total=options.max_steps, unit="step", disable=world.rank > 0 or None) as bar:
-        step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph)
-        report.enter("the warm-up steps")
-        steps, start, _, stopped = run_steps(step_once, range(options.skip_iters), world)
-        result["steps"] += merge_ranks(steps, start, 0, world, options)
-        if not stopped:
-            report.enter("the timed steps")
-            compilations, setup_peak = trainer.compiler.compilations(), take_peak(world.device)
-            steps, start, wall, stopped = run_steps(step_once, range(options.skip_iters, options.max_steps), world)
-            result["steps"] += merge_ranks(steps, start, options.skip_iters, world, options)
-            result["compile"]["recompiles_while_timed"] = max(
-                world.gather(trainer.compiler.compilations() - compilations)
-            )
-            result["timing"]["timed_wall_seconds"] = wall
-            memory = memory_figures(trainer, optimizer, on_gpu, setup_peak, graph)
-            result["memory"] = worst_memory(world.gather(memory))
-            if result["link"] and steps:
-                own = {"seconds": seconds_between(start, steps[-1].end), "tokens": sum(sum(s.lengths) for s in steps)}
-                own["spare_bytes"] = spare_bytes(world)
-                for rank, figures in zip(result["link"]["ranks"], world.gather(own), strict=True):
-                    rank.update(figures)
-    if stopped:
-        result.update(status="interrupted", error=f"Interrupted after {len(result['steps'])} steps.")
+    torch.manual_seed(seed_for(o.seed, f"dropout {world.rank}" + f" from {data.first_step}" * bool(o.resume)))
+    if o.resume:
+        restore(trainer, optimizer, world, report)
+    warm = min(data.first_step + o.skip_iters, o.max_steps)
+    saves = {*range(0, o.max_steps, o.save_every or o.max_steps), o.max_steps} if o.save_dir else set()
+    edges = sorted(edge for edge in {data.first_step, warm, o.max_steps, *saves} if edge >= data.first_step)
+    own, memories, stopped = Counter[str](), [], False
+    bar = tqdm(initial=data.first_step, total=o.max_steps, unit="step", disable=world.rank > 0 or None)
+    with bar, prefetching(data, world) as fetch:
+        step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph, fetch=fetch)
+        for begin, end in itertools.pairwise(edges):
+            report.enter("the warm-up steps" if begin < warm else "the timed steps")
+            if begin == warm:
+                compilations, setup_peak = trainer.compiler.compilations(), take_peak(world.device)
+            steps, start, wall, stopped = run_steps(step_once, range(begin, end), world, bool(o.save_dir))
+            result["steps"] += merge_ranks(steps, start, begin, world, o, data.first_step)
+            if begin >= warm and steps:
+                own.update(seconds=seconds_between(start, steps[-1].end), tokens=sum(sum(s.lengths) for s in steps))
+                own.update(wall=wall, waited=sum(step.data_seconds for step in steps))
+                memories.append(memory_figures(trainer, optimizer, on_gpu, setup_peak, graph))
+                spare = spare_bytes(world)
+            if steps and (end in saves or (saves and stopped)):
+                save(trainer, optimizer, data, begin + len(steps), world, report)
+            if stopped:
+                result.update(status="interrupted", error=f"Interrupted after {len(result['steps'])} steps.")
+                break
+    if memories:
+        result["compile"]["recompiles_while_timed"] = max(world.gather(trainer.compiler.compilations() - compilations))
+        result["timing"].update(timed_wall_seconds=own["wall"], data_wait_seconds=max(world.gather(own["waited"])))
+        result["memory"] = worst_memory(world.gather(worst_memory(memories)))
+        mine = {"seconds": own["seconds"], "tokens": own["tokens"], "spare_bytes": spare}
+        for rank, figures in zip(result["link"]["ranks"], world.gather(mine), strict=True) if result["link"] else ():
+            rank.update(figures)
+
+
+# ---- Saving and resuming ---------------------------------------------------------------------------------------------
+
+
+def identify_job(plan: Plan, model: Json) -> Json:
+    """What a run must share with the one that it resumes."""
+    o = plan.options
+    job = {"the architecture": model["architecture"], "the number of base parameters": model["parameters_base"]}
+    job["--method"] = o.method
+    if o.method == "full":
+        return job
+    weights = f"random, from --seed {o.seed} on {o.device}"
+    if plan.checkpoint:  # Models of one shape differ in any few of their rows.
+        few = dict(sorted(plan.checkpoint.items())[:: max(1, len(plan.checkpoint) // 7)])
+        rows = [whole[...].flatten()[:256].float().numpy().tobytes() for _, whole in stored_weights(few)]
+        weights = f"loaded, with fingerprint {hashlib.sha256(b''.join(rows)).hexdigest()[:12]}"
+    job |= {"the base model's weights": weights, "--lora-rank": o.lora_rank, "--lora-alpha": float(o.lora_alpha)}
+    return job | {"--lora-targets": sorted(model["adapted_layers"])}
+
+
+def identify_data(o: Options) -> Json:
+    names = ("dataset_column", "dataset_split", "seq_length", "var_seq_length", "packing")
+    source = {"dataset": o.dataset and Path(o.dataset).name, "seed": None if o.dataset else o.seed}
+    return source | {name: vars(o)[name] for name in names}
+
+
+def starting_point(plan: Plan, world: World, report: Report) -> tuple[int, int]:
+    """The first step and the first row of data. Refuses what cannot be resumed or saved."""
+    o, step, row = plan.options, 0, 0
+    if not (o.save_dir or o.resume):
+        return step, row
+    checkpoints = load_addon("checkpoint", "--save-dir" if o.save_dir else "--resume")
+    report.job = identify_job(plan, report.result["model"])
+    with addon_errors(checkpoints.CheckpointError):
+        if o.resume:
+            saved = checkpoints.newest(Path(o.resume))
+            checkpoints.require_same(saved, report.job)
+            step, row, report.result["resumed_from"] = saved.step, saved.position["rows"], str(saved.path)
+            if len(set(world.gather(step))) > 1:
+                raise InputError(f"The nodes find different steps in --resume {o.resume}. Use a folder that all share.")
+            if step >= o.max_steps:
+                raise InputError(f"{saved.path} has done all of --max-steps {o.max_steps}. Raise --max-steps.")
+            for message in saved.skipped:
+                report.warn("checkpoint_skipped", message)
+            if changed := [name for name, value in identify_data(o).items() if saved.position["data"][name] != value]:
+                message = f"--{changed[0].replace('_', '-')} was {saved.position['data'][changed[0]]} in the saved run"
+                report.warn("data_changed", f"{message}. This one goes on at row {row:,} of other batches.")
+            if step + o.skip_iters >= o.max_steps:
+                message = f"The {o.max_steps - step} step(s) that are left are all warm-up, so there are no figures."
+                report.warn("nothing_timed", f"{message} Raise --max-steps.")
+        if o.save_dir:
+            checkpoints.require_writable(Path(o.save_dir), step)
+    return step, row
+
+
+def restore(trainer: Trainer, optimizer: Any, world: World, report: Report) -> None:
+    report.enter("resuming")
+    checkpoints = load_addon("checkpoint", "--resume")
+    trainer.reshard()
+    with addon_errors(checkpoints.CheckpointError):
+        saved = checkpoints.newest(Path(report.result["resumed_from"]))
+        if not checkpoints.load(saved, trainer.model, optimizer, world.device, world.hosts):
+            logger.info("The ranks or devices are not those that saved, so any dropout draws other masks.")
+
+
+def save(trainer: Trainer, optimizer: Any, data: Data, step: int, world: World, report: Report) -> None:
+    """Write a checkpoint, and leave neither its memory nor a gather of the base to the steps that follow."""
+    report.enter("saving")
+    o, timing, start = data.options, report.result["timing"], time.perf_counter()
+    checkpoints, position = load_addon("checkpoint", "--save-dir"), {"rows": data.rows(step).start}
+    trainer.reshard()
+    with addon_errors(checkpoints.CheckpointError):
+        state = (trainer.model, optimizer, report.job, position | {"data": identify_data(o)})
+        report.result["saved"].append(str(checkpoints.save(Path(o.save_dir), step, *state, world.device, world.hosts)))
+    for module in (*find_blocks(trainer.model), trainer.model) if keeps_base(o) else ():
+        module.unshard()  # type: ignore[operator]
+    forget_peaks(world.device, release=False)
+    timing["save_seconds"] = timing.get("save_seconds", 0) + time.perf_counter() - start
+
+
+def report_to_trackers(options: Options, result: Json) -> bool:
+    """After the result is safe. Returns False if a tracker failed."""
+    failed, folder = False, Path(options.save_dir) if options.save_dir else None
+    for name in options.report_to or ():
+        try:
+            with stdout_to_stderr():
+                logger.info(f"Reported to {load_addon('trackers', '--report-to').report(name, strict(result), folder)}")
+        except Exception as error:  # Their clients raise many kinds.
+            failed = True
+            logger.error(f"Cannot report to {name}: {first_line(error)}. The result above and --output are whole.")
+    return not failed
 
 
 # ---- Figures ---------------------------------------------------------------------------------------------------------
@@ -2286,8 +2884,10 @@ class Flops:
 
 def count_flops(model: Any, forward_only: bool) -> Flops | str:
     """The FLOPs of a LoRA model, or the reason why they are not known."""
-    text, matmuls = model.config.get_text_config(), 0.0
+    text, matmuls, idle = model.config.get_text_config(), 0.0, idle_modules(model)
     for path, module in model.named_modules():
+        if module in idle:
+            continue
         if type(module).__name__ == "ParamWrapper":
             return "adapters on fused expert weights have no FLOP formula here"
         for name, weight in module.named_parameters(recurse=False):
@@ -2308,13 +2908,37 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
         set(kinds) - {"full_attention", "sliding_attention"}
         or any(getattr(text, key, None) for key in OTHER_ATTENTION)
         or not len(kinds) == len(blocks) == text.num_hidden_layers
-        or not all(any("Attention" in type(module).__name__ for module in block.modules()) for block in blocks)
+        or not all(map(has_attention, blocks))
     ):
         return "not every layer has plain causal or sliding-window attention"
     heads = text.num_attention_heads
     width = heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
     windows = [window if kind == "sliding_attention" else None for kind in kinds]
     return Flops(matmuls, (2 if forward_only else 6) * width, windows)
+
+
+def lora_reach(model: Any) -> Json:
+    """How many layers of each name have an adapter, and the weights of those without that hold 1% of the model."""
+    words, idle, towers = model.get_input_embeddings().weight, idle_modules(model), idle_towers(model)
+    adapted, missed, total = Counter[str](), Counter[str](), sum(weight.numel() for weight in model.parameters())
+    covered = set()
+    for path, module in model.named_modules():
+        if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
+            name = getattr(module, "parameter_name", "weight")
+            covered.add(getattr(module.get_base_layer(), name, None))
+            adapted[short_name(f"{base_name(path)}.{name}")] += 1
+    for name, weight in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if weight.ndim > 1 and not (weight.requires_grad or weight in covered or weight is words or owner in idle):
+            missed[short_name(base_name(name))] += weight.numel()
+    large = {name: count for name, count in missed.most_common() if count >= total / 100}
+    sizes = {path: sum(weight.numel() for weight in tower.parameters()) for path, tower in towers.items()}
+    return {"adapted_layers": dict(adapted), "unadapted_parameters": large, "idle_parameters": sizes}
+
+
+def short_name(name: str) -> str:
+    """A weight's name inside its block."""
+    return re.sub(r"\.\d+\b", "", re.sub(r"^.*?\.\d+\.", "", name.removesuffix(".weight")))
 
 
 def describe_model(model: Any, flops: Flops | str, options: Options) -> Json:
@@ -2325,6 +2949,7 @@ def describe_model(model: Any, flops: Flops | str, options: Options) -> Json:
         "parameters_base": sum(parameter.numel() for name, parameter in named if not is_adapter(name)),
         "parameters_trainable": sum(parameter.numel() for _, parameter in named if parameter.requires_grad),
         "flops_per_token": None if isinstance(flops, str) else round(flops.per_token(options.seq_length)),
+        **lora_reach(model),
     }
 
 
@@ -2355,8 +2980,8 @@ def throughput_figures(timed: list[Json], flops: Flops | str, data: Data, device
     rate, (low, high) = sum(per_gpu) / sum(seconds), rate_interval(per_gpu, seconds) or (None, None)
     flops_rate, mfu, reason = None, None, flops if isinstance(flops, str) else f"no datasheet rate for {device_name}"
     if isinstance(flops, Flops):
-        per_step, per_token = rows_per_step(options), functools.cache(flops.per_token)
-        lengths = map(data.length, range(timed[0]["step"] * per_step, (timed[-1]["step"] + 1) * per_step))
+        per_token, rows = functools.cache(flops.per_token), data.rows(timed[0]["step"], len(timed))
+        lengths = map(data.length, itertools.chain(*map(data.members, rows)))
         flops_rate = sum(length * per_token(length) for length in lengths) / sum(seconds) / options.devices
         if "transformer_engine" in (options.thunder_executors or ()):
             reason = "Transformer Engine runs some of the matmuls in FP8"
@@ -2396,8 +3021,9 @@ def take_peak(device: torch.device) -> int | None:
     return peak
 
 
-def forget_peaks(device: torch.device) -> None:
-    release_memory()
+def forget_peaks(device: torch.device, release: bool = True) -> None:
+    if release:
+        release_memory()
     take_peak(device)
     with contextlib.suppress(OSError):  # Only Linux can forget the host's peak.
         Path("/proc/self/clear_refs").write_text("5")
@@ -2432,6 +3058,7 @@ def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: i
         "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
         "setup_peak_bytes": setup_peak,
         "host_peak_bytes": host_peak_bytes(),
+        "offloaded_bytes": trainer.compiler.offloader and trainer.compiler.offloader.most_bytes,
         "by_component": {**parts, "activations_bytes": None if peak is None else peak - sum(parts.values())},
     }
 
@@ -2502,7 +3129,9 @@ def judge_links(groups: list[list[Tensor]], options: Options, report: Report) ->
 
 def warn_about_executors(report: Report, options: Options) -> None:
     ran = report.result["compile"]["executors"]
-    no_use_for_sdpa = options.device == "cpu" or options.attn_implementation != "sdpa" or "cudnn" in ran
+    no_use_for_sdpa = (
+        options.device == "cpu" or options.packing or options.attn_implementation != "sdpa" or "cudnn" in ran
+    )
     for name in options.thunder_executors or ():
         if name not in (*ran, "torch") and not (name == "sdpa" and no_use_for_sdpa):
             message = f"Thunder's {name} executor took no operation, so the figures say nothing about it."
@@ -2527,7 +3156,7 @@ def warn_about_steps(report: Report, options: Options) -> None:
             "Raise --skip-iters; TORCH_LOGS=recompiles shows the cause.",
         )
     if (padding := 1 - sum(step["tokens"] for step in timed) / slots.sum()) > 0.5:
-        remedy = "Lower --mbs" if options.var_seq_length else "Use --var-seq-length"
+        remedy = "Lower --mbs" if options.var_seq_length else "Use --packing or --var-seq-length"
         report.warn(
             "mostly_padding",
             f"{padding:.0%} of the slots are padding, which is timed but not counted. {remedy}, or lower --seq-length.",
@@ -2550,7 +3179,7 @@ def warn_about_steps(report: Report, options: Options) -> None:
 # ---- Result ----------------------------------------------------------------------------------------------------------
 
 EXIT_STATUS = {"ok": 0, "error": 1, "oom": 3, "check_failed": 4, "interrupted": 130}
-PACKAGES = ("torch", "transformers", "peft", "datasets", "lightning-thunder", "triton", "liger-kernel", "peftbench")
+PACKAGES = "torch transformers peft datasets lightning-thunder triton liger-kernel bitsandbytes peftbench".split()  # noqa: SIM905
 
 
 def new_report(options: Options) -> Report:
@@ -2582,6 +3211,8 @@ def new_report(options: Options) -> Report:
             "check": None,
             "link": None,
             "simulation": None,
+            "resumed_from": None,
+            "saved": [],
             "warnings": [],
         }
     )
@@ -2597,14 +3228,19 @@ def device_name(device: torch.device) -> str:
 
 def check_text(check: Json) -> str:
     kinds = [kind for kind in ("loss", "gradient", "output") if check[f"{kind}_error"] is not None]
-    return ", ".join(f"{k} error {check[f'{k}_error']:.1e} (bound {check[f'{k}_bound']:.1e})" for k in kinds)
+    text = ", ".join(f"{k} error {check[f'{k}_error']:.1e} (bound {check[f'{k}_bound']:.1e})" for k in kinds)
+    cost = (
+        "NF4 itself moves the loss by {loss_error:.2%} (bound {loss_bound:.0%}), the median {0} by {median_error:.0%}"
+    )
+    return text + (f"; {cost.format(kinds[-1], **check['nf4'])}" if check.get("nf4") else "")
 
 
 def recipe_text(o: Options) -> str:
-    work = [f"LoRA rank {o.lora_rank}" if o.method == "lora" else "full fine-tune", o.dtype, o.jit_backend]
+    work = [{"lora": "LoRA", "qlora": "QLoRA (NF4)"}.get(o.method, "full fine-tune"), o.dtype, o.jit_backend]
+    work[0] += f" rank {o.lora_rank}" * (o.method != "full")
     work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
     work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
-    work += ["CUDA graph"] * o.cuda_graphs
+    work += ["CUDA graph"] * o.cuda_graphs + ["activation offload"] * o.activation_offload
     return ", ".join(work)
 
 
@@ -2616,6 +3252,20 @@ def link_rows(link: Json) -> list[tuple[str, str]]:
         ("links", wiring_text(link)),
         (" ", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
         ("rank spread", f"{spreads} {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
+    ]
+
+
+def model_rows(model: Json) -> list[tuple[str, Any]]:
+    def shares(key: str) -> str:
+        return ", ".join(f"{name} ({n / model['parameters_base']:.0%})" for name, n in model.get(key, {}).items())
+
+    counts = f"{model['parameters_base']:,} base, {model['parameters_trainable']:,} trainable"
+    counts += f", {model['parameters_quantised']:,} in NF4" if model.get("parameters_quantised") else ""
+    return [
+        ("LoRA on", ", ".join(f"{count} x {name}" for name, count in model.get("adapted_layers", {}).items())),
+        ("not on", shares("unadapted_parameters")),
+        ("idle towers", shares("idle_parameters")),
+        ("parameters", counts + "\n"),
     ]
 
 
@@ -2645,30 +3295,35 @@ def summary(result: Json) -> str:
     layout += ["CPU offload"] * o.cpu_offload
     interval += "; communication is left out" * bool(simulated)
     loss = f"{result['steps'][0]['loss']:.4f} at the first step, {timed[-1]['loss']:.4f} at the last"
+    filled = sum(step["tokens"] for step in timed) / sum(step["slots"] for step in timed)
+    timing, offloaded, saved = result["timing"], memory.get("offloaded_bytes"), result.get("saved")
+    waited = timing.get("data_wait_seconds")
     rows = [
         ("model", f"{o.model} ({model['layers']} layers, {model['config_source']} config, {weights})"),
         ("recipe", recipe_text(o)),
         ("devices", ", ".join(layout)),
         ("step", f"{o.grad_acc_steps} x {o.mbs} row(s) of {'up to ' * o.var_seq_length}{o.seq_length} tokens a rank"),
+        (" ", o.packing and f"packed: {filled:.1%} of the slots are tokens"),
         ("data", data and "{rows:,} rows, {rows_truncated:,} truncated, {rows_skipped:,} skipped".format(**data)),
-        ("parameters", f"{model['parameters_base']:,} base, {model['parameters_trainable']:,} trainable\n"),
+        *model_rows(model),
         ("tokens/s/GPU", f"{speed['tokens_per_second_per_gpu']:,.0f} ({interval})"),
         ("tokens/s", o.devices > 1 and f"{speed['tokens_per_second_total']:,.0f} on all ranks together"),
         (
             "step time",
             f"median {speed['step_median_seconds'] * 1e3:,.1f} ms, p90 {speed['step_p90_seconds'] * 1e3:,.1f} ms",
         ),
+        (" ", waited and f"{waited / len(timed) * 1e3:.2f} ms a step on the host, waiting for batches"),
         ("MFU", f"unknown: {speed['mfu_reason']}" if speed["mfu"] is None else f"{speed['mfu']:.1%}"),
         ("peak memory", peak),
         (" ", ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())),
+        (" ", offloaded and f"{size_text(offloaded)} of activations a micro-batch go to the host"),
         *(link_rows(link) if link else ()),
         *(("kernels", text) for text in model.get("kernel_changes", []) if o.kernels == "fused"),
         ("compile", compilation),
         *(("fell back", text) for text in compiled["fallbacks"]),
-        (
-            "steps",
-            f"{len(timed)} timed, {o.skip_iters} warm-up, after {result['timing']['setup_seconds']:.1f} s of set-up",
-        ),
+        ("steps", f"{len(timed)} timed, {o.skip_iters} warm-up, after {timing['setup_seconds']:.1f} s of set-up"),
+        ("resumed", result.get("resumed_from")),
+        ("saved", saved and f"{saved[-1]} ({len(saved)} in all, in {timing['save_seconds']:.1f} s outside the timing)"),
         ("loss", "means nothing in a simulation" if simulated else loss),
         ("check", result["check"] and f"passed: {check_text(result['check'])}"),
         ("status", result["error"]),
@@ -2784,10 +3439,12 @@ def memory_advice(error: BaseException, report: Report) -> str:
         "--attn-implementation sdpa": not building and o.attn_implementation == "eager",
         "--loss chunked": whole_logits,
         "--gradient-checkpointing": not (building or o.gradient_checkpointing or o.forward_only),
+        "--activation-offload": not (building or o.activation_offload or o.forward_only) and o.device == "cuda",
         "a smaller --mbs with more --grad-acc-steps": not building and o.mbs > 1,
         "a shorter --seq-length": not building,
         "--dtype bfloat16": o.dtype == "float32",
         "--method lora": o.method == "full" and not building,
+        "--method qlora": o.method == "lora",
         "dropping --no-reshard-after-forward": o.no_reshard_after_forward,
         "a larger --shard-size": o.strategy == "fsdp2" and shard_count(o) < job_size(o),
         "a larger --simulate-world-size" if o.simulate_world_size else "--strategy fsdp2 on more GPUs": True,
@@ -3071,7 +3728,7 @@ def require_room(weights: list[Tensor], options: Options, world: World) -> None:
 
 def require_one_job(options: Options, model: Json, world: World) -> None:
     """Each node has a command line of its own, and only its paths and logs may differ."""
-    own = {"model", "dataset", "tokenizer", "output", "verbose", "stall_timeout"}
+    own = {"model", "dataset", "tokenizer", "output", "verbose", "stall_timeout", "report_to"}
     job = {name: value for name, value in vars(options).items() if name not in own}
     job |= {"model": f"of {model['parameters_base']:,} parameters", "dataset": bool(options.dataset)}
     first, *others = world.gather(job)
@@ -3101,18 +3758,25 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
         report.result["environment"]["fused_sha256"] = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
     if options.cuda_graphs:
         load_addon("cuda_graph", "--cuda-graphs")
+    if options.report_to and world.rank == 0:
+        with addon_errors(ValueError):
+            load_addon("trackers", "--report-to").require(options.report_to)
     if "thunder" in options.jit_backend:
         thunder_settings(options)
     config, source = load_config(options)
     model = meta_model(config, options)
     flops = count_flops(model, options.forward_only)
-    report.result["model"] = describe_model(model, flops, options)
-    report.result["model"].update(config_source=source, vocabulary=config.get_text_config().vocab_size)
+    result = report.result
+    result["model"] = describe_model(model, flops, options)
+    result["model"].update(config_source=source, vocabulary=config.get_text_config().vocab_size)
     check_length(model, options.seq_length, report)
-    data = load_data(config, options, report)
+    plan = Plan(options, config, find_checkpoint(model, options) if options.load_weights else None)
+    data = load_data(config, options, report, *starting_point(plan, world, report))
     warn_about_idle_flags(options, report)
-    require_room(list(model.parameters()), options, world)
-    return Plan(options, config, find_checkpoint(model, options) if options.load_weights else None), data, flops
+    require_room(list(quantised(model, options).parameters()), options, world)
+    if options.method == "qlora":
+        result["model"]["parameters_quantised"] = load_addon("quantise", "--method qlora").count(model)
+    return plan, data, flops
 
 
 def run(options: Options, world: World, report: Report, started: float) -> None:
@@ -3124,7 +3788,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         foreign_bytes = total - free - torch.cuda.memory_reserved()
     plan, data, flops = prepare(options, world, report)
     require_one_job(options, result["model"], world)
-    groups = weight_groups(meta_model(plan.config, options)) if job_size(options) > 1 else []
+    groups = weight_groups(quantised(meta_model(plan.config, options), options)) if job_size(options) > 1 else []
     if options.simulate_world_size:
         result["simulation"] = describe_simulation(groups, options, report)
     elif world.size > 1:
@@ -3135,7 +3799,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         logger.info("Checking against stock eager in float32")
         check = result["check"] = run_check(plan, data, world, report)
         if not check["passed"]:
-            found = f"{check_text(check)} in {check['worst_tensor']}"
+            found = f"{check_text(check)}, worst in {check['worst_tensor']}"
             advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
             result.update(status="check_failed", error=f"The check failed: {found}. {advice}")
             return
@@ -3202,7 +3866,7 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
     if world.store is not None:
         world.synchronize()  # No rank may exit before the result is written.
         dist.destroy_process_group()
-    return status
+    return status if world.rank or report_to_trackers(options, report.result) else status or 1
 
 
 if __name__ == "__main__":

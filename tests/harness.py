@@ -85,7 +85,7 @@ def saved_bytes(trainer, batch):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        loss = trainer.root(batch.input_ids, batch.labels, batch.mask)
+        loss = trainer.root(batch.input_ids, batch.labels, batch.mask, **batch.packing)
     loss.backward()
     trainer.model.zero_grad()
     return sum(kept.values())

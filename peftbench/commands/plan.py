@@ -71,7 +71,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
 
 def traceable(job: b.Options) -> tuple[b.Options, list[str]]:
     """The nearest recipe that runs on fake tensors, and the flags that it lacks."""
-    stand_ins: b.Json = {"jit_backend": "eager", "cuda_graphs": False}
+    stand_ins: b.Json = {"jit_backend": "eager", "cuda_graphs": False, "activation_offload": False}
     if job.kernels == "liger":
         stand_ins["kernels"] = "stock"
     if job.attn_implementation not in ("sdpa", "eager"):
