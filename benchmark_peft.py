@@ -781,7 +781,15 @@ def weights_read_by(kind: type) -> set[str]:
     return found
 
 
+def import_bitsandbytes_offline() -> None:
+    """peft imports it wherever it is installed, and on some CPUs 0.50 then asks the hub for an inference kernel."""
+    if "bitsandbytes" not in sys.modules and all(map(importlib.util.find_spec, ("bitsandbytes", "kernels"))):
+        with patch("kernels.get_kernel", return_value=argparse.Namespace(gemm_4bit_forward=None)), torch.device("cpu"):
+            importlib.import_module("bitsandbytes")
+
+
 def add_lora(model: Any, options: Options) -> Any:
+    import_bitsandbytes_offline()
     targets: Any = options.lora_targets
     idle = idle_modules(model)
     modules = {path: module for path, module in model.named_modules() if module not in idle}
@@ -790,7 +798,7 @@ def add_lora(model: Any, options: Options) -> Any:
     if [name.lower() for name in targets] == ["all-linear"]:
         targets = "all-linear"
         for parent, _, leaf in (path.rpartition(".") for path in linears):
-            if leaf in weights_read_by(type(modules[parent])):
+            if leaf in weights_read_by(modules[parent].__class__):
                 spared.append(re.sub(r"\d+", r"\\d+", re.escape(f"{parent}.{leaf}".lstrip("."))))
     elif unmatched := [t for t in targets if not any(f".{path}".endswith(f".{t}") for path in modules)]:
         names = sorted({path.rpartition(".")[2] for path in linears})
@@ -1007,7 +1015,7 @@ varlen.register_autograd(
 )
 
 
-def varlen_attention(_module: Any, q: Tensor, k: Tensor, v: Tensor, _mask: Any, **how: Any) -> tuple[Tensor, None]:
+def varlen_attention(_module: Any, q: Tensor, k: Tensor, v: Tensor, *_mask: Any, **how: Any) -> tuple[Tensor, None]:
     """An attention function for transformers. The documents' starts count through all the rows."""
     for name, feature in {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}.items():
         if how.get(name) is not None:
@@ -1123,6 +1131,7 @@ def thunder_settings(options: Options) -> Json:
     if uses_varlen(options):
         teach_thunder_varlen()
     if options.method == "qlora":
+        import_bitsandbytes_offline()
         load_addon("quantise", "--method qlora").teach_thunder()
     if uses_varlen(options) or options.method == "qlora":
         settings["executors"].insert(0, thunder.extend.get_executor("custom_op"))
@@ -1907,7 +1916,7 @@ def prefetching(data: Data, world: World) -> Iterator[Callable[[int], list[Batch
     def fetch(step: int) -> list[Batch]:
         batches = ahead.pop(step).result() if step in ahead else data.step(step, host)
         moved = [batch.to(world.device) for batch in batches]
-        ahead[step + 1] = pool.submit(list, data.step(step + 1, host))
+        ahead[step + 1] = pool.submit(lambda: list(data.step(step + 1, host)))
         return moved
 
     with ThreadPoolExecutor(1) as pool:
@@ -2725,7 +2734,8 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
     warm = min(data.first_step + o.skip_iters, o.max_steps)
     saves = {*range(0, o.max_steps, o.save_every or o.max_steps), o.max_steps} if o.save_dir else set()
     edges = sorted(edge for edge in {data.first_step, warm, o.max_steps, *saves} if edge >= data.first_step)
-    own, memories, stopped = Counter[str](), [], False
+    own: Any = Counter()
+    memories = []
     bar = tqdm(initial=data.first_step, total=o.max_steps, unit="step", disable=world.rank > 0 or None)
     with bar, prefetching(data, world) as fetch:
         step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph, fetch=fetch)
@@ -2826,7 +2836,8 @@ def save(trainer: Trainer, optimizer: Any, data: Data, step: int, world: World, 
     trainer.reshard()
     with addon_errors(checkpoints.CheckpointError):
         state = (trainer.model, optimizer, report.job, position | {"data": identify_data(o)})
-        report.result["saved"].append(str(checkpoints.save(Path(o.save_dir), step, *state, world.device, world.hosts)))
+        path = checkpoints.save(Path(str(o.save_dir)), step, *state, world.device, world.hosts)
+    report.result["saved"].append(str(path))
     for module in (*find_blocks(trainer.model), trainer.model) if keeps_base(o) else ():
         module.unshard()  # type: ignore[operator]
     forget_peaks(world.device, release=False)

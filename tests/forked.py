@@ -17,6 +17,7 @@ from harness import ROOT, options_for
 
 import benchmark_peft as b
 
+b.import_bitsandbytes_offline()
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["forked", "sample_kernels", "transformers.models.llama.modeling_llama"])
 

@@ -40,7 +40,7 @@ def whole(tensor):
     dist.all_gather_object(shards, tensor.to_local().detach().clone())
     count = tensor.device_mesh.shape[-1]
     replicas = [torch.cat(shards[start : start + count]) for start in range(0, len(shards), count)]
-    assert all(torch.equal(replica, replicas[0]) for replica in replicas)
+    assert all(torch.equal(one.view(torch.uint8), replicas[0].view(torch.uint8)) for one in replicas)  # NF4 has NaNs.
     return replicas[0]
 
 

@@ -113,7 +113,7 @@ def test_padding_in_the_file_is_dropped_by_its_mask_or_warned_of(side, model, tm
 
     assert read("input_ids", "attention_mask", "labels") == (IDS, [])
     assert read("input_ids")[1] == ["data_looks_padded"]
-    rows[1]["labels"] = [-100] * 40
+    rows[1]["labels"] = [5] * 40
     assert read("input_ids", "attention_mask", "labels") == (IDS, ["labels_ignored"])
 
 

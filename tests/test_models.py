@@ -16,7 +16,10 @@ FAMILIES = {
     "phi3": {"sliding_window": 8},
     "gemma2": {"head_dim": 16, "sliding_window": 8},
     "gpt2": GPT2,
+    "mixtral": {"num_local_experts": 4},
+    "mamba": {},
 }
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
 @pytest.fixture
@@ -28,7 +31,7 @@ def empty_is_nan():
 
 
 @pytest.mark.parametrize("strategy", ["auto", "fsdp2"])
-@pytest.mark.parametrize("family", [*FAMILIES, "mixtral", "mamba"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_random_weights_are_as_the_models_own_initialiser_leaves_them(family, strategy, tmp_path, empty_is_nan):
     config = small_config(family, **FAMILIES.get(family, {}))
     config.save_pretrained(tmp_path)
@@ -77,8 +80,81 @@ def test_loaded_weights_match_from_pretrained(family, tmp_path, rows_file, empty
     write_checkpoint(tmp_path, family, **FAMILIES[family])
     job = f"--model {tmp_path} --load-weights --dataset {rows_file} --mbs 8"
     job += " --attn-implementation eager" * (family == "gemma2")  # SDPA cannot cap attention scores.
-    assert_matches_stock(first_step(job), tmp_path)
-    assert_matches_stock(first_step(f"{job} --strategy fsdp2 --method full"), tmp_path)
+    targets = ["in_proj"] if family == "mamba" else "all-linear"
+    for flags in ("", "--strategy fsdp2 --loss chunked", "--strategy fsdp2 --method full"):
+        assert_matches_stock(first_step(f"{job} {flags}"), tmp_path, targets=targets)
+
+
+@pytest.mark.parametrize("flags", ["", "--strategy fsdp2 --loss chunked", "--strategy ddp --method full"])
+def test_the_text_tower_of_a_multimodal_model_trains_alone(flags, tmp_path, rows_file, bench):
+    text = small_config("gemma3_text", head_dim=16).to_dict()
+    vision = VISION | {"image_size": 16, "patch_size": 8}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "both")
+    job = f"--dataset {rows_file} --mbs 8 {flags}"
+    if "full" not in flags:
+        found = first_step(f"--model {tmp_path}/both --load-weights {job}")
+        assert_matches_stock(found, tmp_path / "both", targets=r".*language_model.*_proj")
+    config.text_config.save_pretrained(tmp_path / "text")
+    both, alone = (bench(f"--model {tmp_path}/{name} {job}") for name in ("both", "text"))
+    for key in ("parameters_trainable", "flops_per_token"):
+        assert both["model"][key] == alone["model"][key] > 0
+    idle = both["model"]["parameters_base"] - alone["model"]["parameters_base"]
+    assert sum(both["model"]["idle_parameters"].values()) == idle
+    assert "vision_tower" in both["stdout"]
+
+
+def test_the_summary_says_where_lora_reached_and_where_not(tmp_path, bench):
+    small_config("mixtral", num_local_experts=4).save_pretrained(tmp_path)
+    result = bench(f"--model {tmp_path} --lora-targets q_proj")
+    assert result["model"]["adapted_layers"] == {"self_attn.q_proj": 2}
+    missed = result["model"]["unadapted_parameters"]
+    assert (missed["mlp.experts.gate_up_proj"], "self_attn.q_proj" in missed) == (2 * 4 * 256 * 64, False)
+    assert "not on        mlp.experts.gate_up_proj (" in result["stdout"]
+
+
+@pytest.mark.parametrize("damage", ["missing", "misshapen"])
+def test_an_expert_that_is_damaged_is_an_error(damage, tmp_path, bench):
+    file = write_checkpoint(tmp_path / "model", "mixtral", num_local_experts=4) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(file).items()}
+    expert = tensors.pop(key := "model.layers.1.block_sparse_moe.experts.2.w2.weight")
+    safetensors.torch.save_file(tensors | ({} if damage == "missing" else {key: expert[:-1]}), file)
+    result = bench(f"--model {file.parent} --load-weights")
+    assert (result["exit"], "layers.1.mlp.experts.down_proj" in result["error"]) == (2, True)
+
+
+@pytest.fixture
+def pickled(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    return folder, {k: v.clone() for k, v in safetensors.torch.load_file(llama / "model.safetensors").items()}
+
+
+@pytest.mark.parametrize("form", ["single", "legacy", "sharded"])
+def test_bin_files_load(form, pickled, llama, rows_file):
+    folder, tensors = pickled
+    files = {key: f"{n % 2}.bin" if form == "sharded" else "pytorch_model.bin" for n, key in enumerate(tensors)}
+    for file in set(files.values()):
+        part = {key: tensor for key, tensor in tensors.items() if files[key] == file}
+        torch.save(part, folder / file, _use_new_zipfile_serialization=form != "legacy")
+    if form == "sharded":
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_matches_stock(first_step(f"--model {folder} --load-weights --dataset {rows_file} --mbs 8"), llama)
+
+
+def test_a_bin_file_runs_no_code_and_must_be_whole(pickled, bench):
+    (folder, tensors), marker = pickled, pickled[0] / "ran"
+
+    class Touches:
+        def __reduce__(self):
+            return open, (str(marker), "w")
+
+    torch.save(tensors | {"extra": Touches()}, file := folder / "pytorch_model.bin")
+    result = bench(f"--model {folder} --load-weights")
+    assert (result["exit"], marker.exists(), "holds more than tensors" in result["error"]) == (2, False, True)
+    torch.save(tensors, file)
+    file.write_bytes(file.read_bytes()[:-1000])
+    result = bench(f"--model {folder} --load-weights")
+    assert (result["exit"], "is damaged" in result["error"]) == (2, True)
 
 
 def test_a_sharded_checkpoint_loads_and_chosen_targets_train(llama, tmp_path, rows_file):

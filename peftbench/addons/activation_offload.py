@@ -97,7 +97,8 @@ class Offloader:
     """Wraps each block's `forward`, outside any checkpointing or compilation."""
 
     def __init__(self, blocks: list[nn.Module]) -> None:
-        self.blocks, self.stream = blocks, None
+        self.blocks = blocks
+        self.stream: Any = None
         self.latest: Parcel | None = None
         self.sent_bytes = self.most_bytes = 0  # In this pass, and in the largest.
         for block in blocks:

@@ -5,7 +5,6 @@ No block crosses a row, so a rank quantises its own rows alone, and the values d
 
 import functools
 import importlib
-import logging
 from collections import Counter
 from typing import Any
 
@@ -14,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It advertises hub kernels for CPUs.
 importlib.import_module("bitsandbytes")  # It registers torch.ops.bitsandbytes.
 
 BLOCK = 64

@@ -178,6 +178,9 @@ def warn_about_limits(job: b.Options, assumes_mfu: bool, report: b.Report) -> No
     if job.var_seq_length or job.dataset:
         message = "Every row is taken to be full, so memory is the worst case."
         report.warn("full_rows", f"{message} With shorter rows, the link allows fewer tokens.")
+    if job.method == "qlora":
+        message = "The speeds leave out the decoding of NF4, and the memory leaves out one decoded weight."
+        report.warn("nf4_not_timed", f"{message} Give --one-gpu-rate.")
     if job.cpu_offload:
         message = "The speeds leave out --cpu-offload's copies and host optimizer, and the fit leaves out host memory."
         report.warn("offload_not_timed", f"{message} Measure it with --simulate-world-size.")
@@ -204,7 +207,7 @@ def make_planner(own: argparse.Namespace, job: b.Options, result: b.Json) -> Pla
     memory = round((own.gpu_memory or gpu.memory_gib) * 2**30)
     result["assumptions"] = {"gpu": own.gpu, "memory_bytes": memory, "mfu": mfu, **asdict(links)}
     result["assumptions"] |= {"hop_seconds": HOP_SECONDS, "headroom": HEADROOM, "runtime_bytes": round(RUNTIME_BYTES)}
-    return Planner(own, links, memory, rate, model, config)
+    return Planner(own, links, memory, rate, b.quantised(model, job), config)
 
 
 def token_seconds(row: b.Json) -> float:

@@ -1,0 +1,145 @@
+"""Try every causal-LM architecture that transformers registers, at a small size, on a CPU.
+
+  python -m benchmarks.architectures > architectures.jsonl
+  python -m benchmarks.architectures mixtral mamba
+
+Each way of running must give the loss and gradients of from_pretrained + peft, or be refused. The exit status is 1 if
+any gave other values.
+"""
+
+import contextlib
+import json
+import math
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import benchmark_peft as b
+
+from .small_configs import small_config
+
+WAYS = {
+    "loaded": "--load-weights",
+    "random": "",
+    "fsdp2": "--load-weights --strategy fsdp2",
+    "chunked": "--load-weights --loss chunked",
+    "packed": "--load-weights --packing",
+    "qlora": "--load-weights --method qlora --check",
+}
+LENGTHS = (24, 7, 16, 11)
+LARGEST = 10**8
+
+
+def write_model(model_type: str, folder: Path) -> None:
+    config = small_config(model_type)
+    with torch.device("meta"):
+        if (size := transformers.AutoModelForCausalLM.from_config(config).num_parameters()) > LARGEST:
+            raise MemoryError(f"it still has {size:,} parameters")
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    ids = torch.randint(3, 256, (2, max(LENGTHS)))
+    model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    model.save_pretrained(folder)
+    rows = [{"input_ids": torch.randint(3, 256, (length,)).tolist()} for length in LENGTHS]
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def stock_step(folder: Path, trainer: b.Trainer, adapters: b.Json, documents: list[Any]) -> tuple[float, b.Json]:
+    """One document at a time, with no padding, and with next-token loss worked out here from the logits."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = peft.get_peft_model(base, trainer.model.peft_config["default"]).train()
+    model.load_state_dict(adapters, strict=False)
+    total, targets = 0.0, sum(len(document) - 1 for document in documents)
+    for document in documents:
+        ids = torch.tensor(document, dtype=torch.long)
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float()
+        loss = torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum") / targets
+        loss.backward()
+        total += loss.item()
+    return total, {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def run_way(folder: Path, flags: str) -> str:
+    job = f"--device cpu --model {folder} --dataset {folder}/rows.jsonl --seq-length 32 --mbs 4 --lora-rank 4 {flags}"
+    options = b.resolve_options(b.parse_options(job.split()))
+    world, report = b.join_world(options), b.new_report(options)
+    with contextlib.ExitStack() as stack:
+        if world.store is not None:
+            stack.callback(dist.destroy_process_group)
+        plan, data, _ = b.prepare(options, world, report)
+        if options.check:
+            check = b.run_check(plan, data, world, report)
+            return "ok" if check["passed"] else f"WRONG: {b.check_text(check)}"
+        trainer = b.build_trainer(plan, world, nonzero_adapters=True)
+        b.compile_ahead(trainer, data, world)
+        adapters = {name: b.unsharded(weight).detach() for name, weight in trainer.trainable().items()}
+        loss = b.forward_backward(trainer, next(data.step(0, world)), True, options).item()
+        b.require_gradients(trainer)
+        trainable: b.Json = trainer.trainable()
+        found = b.Outcome(loss, {name: b.unsharded(weight.grad) for name, weight in trainable.items()})
+    if not options.load_weights:
+        finite = math.isfinite(loss) and all(gradient.isfinite().all() for gradient in found.tensors.values())
+        return "ok" if finite else "WRONG: not finite"
+    documents = [data.tokens(document) for row in data.rows(0) for document in data.members(row)]
+    wanted = b.Outcome(*stock_step(folder, trainer, adapters, documents))
+    errors = abs(loss / wanted.loss - 1), max(b.tensor_errors(found, wanted).values())
+    return (
+        "ok" if errors[0] < 1e-5 and errors[1] < 1e-3 else "WRONG: loss error {:.1e}, gradient {:.1e}".format(*errors)
+    )
+
+
+def attempt(folder: Path, flags: str) -> str:
+    try:
+        return run_way(folder, flags)
+    except b.InputError as error:
+        if "--attn-implementation" in str(error) and "eager" in str(error) and "eager" not in flags:
+            again = attempt(folder, f"{flags} --attn-implementation eager")
+            return "ok with eager attention" if again == "ok" else again
+        return f"refused: {error}".replace(str(folder), "it")
+    except Exception as error:
+        return f"failed: {type(error).__name__}: {b.first_line(error)}"
+
+
+def try_architecture(model_type: str) -> dict[str, str]:
+    with tempfile.TemporaryDirectory() as name, b.stdout_to_stderr():
+        folder, found = Path(name), {"model_type": model_type}
+        try:
+            write_model(model_type, folder)
+        except Exception as error:
+            return found | {"loaded": f"untried: {type(error).__name__}: {b.first_line(error)}"}
+        for way, flags in WAYS.items():
+            found[way] = attempt(folder, flags)
+            if not found["loaded"].startswith("ok"):
+                break
+    return found
+
+
+def main() -> int:
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    b.logger.remove()
+    b.release_memory = lambda: None  # Collecting garbage would take longer than the models do.
+    counts = {way: Counter[str]() for way in WAYS}
+    for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        print(json.dumps(found := try_architecture(model_type)), flush=True)
+        for way in WAYS.keys() & found.keys():
+            counts[way][found[way].partition(":")[0]] += 1
+    for way, outcomes in counts.items():
+        print(way, dict(outcomes), file=sys.stderr)
+    return int(any(outcomes["WRONG"] for outcomes in counts.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

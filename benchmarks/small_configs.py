@@ -1,0 +1,63 @@
+"""A small config for any causal-LM architecture, by rules on the names of its settings."""
+
+import re
+from typing import Any
+
+import transformers
+
+LAYERS = 4
+SIZES = {  # The first pattern that matches a whole name gives its value.
+    r"vocab_size(_per_layer_input)?|.*_vocab_size|n_words": 256,
+    r"hidden_size|n_embd|d_model|emb_dim|embed_dim|word_embed_proj_dim|embedding_(size|dim)|lru_width": 64,
+    r"(attention|pooler)_hidden_size|output_dim|out_hidden_size|d_embed": 64,
+    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|d_ff|dff|d_inner|dim_ff": 128,
+    r"(num|n)_(hidden_)?layers?|(de|en)coder_layers|depth|num_blocks": LAYERS,
+    r"(swa_)?num_(attention_)?heads|n_heads?|.*_attention_heads|index_n_heads|linear_num_(key_|value_)?heads": 4,
+    r".*(key_value|kv)_heads": 4,
+    r"(.*_)?head_(dim|size)|kv_channels|d_head": 16,
+    r"rotary_dim": 8,
+    r".*lora_rank|hidden_size_per_layer_input|mamba_d_state|state_size|ssm_state_size": 16,
+    r"(num|n|moe_num)_(local_|routed_)?experts|zero_expert_num": 4,
+    r"num_experts_per_tok(en)?|moe_(k|topk|top_k)|top_k_experts": 2,
+    r"n_group|topk_group|(mamba_)?n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"num_kv_shared_layers|num_nextn_predict_layers|num_mtp_layers": 0,
+    r"sliding_window|attention_chunk_size|(mamba_)?chunk_size|window_size|attention_window_size": 8,
+    r"max_position_embeddings|n_positions|max_seq_len": 128,
+    r"mamba_(n|num)_heads": 8,
+    r"mamba_d_head": 16,
+    r"mamba_d_ssm": 128,
+}
+# Sizes that must agree with others in a way that the names do not show.
+OWN: dict[str, dict[str, Any]] = {
+    "mamba2": {"num_heads": 8},
+}
+
+
+def shrink(settings: dict[str, Any]) -> dict[str, Any]:
+    layers = next((settings[key] for key in ("num_hidden_layers", "num_layers") if key in settings), None)
+    small: dict[str, Any] = {}
+    for key, value in settings.items():
+        size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, str(key))), None)
+        if isinstance(value, dict):
+            value = shrink(value)
+        elif size is not None and type(value) is int and value > 0:
+            value = size
+        elif isinstance(value, list) and len(value) == layers and re.search("layer|block|intermediate|ratios", key):
+            kinds = list({str(kind): kind for kind in value}.values())  # Every kind of layer appears.
+            value = [size or kinds[index % len(kinds)] for index in range(LAYERS)]
+        elif re.search(r"(pad|bos|eos)_(token_id|index)", str(key)) and value is not None:
+            value = 0 if "pad" in key else 1
+        elif isinstance(value, float) and re.search("drop|jitter", key):
+            value = 0.0
+        small[key] = value
+    if small.get("qk_rope_head_dim"):
+        small |= {"qk_head_dim": 32} if "qk_head_dim" in small else {}
+    return small | ({"is_decoder": True} if "is_decoder" in small else {})
+
+
+def small_config(model_type: str) -> Any:
+    kind = transformers.CONFIG_MAPPING[model_type]
+    settings = shrink(kind().to_dict()) | OWN.get(model_type, {})
+    for part in (settings, settings.get("text_config") or {}):
+        part |= {"initializer_range": 0.1} if "initializer_range" in part else {}  # At 0.02, every loss is alike.
+    return kind.from_dict(settings)
