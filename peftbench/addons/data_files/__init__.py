@@ -1,0 +1,7 @@
+"""Local data files as people save them, read lazily, and conversations as token ids. See docs/data-files.md."""
+
+from .common import BadData
+from .conversations import encode_conversation
+from .sources import records
+
+__all__ = ["BadData", "encode_conversation", "records"]

@@ -1,0 +1,57 @@
+"""Parquet and Arrow. They are read on the calling thread: one of pyarrow's own, left running, can hang the exit."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .common import MAX_ROW, Note, Rows, named_columns, too_large
+
+BATCH = 16  # Few, since each row may be large.
+COMPANIONS = {"attention_mask", "labels", "prompt", "completion"}
+
+
+def wanted(names: list[str], column: str | None) -> list[str]:
+    """The named columns and those that go with them, or all if none matches, so that a message can list them."""
+    asked = named_columns(column) & {name.strip().lower() for name in names}
+    return [name for name in names if not asked or name.strip().lower() in asked | COMPANIONS]
+
+
+def rows_of(batches: Iterable[Any], path: str) -> Rows:
+    number = 0
+    for batch in batches:
+        for row in batch.to_pylist():
+            number += 1
+            if batch.nbytes > MAX_ROW and len(str(row)) > MAX_ROW:
+                raise too_large(f"Row {number} of {path}")
+            yield f"Row {number} of {path}", row
+
+
+def parquet_rows(path: str, column: str | None, note: Note) -> Rows:
+    import pyarrow.parquet
+
+    with pyarrow.OSFile(path) as file:
+        # Without a buffer size, or with pre_buffer, a whole row group is read before its first row.
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        columns = wanted(table.schema_arrow.names, column)
+        yield from rows_of(table.iter_batches(BATCH, columns=columns, use_threads=False), path)
+
+
+def arrow_rows(path: str, column: str | None, note: Note) -> Rows:
+    import pyarrow.ipc
+
+    def slices(batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            batch = batch.select(wanted(batch.schema.names, column))
+            batch.validate()
+            for start in range(0, batch.num_rows, BATCH):
+                # pyarrow trusts a damaged file's offsets, and crashes. A copy is checked without the rest of its batch.
+                (part := pyarrow.concat_batches([batch.slice(start, BATCH)])).validate(full=True)
+                yield part
+
+    with pyarrow.memory_map(path) as file:
+        options = pyarrow.ipc.IpcReadOptions(use_threads=False)
+        if file.read_at(6, 0) == b"ARROW1":
+            reader = pyarrow.ipc.open_file(file, options=options)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(file, options=options)
+        yield from rows_of(slices(batches), path)

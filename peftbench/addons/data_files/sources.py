@@ -1,0 +1,99 @@
+"""From a file, glob or folder to its files, and from each file to its reader."""
+
+import glob
+import json
+import os
+import tempfile
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from .columnar import arrow_rows, parquet_rows
+from .common import BadData, Note, Rows
+from .json_values import json_rows
+from .tables import table_rows
+from .text import text_rows
+
+READERS: dict[str, Callable[[str, str | None, Note], Rows]] = {
+    **dict.fromkeys([".txt", ".text", ".md", ""], text_rows),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], json_rows),
+    **dict.fromkeys([".csv", ".tsv"], table_rows),
+    ".parquet": parquet_rows,
+    ".arrow": arrow_rows,
+}
+
+
+def suffix(path: str) -> str:
+    return Path(path.lower().removesuffix(".gz")).suffix
+
+
+def unreadable(place: str, error: Exception, remedy: str) -> BadData:
+    cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return BadData(f"Cannot read {place}: {cause}. {remedy}")
+
+
+def file_rows(files: list[str], source: str, column: str | None, note: Note) -> Rows:
+    for path in files:
+        if suffix(path) not in READERS:
+            raise BadData(f"--dataset cannot read {suffix(path)} files ({path}). Save it as .jsonl, .csv or .parquet.")
+        if READERS[suffix(path)] is not READERS[suffix(files[0])]:
+            raise BadData(f"{source} matches files of two formats, {files[0]} and {path}. Narrow the pattern.")
+    if not (files := [path for path in files if os.path.getsize(path)]):
+        raise BadData(f"--dataset {source} is empty. Check the file.")
+    for path in files:
+        where = None
+        try:
+            for where, row in READERS[suffix(path)](path, column, note):
+                yield where, row
+        except BadData:
+            raise
+        except Exception as error:  # gzip, the codecs and pyarrow each fail in their own ways.
+            place = f"past {where[0].lower()}{where[1:]}" if where else path
+            remedy = "Check that the file is readable, complete, and of the format that its name says."
+            raise unreadable(place, error, remedy) from error
+
+
+def check_split(split: str, splits: Collection[str], folder: Path) -> None:
+    if split not in splits:
+        raise BadData(f"{folder} has no split {split}. Give --dataset-split one of: {', '.join(map(str, splits))}.")
+
+
+def folder_rows(folder: Path, split: str, column: str | None, note: Note) -> Rows:
+    import datasets
+
+    with tempfile.TemporaryDirectory() as locks:  # A builder leaves a lock file in its cache.
+        builder = datasets.load_dataset_builder(str(folder.resolve()), cache_dir=locks)
+    check_split(split, builder.config.data_files, folder)
+    files = list(builder.config.data_files[split])
+    if all(suffix(path) in READERS for path in files) and not getattr(builder.config, "field", None):
+        yield from file_rows(files, str(folder), column, note)
+    else:  # Archives, other compressions and rows nested in an object are left to datasets.
+        for number, row in enumerate(builder.as_streaming_dataset(split), 1):
+            yield f"Row {number} of {folder}", row
+
+
+def source_rows(source: str, split: str, column: str | None, note: Note) -> Rows:
+    path = Path(source).expanduser()
+    if (listing := path / "dataset_dict.json").is_file():
+        check_split(split, json.loads(listing.read_bytes())["splits"], path)
+        path /= split
+    elif path.is_dir() and not (path / "state.json").is_file():
+        return folder_rows(path, split, column, note)
+    elif split != "train":
+        note("split_ignored", f"{source} has no splits, so all of it is read. Leave out --dataset-split.")
+    if path.is_dir():  # load_from_disk would visit every batch of every file before the first row.
+        files = [str(path / part["filename"]) for part in json.loads((path / "state.json").read_bytes())["_data_files"]]
+    elif path.is_file():
+        files = [str(path)]
+    elif not (files := sorted(filter(os.path.isfile, glob.glob(str(path), recursive=True)))):
+        raise BadData(f"--dataset {source} does not exist, or matches no regular file. Check the path.")
+    return file_rows(files, source, column, note)
+
+
+def records(source: str, split: str, column: str | None, note: Note) -> Rows:
+    """Each row of a local source, with its place. A blank row is {} or holds None. Bad input raises BadData."""
+    try:
+        yield from source_rows(source, split, column, note)
+    except BadData:
+        raise
+    except Exception as error:  # datasets passes on whatever its parts raise.
+        raise unreadable(source, error, "Check it, or name its data files with a path or a glob.") from error
