@@ -303,6 +303,21 @@ def test_folders_without_data_are_refused(save):
             read(folder)
 
 
+def test_a_folder_named_like_a_pattern_never_gives_another_folders_rows(save):
+    save("a1/train.jsonl", json_lines())
+    save("a[1]/train.jsonl", json_lines(ROWS[:1]))
+    assert read("a[1]/train.jsonl")[0] == ROWS[:1]
+    with pytest.raises(BadData, match="Rename it"):
+        read("a[1]")
+
+
+def test_values_that_datasets_stores_as_json_are_parsed():
+    rows = [{"messages": [{"role": "user", "content": "7"}, {"role": "tool", "name": "f"}], "more": {"a": "7"}}]
+    features = datasets.Features(messages=datasets.List(datasets.Json()), more={"a": datasets.Value("string")})
+    datasets.Dataset.from_list(rows, features).to_parquet("a.parquet")
+    assert read("a.parquet")[0] == rows
+
+
 def test_save_to_disk_folders_give_their_rows():
     data = datasets.Dataset.from_list(ROWS)
     data.select([3, 1, 2]).save_to_disk("one", num_shards=2)

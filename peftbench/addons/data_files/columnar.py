@@ -1,5 +1,6 @@
 """Parquet and Arrow. They are read on the calling thread: one of pyarrow's own, left running, can hang the exit."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,17 @@ def wanted(names: list[str], column: str | None) -> list[str]:
     return [name for name in names if not asked or name.strip().lower() in asked | COMPANIONS]
 
 
+def decoded(value: Any, kind: Any) -> Any:
+    """With its parts of Arrow's JSON type parsed. datasets stores messages so when their keys differ."""
+    if value is None or "arrow.json" not in str(kind):
+        return value
+    if isinstance(value, list):
+        return [decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        return {name: decoded(item, kind.field(name).type) for name, item in value.items()}
+    return json.loads(value)
+
+
 def rows_of(batches: Iterable[Any], path: str) -> Rows:
     number = 0
     for batch in batches:
@@ -22,7 +34,7 @@ def rows_of(batches: Iterable[Any], path: str) -> Rows:
             number += 1
             if batch.nbytes > MAX_ROW and len(str(row)) > MAX_ROW:
                 raise too_large(f"Row {number} of {path}")
-            yield f"Row {number} of {path}", row
+            yield f"Row {number} of {path}", {name: decoded(row[name], batch.field(name).type) for name in row}
 
 
 def parquet_rows(path: str, column: str | None, note: Note) -> Rows:

@@ -60,8 +60,10 @@ def check_split(split: str, splits: Collection[str], folder: Path) -> None:
 def folder_rows(folder: Path, split: str, column: str | None, note: Note) -> Rows:
     import datasets
 
+    if glob.escape(place := str(folder.resolve())) != place:  # It would read a[1] as a pattern, and find a1.
+        raise BadData(f"datasets cannot search {place}, whose path holds [, * or ?. Rename it, or name a file in it.")
     with tempfile.TemporaryDirectory() as locks:  # A builder leaves a lock file in its cache.
-        builder = datasets.load_dataset_builder(str(folder.resolve()), cache_dir=locks)
+        builder = datasets.load_dataset_builder(place, cache_dir=locks)
     check_split(split, builder.config.data_files, folder)
     files = list(builder.config.data_files[split])
     if all(suffix(path) in READERS for path in files) and not getattr(builder.config, "field", None):
