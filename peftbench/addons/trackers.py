@@ -82,7 +82,8 @@ WRITERS = {"tensorboard": to_tensorboard, "wandb": to_wandb}
 
 def report(name: str, result: Json, folder: Path | None) -> str:
     """Log a schema-1 result under `folder`, or in the tracker's usual place. Returns where it went."""
-    steps, headline = {}, {}
+    steps: dict[int, Json] = {}
+    headline: Json = {}
     for step in result["steps"]:
         figures = {key: step[key] for key in ("loss", "grad_norm", "seconds")}
         figures["tokens_per_second"] = step["tokens"] / step["seconds"] if step["seconds"] else None
