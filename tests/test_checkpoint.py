@@ -106,6 +106,7 @@ ADAPTERS = {
     "Conv1D": ("gpt2", GPT2, {"fan_in_fan_out": True}),
     "embeddings": ("llama", TIED, {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}),
     "experts": ("mixtral", MIXTRAL, {"target_parameters": ["gate_up_proj", "down_proj"], "lora_dropout": 0}),
+    "all of a mixture": ("mixtral", MIXTRAL, {"lora_dropout": 0}),
 }
 
 
@@ -327,7 +328,7 @@ RECIPES = {
     "ddp": "--strategy ddp --lora-dropout 0.2",
     "fsdp2": "--strategy fsdp2 --lora-dropout 0.2",
     "empty shards": "--strategy fsdp2 --lora-rank 1 --cpu-offload",
-    "kept base": "--strategy fsdp2 --no-reshard-after-forward",
+    "kept base": "--strategy fsdp2 --no-reshard-after-forward --dtype bfloat16",
     "full": "--strategy fsdp2 --method full",
 }
 
@@ -416,7 +417,9 @@ def test_what_two_ranks_save_opens_whole(recipe, ranks, tied):
     path = ranks["home"] / recipe / "step-2"
     opened = stock_model(path) if recipe == "full" else peft.PeftModel.from_pretrained(stock_model(tied), path)
     found = {name: p for name, p in opened.named_parameters() if recipe == "full" or "lora_" in name}
-    assert_same(found, {name: t for (name, key), t in ranks["saving", recipe]["state"].items() if key == "weight"})
+    assert_same(
+        found, {name: t.float() for (name, key), t in ranks["saving", recipe]["state"].items() if key == "weight"}
+    )
 
 
 @pytest.mark.parametrize(

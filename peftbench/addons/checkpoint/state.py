@@ -45,7 +45,7 @@ def together(group: Any, failed: str, remedy: str) -> Iterator[None]:
     cause: Any = None
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            warnings.filterwarnings("ignore", "torch.distributed is disabled|TypedStorage is deprecated")  # By DCP.
             yield
     except dcp.CheckpointException as error:
         cause = error.failures[min(error.failures)][0]
