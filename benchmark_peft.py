@@ -818,6 +818,7 @@ def add_lora(model: Any, options: Options) -> Any:
         whole = re.match(r"Target module (\w+)\(", str(error))
         cause = f"it has no adapter for a {whole[1]}" if whole else first_line(error)
         raise InputError(f"peft cannot adapt this model: {cause}. Name linear layers in --lora-targets.") from error
+    model.peft_config["default"].base_model_name_or_path = model_home(options)
     for name, parameter in model.named_parameters():
         if is_adapter(name):
             parameter.data = parameter.data.to(getattr(torch, options.adapter_dtype))
@@ -1077,8 +1078,8 @@ def require_separate_documents(trainer: Trainer, data: Data, world: World) -> No
         trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
         with torch.no_grad():
             trainer.root(alone.input_ids, alone.labels, alone.mask)
-        model.train(not data.options.forward_only).zero_grad()
-    trainer.reshard()
+    trainer.reshard()  # The gradients are on the shards.
+    model.train(not data.options.forward_only).zero_grad()
     beside, apart = seen[0][0], seen[-1][0]
     if seen[0].grad is None or seen[0].grad[0, :size].any():
         raise InputError(

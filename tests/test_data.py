@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -16,6 +17,7 @@ import benchmark_peft as b
 LINES = ["the cat sat", "the dog sat on the cat", "naïve cat"]
 WORDS = ["<unk>", "the", "cat", "sat", "dog", "on", "naïve"]
 IDS = [[1, 2, 3], [1, 4, 3, 5, 1, 2], [6, 2]]
+CHAT = {"eos_token": "on", "chat_template": "{% for m in messages %}{{ m.content }} on {% endfor %}"}
 CPU = torch.device("cpu")
 
 
@@ -24,7 +26,7 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("with-tokenizer")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, unk_token="<unk>").save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, unk_token="<unk>", **CHAT).save_pretrained(folder)
     small_config("llama").save_pretrained(folder)
     return folder
 
@@ -47,10 +49,20 @@ def json_lines(column):
         ("a.jsonl", json_lines("text"), ""),
         ("a.jsonl", json_lines("body"), "--dataset-column body"),
         ("a.json", json.dumps([{"content": line} for line in LINES]), ""),
+        ("a.jsonl", json_lines("Content"), ""),
+        ("a.jsonl", json_lines("Body"), "--dataset-column body"),
+        ("a.csv", "id;Content\r\n;\r\n" + "".join(f"007;{line}\r\n" for line in LINES), ""),
     ],
 )
-def test_files_give_the_tokenizers_ids(name, text, flags, model, tmp_path):
+@pytest.mark.parametrize("lone", [False, True])
+def test_files_give_the_tokenizers_ids(name, text, flags, lone, model, tmp_path, monkeypatch):
+    if lone:
+        monkeypatch.setitem(sys.modules, "peftbench.addons.data_files", None)
     (tmp_path / name).write_bytes(text.encode())
+    if lone and name == "a.csv":
+        with pytest.raises(b.InputError, match="needs an add-on"):
+            load(f"--model {model} --dataset {tmp_path / name}")
+        return
     data, result = load(f"--model {model} --dataset {tmp_path / name} {flags}")
     assert [document.tolist() for document in data.documents] == IDS
     assert result["data"]["tokenizer"] == str(model)
@@ -61,6 +73,42 @@ def test_input_ids_and_random_tokens_need_no_tokenizer(tmp_path, monkeypatch):
     pyarrow.parquet.write_table(pyarrow.table({"text": LINES, "input_ids": IDS}), tmp_path / "a.parquet")
     assert [document.tolist() for document in load(f"--dataset {tmp_path}/a.parquet")[0].documents] == IDS
     assert len(load("")[0].tokens(0)) == 32
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "labels"),
+    [
+        ({"prompt": "the cat", "completion": " sat", "id": "a"}, "", [-100, -100, 3, 5]),
+        ({"Q": "the cat", "A": " sat"}, "--dataset-column q,a", [-100, -100, 3, 5]),
+        ({"prompt": "the", "messages": [{"role": "user", "content": "the cat sat"}]}, "", [1, 2, 3, 5]),
+        ({"input_ids": [1, 2, 3, 5], "labels": [-100, 2, -100, 5]}, "", [-100, 2, -100, 5]),
+    ],
+)
+def test_only_completions_and_given_labels_are_targets(row, flags, labels, model, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    data, _ = load(f"--model {model} --dataset {tmp_path}/a.jsonl --var-seq-length {flags}")
+    batch = next(data.step(0, b.World(0, 1, CPU)))
+    assert (batch.input_ids.tolist(), batch.labels.tolist()) == ([[1, 2, 3, 5]], [labels])
+    assert (batch.targets, batch.share) == (sum(label >= 0 for label in labels[1:]), 1)
+
+
+def test_only_the_rows_that_the_run_needs_are_read_and_only_the_start_of_a_long_one(model, tmp_path, monkeypatch):
+    (tmp_path / "a.jsonl").write_text((json.dumps({"text": "the cat " * 50_000}) + "\n") * 3 + "broken")
+    call, sizes = transformers.PreTrainedTokenizerFast.__call__, []
+    monkeypatch.setattr(
+        transformers.PreTrainedTokenizerFast, "__call__", lambda s, t, **how: sizes.append(len(t)) or call(s, t, **how)
+    )
+    data, result = load(f"--model {model} --dataset {tmp_path}/a.jsonl --max-steps 3")
+    assert [document.tolist() for document in data.documents] == [[1, 2] * 16] * 3
+    assert (result["data"]["rows_truncated"], sizes) == (3, [2**16] * 3)
+
+
+def test_batches_are_collated_ahead_and_the_wait_is_reported(bench, monkeypatch):
+    collate, threads = b.Data.collate, []
+    monkeypatch.setattr(b.Data, "collate", lambda *args: threads.append(b.threading.get_ident()) or collate(*args))
+    result = bench("--max-steps 5")
+    assert [thread == b.threading.get_ident() for thread in threads[:5]] == [True, False, False, False, False]
+    assert 0 < result["timing"]["data_wait_seconds"] < result["timing"]["timed_wall_seconds"]
 
 
 def test_a_data_set_folder_gives_its_split(model, tmp_path):
@@ -120,7 +168,7 @@ def test_padding_in_the_file_is_dropped_by_its_mask_or_warned_of(side, model, tm
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.jsonl", b'{"input_ids": [1, 2]}\n{"input_ids": [1, 256]}\n', "Row 2 of"),
+        ("a.jsonl", b'{"input_ids": [1, 2]}\n{"input_ids": [1, 256]}\n', "Line 2 of"),
         ("a.jsonl", b'{"input_ids": [1, -100]}\n', "outside the model's vocabulary"),
         ("a.jsonl", b'{"input_ids": [1.5, 2]}\n', "not text or token ids"),
         ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [1]}\n', "0 or 1 for each token"),
@@ -129,8 +177,8 @@ def test_padding_in_the_file_is_dropped_by_its_mask_or_warned_of(side, model, tm
         ("a.jsonl", b'{"text": "the cat"}\n{"text": "the\n', "not valid JSON Lines"),
         ("a.jsonl", b"", "is empty"),
         ("a.txt", b"\n\n", "no row of two tokens"),
-        ("a.txt", "naïve cat".encode("cp1252"), "UTF-8"),
-        ("a.txt", "the cat".encode("utf-16-le"), "UTF-8"),
+        ("a.jsonl", b'{"text": "the \\u0000cat"}\n', "NUL"),
+        ("a.jsonl", b'{"input_ids": [1, 2], "labels": [-100, -100]}\n', "with a target"),
         ("a.xlsx", b"PK", "cannot read .xlsx"),
         ("a.txt", None, "does not exist"),
     ],
