@@ -664,6 +664,8 @@ def why_unusable(config: Config) -> str | None:
     one_way = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
     if (kind in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation") and not one_way:
         return "it is an encoder, whose tokens see those that follow. Choose a decoder-only model"
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all") or vars(text).get("is_causal") is False:
+        return "its config lets tokens see those that follow. Choose a causal model"
     heads, groups = (vars(text).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
     if isinstance(heads, int) and isinstance(groups, int) and groups and heads % groups:
         return f"its {heads} attention heads are no multiple of its {groups} key-value heads. Correct the config"
@@ -736,22 +738,27 @@ def has_attention(module: nn.Module) -> bool:
 
 
 def idle_towers(model: Any) -> dict[str, nn.Module]:
-    """The parts of a multimodal model that text does not train: all but its decoder and its head."""
-    base = base_of(model)
-    if base.config.get_text_config() is base.config:
+    """The parts of a multimodal model that text does not train: those beside its decoder, and models inside it."""
+    base, found = base_of(model), {}
+    text = base.config.get_text_config()
+    others = [part for key in base.config.sub_configs if (part := getattr(base.config, key, None)) and part is not text]
+    if not others:
         return {}
-    used, found = {base.get_decoder(), base.get_input_embeddings(), base.get_output_embeddings()}, {}
+    decoder = base if text is base.config else base.get_decoder()
+    used = {decoder, base.get_input_embeddings(), base.get_output_embeddings()}
 
-    def search(module: nn.Module, path: str) -> None:
+    def is_other(module: nn.Module) -> bool:
+        return isinstance(module, transformers.PreTrainedModel) and any(module.config is part for part in others)
+
+    def search(module: nn.Module, path: str, inside: bool) -> None:
         for name, child in module.named_children():
-            if used.isdisjoint(child.modules()):
+            if not used.isdisjoint(child.modules()):
+                search(child, f"{path}{name}.", inside or child is decoder)
+            elif list(child.parameters()) and (not inside or any(map(is_other, child.modules()))):
                 found[path + name] = child
-            elif child not in used:
-                search(child, f"{path}{name}.")
 
-    if base not in used:
-        search(base, "")
-    return {path: tower for path, tower in found.items() if list(tower.parameters())}
+    search(base, "", base is decoder)
+    return found
 
 
 def idle_modules(model: Any) -> set[nn.Module]:
@@ -761,7 +768,7 @@ def idle_modules(model: Any) -> set[nn.Module]:
 def meta_model(config: Config, options: Options) -> Any:
     """The model with its adapters, on the meta device."""
     with torch.device("meta"):
-        model = construct(config, options)
+        model = construct(config, options).to("meta")  # Some factories, such as torch.normal, ignore the context.
         for tower in idle_towers(model).values():
             tower.requires_grad_(False)
         if options.method != "full":
@@ -770,15 +777,30 @@ def meta_model(config: Config, options: Options) -> Any:
 
 
 @functools.cache
-def weights_read_by(kind: type) -> set[str]:
-    """The children whose weight this class's own code computes with, which bypasses an adapter on them."""
-    found = set()
+def code_of(kind: type) -> str:
+    """The source of a module's methods, less torch's and those that initialise."""
+    found = ""
     for name, function in inspect.getmembers(kind, inspect.isfunction):
         if "init" not in name and not function.__module__.startswith("torch."):
             with contextlib.suppress(OSError):
-                reads = r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape|size|is_))"
-                found.update(re.findall(reads, inspect.getsource(function)))
+                found += inspect.getsource(function)
     return found
+
+
+def takes_no_adapter(model: Any, path: str) -> bool:
+    """Whether an adapter on this linear layer would be bypassed, get no gradient, or break the model."""
+    (above, _, leaf), layer = path.rpartition("."), model.get_submodule(path)
+    parent = model.get_submodule(above).__class__
+    try:
+        peft.tuners.tuners_utils._check_lora_target_modules_mamba(peft.LoraConfig(), model, leaf)
+        if type(layer) not in (nn.Linear, Conv1D):  # Routers and grouped layers do more than multiply.
+            x = layer.weight.new_empty(2, 3, layer.weight.shape[isinstance(layer, nn.Linear)])
+            if layer(x).shape != (2, 3, layer.weight.numel() // x.shape[2]):
+                return True
+    except (ValueError, RuntimeError, AttributeError, TypeError):
+        return True
+    reads_weight = re.search(rf"self\.{leaf}\.weight\b(?!\.(dtype|device|shape|size|is_))", code_of(parent))
+    return bool(reads_weight) or "Indexer" in parent.__name__  # That of sparse attention only picks positions.
 
 
 def import_bitsandbytes_offline() -> None:
@@ -797,9 +819,7 @@ def add_lora(model: Any, options: Options) -> Any:
     spared = [re.escape(path) + r"(\..*)?" for path in idle_towers(model)]
     if [name.lower() for name in targets] == ["all-linear"]:
         targets = "all-linear"
-        for parent, _, leaf in (path.rpartition(".") for path in linears):
-            if leaf in weights_read_by(modules[parent].__class__):
-                spared.append(re.sub(r"\d+", r"\\d+", re.escape(f"{parent}.{leaf}".lstrip("."))))
+        spared += [re.sub(r"\d+", r"\\d+", re.escape(path)) for path in linears if takes_no_adapter(model, path)]
     elif unmatched := [t for t in targets if not any(f".{path}".endswith(f".{t}") for path in modules)]:
         names = sorted({path.rpartition(".")[2] for path in linears})
         raise InputError(f"--lora-targets {','.join(unmatched)} matches nothing. This model has {names}.")
@@ -1075,7 +1095,10 @@ def require_separate_documents(trainer: Trainer, data: Data, world: World) -> No
     routers = patch.object(text, "output_router_logits", False, create=True)  # Their loss joins all tokens.
     with hook, routers, torch.enable_grad():
         model.eval()
-        trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
+        try:
+            trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
+        except ValueError as error:
+            raise InputError(f"This model cannot run packed rows: {first_line(error)}. Drop --packing.") from error
         with torch.no_grad():
             trainer.root(alone.input_ids, alone.labels, alone.mask)
     trainer.reshard()  # The gradients are on the shards.
@@ -1469,6 +1492,9 @@ def shard(root: Any, blocks: list[Any], world: World, options: Options | None = 
         how["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
     if o.no_reshard_after_forward:
         how["reshard_after_forward"] = False
+    weights = [weight for block in blocks for weight in block.parameters()]
+    if len(set(weights)) < len(weights):
+        raise InputError("This model's blocks share weights, which FSDP2 cannot put in two groups. Use --strategy ddp.")
     groups, adapters = list(blocks), None
     if keeps_base(o):
         groups, adapters = [*blocks, root.model], {p for p in root.parameters() if p.requires_grad}
@@ -1669,7 +1695,7 @@ def find_checkpoint(model: Any, options: Options) -> dict[str, Recipe]:
     if getattr(model.config, "quantization_config", None):
         raise InputError(f"{options.model} is quantised. --load-weights needs a checkpoint in a float format.")
     with torch.device("meta"):
-        plain = construct(model.config, options)
+        plain = type(base_of(model))(copy.deepcopy(model.config))
     offered, aliases, found = follow_conversions(plain, list_stored(options)), dict[Tensor, list[str]](), {}
     for name, tensor in plain.state_dict(keep_vars=True).items():
         aliases.setdefault(tensor, []).append(name)
@@ -1779,6 +1805,16 @@ def assemble(model: Any, changes: list[str], options: Options, world: World) -> 
     return Trainer(model, root, compiler, changes)
 
 
+@torch.no_grad()
+def require_next_token_loss(trainer: Trainer, device: torch.device) -> None:
+    """For a model with a loss of its own making: the first label of a row must count for nothing."""
+    ids = torch.arange(3, 5, device=device)[None]
+    losses = [trainer.root(ids, torch.tensor([[first, 4]], device=device), None) for first in (3, IGNORED)]
+    trainer.reshard()
+    if not torch.allclose(*losses, rtol=1e-4):
+        raise InputError("This model does not shift its labels, so its loss is not next-token loss. Choose another.")
+
+
 def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> Trainer:
     """From a config to a model that is ready to train. Build and use it inside `compiler_settings`."""
     options, model = plan.options, meta_model(plan.config, plan.options)
@@ -1791,6 +1827,10 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
         with torch.no_grad():
             trainer.root(ids, ids, None, probe=True)
         trainer.reshard()
+    elif "self.loss_function" not in code_of(base_of(model).__class__):
+        model.eval()
+        require_next_token_loss(trainer, world.device)
+        model.train(not options.forward_only)
     if options.strategy == "ddp" and not options.forward_only:
         return replace(trainer, root=replicate(trainer.root, options, world))
     return trainer

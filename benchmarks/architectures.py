@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import benchmark_peft as b
@@ -35,6 +36,7 @@ WAYS = {
     "chunked": "--load-weights --loss chunked",
     "packed": "--load-weights --packing",
     "qlora": "--load-weights --method qlora --check",
+    "flops": "--load-weights --forward-only --attn-implementation eager",
 }
 LENGTHS = (24, 7, 16, 11)
 LARGEST = 10**8
@@ -50,6 +52,8 @@ def write_model(model_type: str, folder: Path) -> None:
     ids = torch.randint(3, 256, (2, max(LENGTHS)))
     model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     model.save_pretrained(folder)
+    if type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # It is the text part of `config`.
+        config.save_pretrained(folder)
     rows = [{"input_ids": torch.randint(3, 256, (length,)).tolist()} for length in LENGTHS]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
@@ -69,6 +73,17 @@ def stock_step(folder: Path, trainer: b.Trainer, adapters: b.Json, documents: li
     return total, {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 
 
+def compare_flops(model: Any, flops: b.Flops | str) -> str:
+    """Against torch's counter, which sees eager attention work out the whole square of scores."""
+    if isinstance(flops, str):
+        return f"unknown: {flops}"
+    b.base_of(model).set_experts_implementation("eager")
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(input_ids=torch.arange(3, 3 + (length := 8))[None], use_cache=False)
+    ratio = length * (flops.matmuls + 2 * flops.attention * len(flops.windows) * length) / counter.get_total_flops()
+    return "ok" if abs(ratio - 1) < 0.01 else f"WRONG: {ratio:.3f} of torch's count"
+
+
 def run_way(folder: Path, flags: str) -> str:
     job = f"--device cpu --model {folder} --dataset {folder}/rows.jsonl --seq-length 32 --mbs 4 --lora-rank 4 {flags}"
     options = b.resolve_options(b.parse_options(job.split()))
@@ -76,7 +91,9 @@ def run_way(folder: Path, flags: str) -> str:
     with contextlib.ExitStack() as stack:
         if world.store is not None:
             stack.callback(dist.destroy_process_group)
-        plan, data, _ = b.prepare(options, world, report)
+        plan, data, flops = b.prepare(options, world, report)
+        if options.forward_only:
+            return compare_flops(b.build_trainer(plan, world).model, flops)
         if options.check:
             check = b.run_check(plan, data, world, report)
             return "ok" if check["passed"] else f"WRONG: {b.check_text(check)}"

@@ -13,6 +13,8 @@ SIZES = {  # The first pattern that matches a whole name gives its value.
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|d_ff|dff|d_inner|dim_ff": 128,
     r"(num|n)_(hidden_)?layers?|(de|en)coder_layers|depth|num_blocks": LAYERS,
     r"(swa_)?num_(attention_)?heads|n_heads?|.*_attention_heads|index_n_heads|linear_num_(key_|value_)?heads": 4,
+    r"indexer_kv_heads": 1,
+    r"indexer_(n_heads|budget|compress_ratio)": 4,
     r".*(key_value|kv)_heads": 4,
     r"(.*_)?head_(dim|size)|kv_channels|d_head": 16,
     r"rotary_dim": 8,
@@ -27,9 +29,25 @@ SIZES = {  # The first pattern that matches a whole name gives its value.
     r"mamba_d_head": 16,
     r"mamba_d_ssm": 128,
 }
-# Sizes that must agree with others in a way that the names do not show.
-OWN: dict[str, dict[str, Any]] = {
+# Some classes have no usable default for these.
+UNSET = r"head_dim|num_key_value_heads|num_experts_per_tok|n_routed_experts|indexer_\w+"
+OWN: dict[str, dict[str, Any]] = {  # What must agree in a way that the names do not show.
     "mamba2": {"num_heads": 8},
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dots1": {"n_shared_experts": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "deepseek_v4": {"partial_rotary_factor": 0.5, "qk_rope_head_dim": 8, "rope_parameters": None},
+    "zaya": {"num_experts_per_tok": 1},
+    "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_dt_rank": 4},
+    "zamba2": {"mamba_headdim": 16, "hybrid_layer_ids": [1, 3], "attention_hidden_size": 128, "attention_head_dim": 32},
+    "xmod": {"default_language": "en_XX"},
+    "xlm": {"causal": True},
+    "reformer": {"axial_pos_embds": False},
+    "kolibri1_1": {"index_layers": None, "index_num_heads": 1, "num_key_value_heads": 2},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "bailing_hybrid": {"num_expert_group": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "layer_types": None},
 }
 
 
@@ -38,11 +56,13 @@ def shrink(settings: dict[str, Any]) -> dict[str, Any]:
     small: dict[str, Any] = {}
     for key, value in settings.items():
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, str(key))), None)
-        if isinstance(value, dict):
+        if key == "per_layer_config" and value:
+            value = {1: shrink(next(iter(value.values())))}
+        elif isinstance(value, dict):
             value = shrink(value)
-        elif size is not None and type(value) is int and value > 0:
+        elif size is not None and (value > 0 if type(value) is int else value is None and re.fullmatch(UNSET, key)):
             value = size
-        elif isinstance(value, list) and len(value) == layers and re.search("layer|block|intermediate|ratios", key):
+        elif isinstance(value, list) and len(value) == layers and not re.search("section|token|out_", key):
             kinds = list({str(kind): kind for kind in value}.values())  # Every kind of layer appears.
             value = [size or kinds[index % len(kinds)] for index in range(LAYERS)]
         elif re.search(r"(pad|bos|eos)_(token_id|index)", str(key)) and value is not None:
@@ -50,8 +70,7 @@ def shrink(settings: dict[str, Any]) -> dict[str, Any]:
         elif isinstance(value, float) and re.search("drop|jitter", key):
             value = 0.0
         small[key] = value
-    if small.get("qk_rope_head_dim"):
-        small |= {"qk_head_dim": 32} if "qk_head_dim" in small else {}
+    small |= {"qk_head_dim": 32} if "qk_head_dim" in small else {}
     return small | ({"is_decoder": True} if "is_decoder" in small else {})
 
 

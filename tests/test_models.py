@@ -85,6 +85,26 @@ def test_loaded_weights_match_from_pretrained(family, tmp_path, rows_file, empty
         assert_matches_stock(first_step(f"{job} {flags}"), tmp_path, targets=targets)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "targets"),
+    [
+        ("diffllama", {}, "all-linear"),  # Its constructor makes some weights off the meta device.
+        (
+            "phimoe",
+            {"num_local_experts": 4, "router_jitter_noise": 0.0},
+            None,
+        ),  # Its router is a Linear of its own kind.
+        ("falcon_mamba", {}, ["in_proj"]),
+    ],
+)
+def test_unusual_layers_are_loaded_and_adapted(family, changes, targets, tmp_path, rows_file, bench):
+    job = f"--model {write_checkpoint(tmp_path / 'model', family, **changes)} --load-weights --dataset {rows_file}"
+    if targets:
+        assert_matches_stock(first_step(f"{job} --mbs 8"), tmp_path / "model", targets=targets)
+    else:
+        assert "self_attn.q_proj" in bench(job)["model"]["adapted_layers"]
+
+
 @pytest.mark.parametrize("flags", ["", "--strategy fsdp2 --loss chunked", "--strategy ddp --method full"])
 def test_the_text_tower_of_a_multimodal_model_trains_alone(flags, tmp_path, rows_file, bench):
     text = small_config("gemma3_text", head_dim=16).to_dict()
@@ -195,6 +215,8 @@ def test_a_tied_head_that_is_saved_too_must_equal_the_embedding(factor, status, 
         ("bert", {"is_decoder": True}, None),
         ("bert-generation", {}, "it is an encoder"),
         ("trocr", {}, "does not shift its labels"),
+        ("xlm", {"causal": True, "n_heads": 4}, "does not shift its labels"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "see those that follow"),
         ("gpt_neox", {"is_decoder": False}, None),
         ("bart", {"is_encoder_decoder": False}, "encoder-decoder family"),
         ("llama", {"num_key_value_heads": 3}, "no multiple"),
@@ -202,7 +224,7 @@ def test_a_tied_head_that_is_saved_too_must_equal_the_embedding(factor, status, 
 )
 def test_only_next_token_models_run(family, changes, words, tmp_path, bench):
     small_config(family, **changes).save_pretrained(tmp_path)
-    result = bench(f"--model {tmp_path}")
+    result = bench(f"--model {tmp_path} --attn-implementation eager")
     assert result["exit"] == (2 if words else 0)
     assert words is None or words in result["error"]
 

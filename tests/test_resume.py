@@ -30,10 +30,18 @@ def losses(*results):
 )
 def test_a_resumed_run_has_the_losses_of_an_unbroken_one(flags, llama, rows_file, tmp_path, bench):
     job = f"--model {llama} --lr 1e-2 {flags.replace('ROWS', str(rows_file))}"
-    unbroken, first = bench(f"{job} --max-steps 7"), bench(f"{job} --max-steps 3 --save-dir {tmp_path}/a --save-every 2")
+    unbroken, first = (
+        bench(f"{job} --max-steps 7"),
+        bench(f"{job} --max-steps 3 --save-dir {tmp_path}/a --save-every 2"),
+    )
     second = bench(f"{job} --max-steps 7 --resume {tmp_path}/a --save-dir {tmp_path}/a")
     assert losses(first, second) == losses(unbroken)
-    assert [(step["step"], step["warmup"]) for step in second["steps"]] == [(3, True), (4, True), (5, False), (6, False)]
+    assert [(step["step"], step["warmup"]) for step in second["steps"]] == [
+        (3, True),
+        (4, True),
+        (5, False),
+        (6, False),
+    ]
     assert first["saved"] + second["saved"] == [f"{tmp_path}/a/step-{step}" for step in (2, 3, 7)]
     assert (second["resumed_from"], "data_changed" in codes(second)) == (first["saved"][-1], False)
 
