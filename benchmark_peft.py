@@ -742,7 +742,7 @@ def idle_towers(model: Any) -> dict[str, nn.Module]:
     base, found = base_of(model), {}
     text = base.config.get_text_config()
     others = [part for key in base.config.sub_configs if (part := getattr(base.config, key, None)) and part is not text]
-    if not others:
+    if text is base.config and not others:
         return {}
     decoder = base if text is base.config else base.get_decoder()
     used = {decoder, base.get_input_embeddings(), base.get_output_embeddings()}
@@ -1811,7 +1811,7 @@ def require_next_token_loss(trainer: Trainer, device: torch.device) -> None:
     ids = torch.arange(3, 5, device=device)[None]
     losses = [trainer.root(ids, torch.tensor([[first, 4]], device=device), None) for first in (3, IGNORED)]
     trainer.reshard()
-    if not torch.allclose(*losses, rtol=1e-4):
+    if not torch.allclose(losses[0], losses[1], rtol=1e-4):
         raise InputError("This model does not shift its labels, so its loss is not next-token loss. Choose another.")
 
 
@@ -2917,8 +2917,13 @@ PEAK_TFLOPS = {
 }
 STUDENT_T_975 = {2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
 STEPS_FOR_INTERVAL = 8
-# Config keys of attention whose cost the formula does not describe: latent, local, chunked or sparse.
-OTHER_ATTENTION = ("kv_lora_rank", "window_size", "attention_chunk_size", "attention_window", "index_topk")
+# Config keys of layers whose cost the formula does not describe. Their attention is latent, local, chunked, sparse,
+# differential, across to images, or uneven in its heads; or they run more than once, or on several streams.
+OTHER_ATTENTION = (
+    "kv_lora_rank", "window_size", "attention_chunk_size", "attention_window", "index_topk", "num_random_blocks",
+    "lambda_std_dev", "cross_attention_layers", "num_attention_heads_per_layer", "n_recurrent_loops",
+    "altup_num_inputs",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -2962,7 +2967,7 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
         or not len(kinds) == len(blocks) == text.num_hidden_layers
         or not all(map(has_attention, blocks))
     ):
-        return "not every layer has plain causal or sliding-window attention"
+        return "not every layer has plain causal or sliding-window attention, run once"
     heads = text.num_attention_heads
     width = heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
     windows = [window if kind == "sliding_attention" else None for kind in kinds]

@@ -21,7 +21,6 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 from harness import SCRIPT, built
+from reference import small_config
 
 import benchmark_peft as b
 
@@ -125,6 +126,60 @@ def test_ddps_float32_hook_keeps_the_gradients_of_one_rank(llama):
 def test_the_rarer_recipes_pass_the_check(flags, llama, bench):
     result = bench(f"--device cuda --model {llama} --mbs 2 --check {flags}")
     assert result["exit"] == 0, result["error"]
+
+
+@pytest.mark.parametrize("feature", ["--packing", "--method qlora", "--activation-offload"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--jit-backend inductor --gradient-checkpointing --loss chunked",
+        "--jit-backend thunder",
+        "--jit-backend thunder+jit",
+        "--kernels fused",
+        "--strategy fsdp2 --gradient-checkpointing",
+        "--strategy ddp",
+    ],
+)
+def test_packing_qlora_and_offloading_pass_the_check(flags, feature, llama, bench):
+    result = bench(f"--device cuda --model {llama} --mbs 2 --seq-length 96 --check {feature} {flags}")
+    assert result["exit"] == 0, result["error"]
+    assert (result["compile"]["fallbacks"], result["compile"]["recompiles_while_timed"]) == ([], 0)
+    assert "offload" not in feature or result["memory"]["offloaded_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "flags"),
+    [
+        ("phi3", {"sliding_window": 8}, ""),
+        ("phi3", {"sliding_window": 8}, "--kernels fused"),
+        ("gemma2", {"head_dim": 16, "sliding_window": 8}, "--attn-implementation flex_attention"),
+        ("mixtral", {}, ""),
+    ],
+)
+def test_other_families_pack(family, changes, flags, tmp_path, bench):
+    small_config(family, **changes).save_pretrained(tmp_path)
+    result = bench(f"--device cuda --model {tmp_path} --mbs 2 --seq-length 256 --check --packing {flags}")
+    assert result["exit"] == 0, result["error"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--fast --packing", "--method qlora --cuda-graphs", "--cpu-offload --lora-dropout 0.1"]
+)
+def test_a_run_resumes_on_a_gpu(flags, llama, tmp_path, bench):
+    job = f"--device cuda --model {llama} --lr 1e-3 --max-steps 8 {flags}"
+    unbroken, resumed = (
+        bench(f"{job} --save-dir {tmp_path}/a --save-every 3"),
+        bench(f"{job} --resume {tmp_path}/a/step-3"),
+    )
+    assert resumed["exit"] == 0, resumed["error"]
+    assert [s["loss"] for s in resumed["steps"]] == pytest.approx([s["loss"] for s in unbroken["steps"][3:]], 1e-3)
+
+
+def test_a_cuda_graph_follows_the_documents_of_each_step(llama, bench):
+    job = f"--device cuda --model {llama} --packing --mbs 2 --max-steps 8"
+    plain, graphed = ([step["loss"] for step in bench(f"{job} {more}")["steps"]] for more in ("", "--cuda-graphs"))
+    assert graphed == pytest.approx(plain, 1e-3)
 
 
 @pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter", "all_reduce"])

@@ -4,7 +4,7 @@ import forked
 import numpy as np
 import pytest
 import torch
-from harness import BACKENDS, INTERPRETED, first_step, options_for
+from harness import BACKENDS, first_step, options_for
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import GPT2, ROWS, assert_matches_stock, small_config, write_checkpoint
@@ -38,7 +38,6 @@ def job(rows_file):
         *(f"--jit-backend {backend}" for backend in BACKENDS),
         "--loss chunked --gradient-checkpointing",
         "--attn-implementation eager",
-        *["--kernels fused"] * INTERPRETED,
     ],
 )
 def test_packed_documents_give_the_loss_and_gradients_that_they_give_alone(flags, job, llama):
