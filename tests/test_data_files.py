@@ -184,7 +184,7 @@ def test_a_json_array_is_read_across_chunks(indent, save):
         ("a.txt", b"a\n" + "кошка".encode("cp1251"), "Line 2 of a.txt is neither UTF-8 nor Windows-1252"),
         ("a.txt", "the cat\nsat\0", "Line 2 of a.txt holds a NUL"),
         ("a.txt", "the cat".encode("utf-16")[:-1], "Cannot read a.txt"),
-        ("a.txt.gz", gzip.compress(b"the cat\n" * 9000)[:-9], r"Cannot read past line \d+ of a.txt.gz"),
+        ("a.txt.gz", gzip.compress(b"the cat\n" * 9000, mtime=0)[:-9], r"Cannot read past line \d+ of a.txt.gz"),
         ("a.txt", "", "is empty"),
         ("a.xlsx", "PK", "cannot read .xlsx"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "Line 2 of a.jsonl is not valid JSON Lines"),
