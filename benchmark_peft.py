@@ -293,6 +293,9 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
         "--packing runs on flash attention's varlen kernel. Drop --sdpa-backend.": (
             o.packing and o.sdpa_backend not in ("auto", "flash")
         ),
+        "Only sdpa, flex_attention and eager keep packed documents apart. Use sdpa, which runs flash attention.": (
+            o.packing and o.attn_implementation not in ("sdpa", "flex_attention", "eager")
+        ),
         "--activation-offload acts on the backward pass, and --forward-only has none. Drop one.": (
             o.forward_only and o.activation_offload
         ),
@@ -790,7 +793,7 @@ def code_of(kind: type) -> str:
 def takes_no_adapter(model: Any, path: str) -> bool:
     """Whether an adapter on this linear layer would be bypassed, get no gradient, or break the model."""
     (above, _, leaf), layer = path.rpartition("."), model.get_submodule(path)
-    parent = model.get_submodule(above).__class__
+    parent = model.get_submodule(above)
     try:
         peft.tuners.tuners_utils._check_lora_target_modules_mamba(peft.LoraConfig(), model, leaf)
         if type(layer) not in (nn.Linear, Conv1D):  # Routers and grouped layers do more than multiply.
@@ -799,8 +802,10 @@ def takes_no_adapter(model: Any, path: str) -> bool:
                 return True
     except (ValueError, RuntimeError, AttributeError, TypeError):
         return True
-    reads_weight = re.search(rf"self\.{leaf}\.weight\b(?!\.(dtype|device|shape|size|is_))", code_of(parent))
-    return bool(reads_weight) or "Indexer" in parent.__name__  # That of sparse attention only picks positions.
+    code = code_of(parent.__class__)
+    reads_weight = re.search(rf"self\.{leaf}\.weight\b(?!\.(dtype|device|shape|size|is_))", code)
+    bypassed = f"self.{leaf}(" not in code or hasattr(parent, "conv1d")  # A state-space kernel takes the weights.
+    return bool(reads_weight and bypassed) or "Indexer" in type(parent).__name__  # That only picks positions.
 
 
 def import_bitsandbytes_offline() -> None:
@@ -819,7 +824,7 @@ def add_lora(model: Any, options: Options) -> Any:
     spared = [re.escape(path) + r"(\..*)?" for path in idle_towers(model)]
     if [name.lower() for name in targets] == ["all-linear"]:
         targets = "all-linear"
-        spared += [re.sub(r"\d+", r"\\d+", re.escape(path)) for path in linears if takes_no_adapter(model, path)]
+        spared += [re.sub(r"\b\d+\b", r"\\d+", re.escape(path)) for path in linears if takes_no_adapter(model, path)]
     elif unmatched := [t for t in targets if not any(f".{path}".endswith(f".{t}") for path in modules)]:
         names = sorted({path.rpartition(".")[2] for path in linears})
         raise InputError(f"--lora-targets {','.join(unmatched)} matches nothing. This model has {names}.")
@@ -883,6 +888,14 @@ def find_blocks(model: Any) -> list[nn.Module]:
             f"{type(base).__name__} has no list of repeated layers to shard or compile. Try another model."
         )
     return blocks
+
+
+def attention_windows(model: Any) -> list[int | None] | None:
+    """Each layer's sliding window, if the config gives every layer plain or sliding attention."""
+    text = model.config.get_text_config()
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+    windows = {"full_attention": None, "sliding_attention": getattr(text, "sliding_window", None)}
+    return None if set(kinds) - set(windows) else [windows[kind] for kind in kinds]
 
 
 def check_length(model: Any, length: int, report: Report) -> None:
@@ -1062,6 +1075,10 @@ def use_varlen_attention(model: Any, options: Options) -> None:
         raise InputError(f"On a GPU, the kernel of --packing needs --dtype bfloat16. {DENSE_REMEDY}")
     if not (base._supports_flash_attn and base._can_set_attn_implementation()):  # Then it may need its mask.
         raise InputError(f"{type(base).__name__} cannot use the kernel of --packing. {DENSE_REMEDY}")
+    window = min(filter(None, attention_windows(base) or ()), default=math.inf)
+    code = (code_of(part.__class__) for block in find_blocks(base) for part in block.modules())
+    if window < options.seq_length and not any("sliding_window" in text for text in code):
+        raise InputError(f"{type(base).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")
     transformers.AttentionInterface.register(VARLEN, varlen_attention)
     base.config.get_text_config()._attn_implementation = VARLEN
 
@@ -1236,7 +1253,6 @@ class Compiler:
         self.dynamo_graphs = 0
         self.jitted: list[Any] = []  # Every function that went through thunder.jit.
         self.fallbacks: list[str] = []
-        self.offloader: Any = None  # It wraps the compiled blocks.
 
     def compile(self, function: Callable[..., Any], through: Callable[..., Any] = call) -> Callable[..., Any]:
         """Returns a compiled `through(function, ...)`. Under dynamo, like blocks share their graphs."""
@@ -1303,8 +1319,6 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
             if options.gradient_checkpointing:
                 forward = functools.partial(call_checkpointed, forward)
         block.forward = forward
-    if options.activation_offload:
-        compiler.offloader = load_addon("activation_offload", "--activation-offload").Offloader(find_blocks(model))
     if whole:
         base_of(model).forward = compiler.compile(base_of(model).forward)
 
@@ -1785,6 +1799,7 @@ class Trainer:
     root: Any  # Takes a batch's tensors and returns its mean loss.
     compiler: Compiler
     kernel_changes: list[str]
+    offloader: Any = None
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -1797,12 +1812,14 @@ class Trainer:
 
 def assemble(model: Any, changes: list[str], options: Options, world: World) -> Trainer:
     """All that is done to a model after its kernels, and before its weights have values."""
-    compiler = Compiler(options)
+    compiler, offloader = Compiler(options), None
     checkpoint_and_compile(model, compiler, options)
+    if options.activation_offload:
+        offloader = load_addon("activation_offload", "--activation-offload").Offloader(find_blocks(model))
     root: Any = ChunkedLoss(model, compiler) if options.loss == "chunked" else StockLoss(model)
     if options.strategy == "fsdp2":
         shard(root, find_blocks(model), world, options)
-    return Trainer(model, root, compiler, changes)
+    return Trainer(model, root, compiler, changes, offloader)
 
 
 @torch.no_grad()
@@ -1941,8 +1958,9 @@ class Data:
             positions[index] = np.arange(width) - np.repeat(edges, np.diff([*edges, width]))
             starts += (index * width + edges).tolist()  # The padding is a document too.
         packing = {"position_ids": host[3]} if self.packs else {}
-        if self.packs and uses_varlen(self.options):  # Empty documents give every micro-batch the same shapes.
-            starts += [len(rows) * width] * (len(rows) * (self.most_documents + 1) + 1 - len(starts))
+        if self.packs and uses_varlen(self.options):
+            fixed = self.options.jit_backend != "eager" or self.options.cuda_graphs  # Empty documents fix the shapes.
+            starts += [len(rows) * width] * max(1, fixed * (len(rows) * (self.most_documents + 1) + 1 - len(starts)))
             packing["cu_seq_lens_q"] = torch.tensor(starts, dtype=torch.int32)
         lengths, targets = list(map(len, documents)), sum(map(count_targets, documents))
         tensors = (host[0], host[1], host[2] if self.masked else None)
@@ -2553,7 +2571,7 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
             "A smaller --mbs or --seq-length leaves room for more.",
         )
     plan = Plan(options, without_dropout(with_layers(plan.config, layers)), plan.checkpoint)
-    data = replace(data, options=options)
+    data = replace(data, options=options, first_step=0, first_row=0)
     report.enter("the check's reference")  # It comes first, because --kernels may patch transformers' classes.
     reference = stock_outcome(plan, data, world, in_float32=True)
     loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(reference.tensors, FLOAT32_TOLERANCE)
@@ -2762,8 +2780,8 @@ def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None
         report.warn(code, message)
 
 
-def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
-    """Run the warm-up steps and the timed steps, and record them with their memory. Saves come between stretches."""
+def measure(trainer: Trainer, data: Data, world: World, report: Report) -> InputError | None:
+    """Run and record the warm-up steps and the timed steps. Saves come between stretches; a failed one is returned."""
     o, result, on_gpu = data.options, report.result, world.device.type == "cuda"
     optimizer = new_optimizer(trainer, o)
     graph = graphed_update(trainer, optimizer, o) if o.cuda_graphs else None
@@ -2776,7 +2794,7 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
     saves = {*range(0, o.max_steps, o.save_every or o.max_steps), o.max_steps} if o.save_dir else set()
     edges = sorted(edge for edge in {data.first_step, warm, o.max_steps, *saves} if edge >= data.first_step)
     own: Any = Counter()
-    memories = []
+    early_peaks, memories, failure = Counter[str](), [], None
     bar = tqdm(initial=data.first_step, total=o.max_steps, unit="step", disable=world.rank > 0 or None)
     with bar, prefetching(data, world) as fetch:
         step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph, fetch=fetch)
@@ -2791,72 +2809,45 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> None:
                 own.update(wall=wall, waited=sum(step.data_seconds for step in steps))
                 memories.append(memory_figures(trainer, optimizer, on_gpu, setup_peak, graph))
                 spare = spare_bytes(world)
+            elif end in saves:  # The save forgets them.
+                early_peaks |= Counter(setup_peak_bytes=take_peak(world.device) or 0, host_peak_bytes=host_peak_bytes())
             if steps and (end in saves or (saves and stopped)):
-                save(trainer, optimizer, data, begin + len(steps), world, report)
+                failure = save(trainer, optimizer, data, begin + len(steps), world, report)
             if stopped:
                 result.update(status="interrupted", error=f"Interrupted after {len(result['steps'])} steps.")
+            if stopped or failure:
                 break
     if memories:
         result["compile"]["recompiles_while_timed"] = max(world.gather(trainer.compiler.compilations() - compilations))
         result["timing"].update(timed_wall_seconds=own["wall"], data_wait_seconds=max(world.gather(own["waited"])))
-        result["memory"] = worst_memory(world.gather(worst_memory(memories)))
+        result["memory"] = worst_memory(world.gather(worst_memory([*memories, memories[0] | early_peaks])))
         mine = {"seconds": own["seconds"], "tokens": own["tokens"], "spare_bytes": spare}
         for rank, figures in zip(result["link"]["ranks"], world.gather(mine), strict=True) if result["link"] else ():
             rank.update(figures)
+    return failure
 
 
 # ---- Saving and resuming ---------------------------------------------------------------------------------------------
 
 
-def identify_job(plan: Plan, model: Json) -> Json:
-    """What a run must share with the one that it resumes."""
-    o = plan.options
-    job = {"the architecture": model["architecture"], "the number of base parameters": model["parameters_base"]}
-    job["--method"] = o.method
-    if o.method == "full":
-        return job
-    weights = f"random, from --seed {o.seed} on {o.device}"
-    if plan.checkpoint:  # Models of one shape differ in any few of their rows.
-        few = dict(sorted(plan.checkpoint.items())[:: max(1, len(plan.checkpoint) // 7)])
-        rows = [whole[...].flatten()[:256].float().numpy().tobytes() for _, whole in stored_weights(few)]
-        weights = f"loaded, with fingerprint {hashlib.sha256(b''.join(rows)).hexdigest()[:12]}"
-    job |= {"the base model's weights": weights, "--lora-rank": o.lora_rank, "--lora-alpha": float(o.lora_alpha)}
-    return job | {"--lora-targets": sorted(model["adapted_layers"])}
-
-
-def identify_data(o: Options) -> Json:
-    names = ("dataset_column", "dataset_split", "seq_length", "var_seq_length", "packing")
-    source = {"dataset": o.dataset and Path(o.dataset).name, "seed": None if o.dataset else o.seed}
-    return source | {name: vars(o)[name] for name in names}
-
-
-def starting_point(plan: Plan, world: World, report: Report) -> tuple[int, int]:
-    """The first step and the first row of data. Refuses what cannot be resumed or saved."""
-    o, step, row = plan.options, 0, 0
-    if not (o.save_dir or o.resume):
-        return step, row
+def resumed_data(plan: Plan, world: World, report: Report) -> Data:
+    """The data from where --resume left off, if it is given. Refuses what cannot be resumed or saved."""
+    o, stored = plan.options, sorted((plan.checkpoint or {}).items())
     checkpoints = load_addon("checkpoint", "--save-dir" if o.save_dir else "--resume")
-    report.job = identify_job(plan, report.result["model"])
+    few = (whole for _, whole in stored_weights(dict(stored[:: max(1, len(stored) // 7)])))
+    report.job = checkpoints.identify_job(o, report.result, few)
     with addon_errors(checkpoints.CheckpointError):
-        if o.resume:
-            saved = checkpoints.newest(Path(o.resume))
-            checkpoints.require_same(saved, report.job)
-            step, row, report.result["resumed_from"] = saved.step, saved.position["rows"], str(saved.path)
-            if len(set(world.gather(step))) > 1:
-                raise InputError(f"The nodes find different steps in --resume {o.resume}. Use a folder that all share.")
-            if step >= o.max_steps:
-                raise InputError(f"{saved.path} has done all of --max-steps {o.max_steps}. Raise --max-steps.")
-            for message in saved.skipped:
-                report.warn("checkpoint_skipped", message)
-            if changed := [name for name, value in identify_data(o).items() if saved.position["data"][name] != value]:
-                message = f"--{changed[0].replace('_', '-')} was {saved.position['data'][changed[0]]} in the saved run"
-                report.warn("data_changed", f"{message}. This one goes on at row {row:,} of other batches.")
-            if step + o.skip_iters >= o.max_steps:
-                message = f"The {o.max_steps - step} step(s) that are left are all warm-up, so there are no figures."
-                report.warn("nothing_timed", f"{message} Raise --max-steps.")
+        saved = o.resume and checkpoints.find_start(o, report.job, report.warn)
+        step, row = (saved.step, saved.position["rows"]) if saved else (0, 0)
+        if len(set(world.gather(step))) > 1:
+            raise InputError(f"The nodes find different steps in --resume {o.resume}. Use a folder that all share.")
         if o.save_dir:
             checkpoints.require_writable(Path(o.save_dir), step)
-    return step, row
+    data = load_data(plan.config, o, report, step, row)
+    if saved:
+        report.result.update(resumed_from=str(saved.path), command=repeat_command(altered(o, resume=str(saved.path))))
+        checkpoints.compare_data(saved, checkpoints.identify_data(o, data.tokens(0)), report.warn)
+    return data
 
 
 def restore(trainer: Trainer, optimizer: Any, world: World, report: Report) -> None:
@@ -2869,20 +2860,24 @@ def restore(trainer: Trainer, optimizer: Any, world: World, report: Report) -> N
             logger.info("The ranks or devices are not those that saved, so any dropout draws other masks.")
 
 
-def save(trainer: Trainer, optimizer: Any, data: Data, step: int, world: World, report: Report) -> None:
+def save(trainer: Trainer, optimizer: Any, data: Data, step: int, world: World, report: Report) -> InputError | None:
     """Write a checkpoint, and leave neither its memory nor a gather of the base to the steps that follow."""
     report.enter("saving")
     o, timing, start = data.options, report.result["timing"], time.perf_counter()
-    checkpoints, position = load_addon("checkpoint", "--save-dir"), {"rows": data.rows(step).start}
+    checkpoints = load_addon("checkpoint", "--save-dir")
+    position = {"rows": data.rows(step).start, "data": checkpoints.identify_data(o, data.tokens(0))}
     trainer.reshard()
-    with addon_errors(checkpoints.CheckpointError):
-        state = (trainer.model, optimizer, report.job, position | {"data": identify_data(o)})
+    try:
+        state = (trainer.model, optimizer, report.job, position)
         path = checkpoints.save(Path(str(o.save_dir)), step, *state, world.device, world.hosts)
+    except checkpoints.CheckpointError as error:  # Every rank has it.
+        return InputError(str(error))
     report.result["saved"].append(str(path))
     for module in (*find_blocks(trainer.model), trainer.model) if keeps_base(o) else ():
         module.unshard()  # type: ignore[operator]
     forget_peaks(world.device, release=False)
     timing["save_seconds"] = timing.get("save_seconds", 0) + time.perf_counter() - start
+    return None
 
 
 def report_to_trackers(options: Options, result: Json) -> bool:
@@ -2959,18 +2954,16 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
             elif not (isinstance(module, (nn.Linear, Conv1D)) or re.search("Router|Gate", type(module).__name__)):
                 return f"{base_name(path)}.{name} is not a matmul weight with a known cost"
             matmuls += active * weight.numel() * (2 if forward_only else 6 if weight.requires_grad else 4)
-    window, blocks = getattr(text, "sliding_window", None), find_blocks(model)
-    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * len(blocks)
+    windows, blocks = attention_windows(model), find_blocks(model)
     if (
-        set(kinds) - {"full_attention", "sliding_attention"}
+        windows is None
         or any(getattr(text, key, None) for key in OTHER_ATTENTION)
-        or not len(kinds) == len(blocks) == text.num_hidden_layers
+        or not len(windows) == len(blocks) == text.num_hidden_layers
         or not all(map(has_attention, blocks))
     ):
         return "not every layer has plain causal or sliding-window attention, run once"
     heads = text.num_attention_heads
     width = heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
-    windows = [window if kind == "sliding_attention" else None for kind in kinds]
     return Flops(matmuls, (2 if forward_only else 6) * width, windows)
 
 
@@ -3115,7 +3108,7 @@ def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: i
         "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
         "setup_peak_bytes": setup_peak,
         "host_peak_bytes": host_peak_bytes(),
-        "offloaded_bytes": trainer.compiler.offloader and trainer.compiler.offloader.most_bytes,
+        "offloaded_bytes": trainer.offloader and trainer.offloader.most_bytes,
         "by_component": {**parts, "activations_bytes": None if peak is None else peak - sum(parts.values())},
     }
 
@@ -3828,7 +3821,8 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
     result["model"].update(config_source=source, vocabulary=config.get_text_config().vocab_size)
     check_length(model, options.seq_length, report)
     plan = Plan(options, config, find_checkpoint(model, options) if options.load_weights else None)
-    data = load_data(config, options, report, *starting_point(plan, world, report))
+    saving = options.save_dir or options.resume
+    data = resumed_data(plan, world, report) if saving else load_data(config, options, report)
     warn_about_idle_flags(options, report)
     require_room(list(quantised(model, options).parameters()), options, world)
     if options.method == "qlora":
@@ -3876,7 +3870,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         release_memory()
         with watch_gpu(world, foreign_bytes, report):
             result["timing"]["setup_seconds"] = time.perf_counter() - started
-            measure(trainer, data, world, report)
+            failed_save = measure(trainer, data, world, report)
     result["compile"].update(trainer.compiler.describe())
     warn_about_executors(report, options)
     if timed := [step for step in result["steps"] if not step["warmup"]]:
@@ -3884,6 +3878,8 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         warn_about_steps(report, options)
         if result["link"]:
             judge_links(groups, options, report)
+    if failed_save:
+        raise failed_save
 
 
 def main(argv: Sequence[str] | None = None, started: float | None = None) -> int:

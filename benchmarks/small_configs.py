@@ -30,7 +30,7 @@ SIZES = {  # The first pattern that matches a whole name gives its value.
     r"mamba_d_ssm": 128,
 }
 # Some classes have no usable default for these.
-UNSET = r"head_dim|num_key_value_heads|num_experts_per_tok|n_routed_experts|indexer_\w+"
+UNSET = r"head_dim|num_key_value_heads|num_experts_per_tok|n_routed_experts|indexer_\w+|sliding_window"
 OWN: dict[str, dict[str, Any]] = {  # What must agree in a way that the names do not show.
     "mamba2": {"num_heads": 8},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},

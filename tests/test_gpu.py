@@ -176,6 +176,12 @@ def test_a_run_resumes_on_a_gpu(flags, llama, tmp_path, bench):
     assert [s["loss"] for s in resumed["steps"]] == pytest.approx([s["loss"] for s in unbroken["steps"][3:]], 1e-3)
 
 
+def test_offloading_lowers_the_peak(llama, bench):
+    job = f"--device cuda --model {llama} --fixed-num-hidden-layers 12 --mbs 64 --seq-length 256"
+    plain, offloaded = (bench(f"{job} {more}")["memory"] for more in ("", "--activation-offload"))
+    assert plain["peak_allocated_bytes"] - offloaded["peak_allocated_bytes"] > offloaded["offloaded_bytes"] / 2
+
+
 def test_a_cuda_graph_follows_the_documents_of_each_step(llama, bench):
     job = f"--device cuda --model {llama} --packing --mbs 2 --max-steps 8"
     plain, graphed = ([step["loss"] for step in bench(f"{job} {more}")["steps"]] for more in ("", "--cuda-graphs"))

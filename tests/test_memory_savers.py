@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from unittest.mock import Mock
 
 import forked
 import pytest
@@ -129,5 +130,11 @@ def test_what_is_offloaded_is_let_go(more):
                 loss = trainer.root(batch.input_ids, batch.labels, None)
             held.append(watch.alive())
             loss.backward()
-    assert held[0] - held[1] == pytest.approx(trainer.compiler.offloader.most_bytes, 0.25)
+    assert held[0] - held[1] == pytest.approx(trainer.offloader.most_bytes, 0.25)
     assert held[1] < held[0] * (0.7 if more else 0.3)
+
+
+def test_a_host_that_fills_up_is_reported_as_out_of_memory(bench, monkeypatch):
+    monkeypatch.setattr("peftbench.addons.activation_offload.psutil", Mock(virtual_memory=lambda: Mock(available=999)))
+    result = bench("--activation-offload")
+    assert (result["exit"], "no room for more of --activation-offload" in result["error"]) == (3, True)

@@ -124,6 +124,17 @@ def test_the_text_tower_of_a_multimodal_model_trains_alone(flags, tmp_path, rows
     assert "vision_tower" in both["stdout"]
 
 
+def test_a_layer_that_is_called_keeps_its_adapter_though_an_idle_branch_reads_its_weight(tmp_path, bench):
+    small_config("bloom").save_pretrained(tmp_path)
+    adapted = bench(f"--model {tmp_path} --attn-implementation eager")["model"]["adapted_layers"]
+    assert {name.rpartition(".")[2] for name in adapted} == {
+        "query_key_value",
+        "dense",
+        "dense_h_to_4h",
+        "dense_4h_to_h",
+    }
+
+
 def test_the_summary_says_where_lora_reached_and_where_not(tmp_path, bench):
     small_config("mixtral", num_local_experts=4).save_pretrained(tmp_path)
     result = bench(f"--model {tmp_path} --lora-targets q_proj")

@@ -79,6 +79,7 @@ def test_attention_flops_follow_the_documents_and_not_the_row(tmp_path, bench):
         ("mamba", {}, "--attn-implementation eager", "see the one before it"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "", "see the one before it"),
         ("bloom", {}, "--attn-implementation eager", "see the one before it"),
+        ("phimoe", {"num_local_experts": 4, "sliding_window": 4}, "", "window only as a mask"),
         ("gemma2", {"head_dim": 16}, "", "--attn-implementation"),
     ],
 )

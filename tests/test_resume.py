@@ -62,6 +62,32 @@ def test_another_global_batch_goes_on_at_the_next_row(rows_file, tmp_path, bench
     result = bench(f"{job} --max-steps 5 --mbs 2 --resume {tmp_path}/a")
     assert [step["tokens"] for step in result["steps"]] == [len(ROWS[3] + ROWS[4]), len(ROWS[5] + ROWS[6])]
     assert "data_changed" in codes(bench(f"--max-steps 9 --resume {tmp_path}/a"))
+    (tmp_path / rows_file.name).write_text('{"input_ids": [1, 2, 3]}')
+    assert "began with other tokens" in bench(f"--dataset {tmp_path / rows_file.name} --resume {tmp_path}/a")["stderr"]
+
+
+def test_a_resumed_run_can_be_checked_and_repeated(tmp_path, bench):
+    bench(f"--save-dir {tmp_path}/a")
+    result = bench(f"--max-steps 7 --mbs 2 --check --save-dir {tmp_path}/a --resume {tmp_path}/a")
+    assert (result["exit"], result["check"]["passed"]) == (0, True)
+    assert losses(bench(result["command"].partition(".py")[2])) == losses(result)
+
+
+def test_a_failed_save_keeps_the_figures(tmp_path, bench, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(checkpoint.state, "commit", full_disk)
+    result = bench(f"--max-steps 9 --save-dir {tmp_path}/a --save-every 4")
+    assert (result["exit"], len(result["steps"]), "No space left" in result["error"]) == (2, 4, True)
+    assert result["throughput"]["tokens_per_second_per_gpu"] > 0
+
+
+def test_a_save_in_the_warm_up_keeps_the_peak_of_the_set_up(tmp_path, bench, monkeypatch):
+    peak = [2**40]
+    monkeypatch.setattr(b, "host_peak_bytes", lambda: peak[-1])
+    monkeypatch.setattr(b, "forget_peaks", lambda *_, **__: peak.append(1))
+    assert bench(f"--save-dir {tmp_path}/a --save-every 1")["memory"]["host_peak_bytes"] == 2**40
 
 
 def test_saving_is_outside_the_timing(tmp_path, bench, monkeypatch):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -71,13 +72,19 @@ class Parcel:
             torch.cuda.current_stream().wait_event(self.copied)
             self.copied = None
 
-    def send(self) -> int:
-        """Only once the block is done, since a kernel may still write to what it saved. Returns the bytes."""
+    def send(self, kept_bytes: int) -> int:
+        """Only once the block is done, since a kernel may still write to what it saved. Returns the bytes.
+
+        `kept_bytes` is what the host's allocator has left from earlier passes. It rounds sizes up to powers of two.
+        """
         items: list[Any] = list(self.held.values())
+        size = sum(held.on_device.nbytes for held in items)
+        if size > kept_bytes and 2 * size > psutil.virtual_memory().available:
+            raise MemoryError("the host has no room for more of --activation-offload")
         for held in items:
             held.on_host = torch.empty_like(held.on_device, device="cpu", pin_memory=self.stream is not None)
         self.copy([(held.on_host, held.on_device) for held in items])
-        return sum(held.on_host.nbytes for held in items)
+        return size
 
     def release(self) -> None:
         self.wait()
@@ -117,6 +124,6 @@ class Offloader:
         if self.latest is not None:
             self.latest.release()
         self.latest = None if block is self.blocks[-1] else parcel
-        self.sent_bytes += parcel.send() if self.latest else 0
+        self.sent_bytes += parcel.send(self.most_bytes - self.sent_bytes) if self.latest else 0
         self.most_bytes = max(self.most_bytes, self.sent_bytes)
         return output
