@@ -86,23 +86,20 @@ def test_loaded_weights_match_from_pretrained(family, tmp_path, rows_file, empty
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "targets"),
+    ("family", "changes", "reached"),
     [
-        ("diffllama", {}, "all-linear"),  # Its constructor makes some weights off the meta device.
-        (
-            "phimoe",
-            {"num_local_experts": 4, "router_jitter_noise": 0.0},
-            None,
-        ),  # Its router is a Linear of its own kind.
-        ("falcon_mamba", {}, ["in_proj"]),
+        ("diffllama", {}, "down_proj"),  # Its constructor makes some weights off the meta device.
+        ("phimoe", {"num_local_experts": 4, "router_jitter_noise": 0.0}, "q_proj"),  # Its router is its own Linear.
+        ("falcon_mamba", {}, "in_proj"),  # It calls dt_proj only where that is quantised.
     ],
 )
-def test_unusual_layers_are_loaded_and_adapted(family, changes, targets, tmp_path, rows_file, bench):
-    job = f"--model {write_checkpoint(tmp_path / 'model', family, **changes)} --load-weights --dataset {rows_file}"
-    if targets:
-        assert_matches_stock(first_step(f"{job} --mbs 8"), tmp_path / "model", targets=targets)
-    else:
-        assert "self_attn.q_proj" in bench(job)["model"]["adapted_layers"]
+def test_unusual_layers_are_loaded_and_adapted(family, changes, reached, tmp_path, rows_file):
+    write_checkpoint(tmp_path, family, **changes)
+    found = first_step(f"--model {tmp_path} --load-weights --dataset {rows_file} --mbs 8")
+    targets = {name.split(".")[-4] for name in found["adapters"]}
+    assert reached in targets
+    assert not targets & {"dt_proj", "router"}
+    assert_matches_stock(found, tmp_path, targets=sorted(targets))
 
 
 @pytest.mark.parametrize("flags", ["", "--strategy fsdp2 --loss chunked", "--strategy ddp --method full"])
@@ -226,7 +223,7 @@ def test_a_tied_head_that_is_saved_too_must_equal_the_embedding(factor, status, 
         ("bert", {"is_decoder": True}, None),
         ("bert-generation", {}, "it is an encoder"),
         ("trocr", {}, "does not shift its labels"),
-        ("xlm", {"causal": True, "n_heads": 4}, "does not shift its labels"),
+        ("xlm", {"causal": True, "n_heads": 4, "pad_token_id": 2}, "does not shift its labels"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "see those that follow"),
         ("gpt_neox", {"is_decoder": False}, None),
         ("bart", {"is_encoder_decoder": False}, "encoder-decoder family"),
