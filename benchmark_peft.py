@@ -25,6 +25,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import copy
 import functools
@@ -368,6 +369,7 @@ def under_launcher() -> bool:
 STARTED = time.perf_counter()
 if __name__ == "__main__":
     parse_options()  # --help and bad options answer now, not after several seconds of imports.
+    gc.disable()  # The imports leave little garbage, and looking for it slows them.
 
 try:
     import numpy as np
@@ -3923,4 +3925,7 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Nor need later collections search the modules.
+    gc.enable()
+    atexit.register(gc.unfreeze)  # Triton reports what is never collected as leaks.
     sys.exit(main(started=STARTED))
