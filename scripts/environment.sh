@@ -7,9 +7,10 @@ wanted="$torch $root $(cat "$root/requirements.txt" "$root/pyproject.toml" | cks
 if [[ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]]; then
     echo "Installing into $venv" >&2
     "${PYTHON:-python3}" -m venv "$venv"
-    "$venv/bin/python" -m pip install --quiet "torch==$torch" >&2
-    "$venv/bin/python" -m pip install --quiet --editable "$root[dev]" >&2
+    "$venv/bin/python" -m pip install --quiet --no-compile "torch==$torch" >&2
+    "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root[dev]" >&2
     echo "$wanted" > "$venv/installed"
 fi
+unset PYTHONDONTWRITEBYTECODE  # pip compiled nothing, so the first import must keep its bytecode.
 PATH="$(cd "$venv" && pwd)/bin:$PATH"
 export PATH

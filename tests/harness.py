@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +19,11 @@ sys.path.insert(0, str(ROOT))
 SCRIPT = str(ROOT / "benchmark_peft.py")
 
 import benchmark_peft as b  # noqa: E402
+
+if not torch.cuda.is_available():  # C++ without vector instructions builds sooner.
+    torch._inductor.config.cpp.simdlen = 1
+    torch._inductor.config.cpp.vec_isa_ok = True
+    torch._inductor.config.compile_threads = 1
 
 # The torch executor takes seconds where torchcompile takes half a minute, so torchcompile gets fewer cases.
 BACKENDS = ["eager", "inductor", "thunder --thunder-executors torch", "thunder+jit --thunder-executors torch"]

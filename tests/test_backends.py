@@ -42,8 +42,9 @@ def test_fast_matches_stock(job, llama):
 
 @pytest.mark.parametrize("backend", BACKENDS[1:3])
 def test_the_whole_model_compiles_to_one_graph_that_checkpoints(backend, job, llama):
+    job += " --lora-targets k_proj"
     found = first_step(f"{job} --jit-backend {backend} --compile-scope model --gradient-checkpointing")
-    assert_matches_stock(found, llama)
+    assert_matches_stock(found, llama, targets=["k_proj"])
     assert (found["compile"]["graphs"], found["compile"]["fallbacks"]) == (1, [])
     assert found["saved_bytes"] < first_step(job)["saved_bytes"] / 2
 

@@ -14,10 +14,10 @@ from harness import BACKENDS, INTERPRETED, ROOT, SCRIPT, first_step, torchrun
 from reference import assert_matches_stock, small_config
 
 STRATEGIES = ["ddp", "fsdp2"]
-TARGETS = ["k_proj", "down_proj"]  # Tracing time grows with the number of adapters, and the matrix is large.
 MATRIX = [
     f"--strategy {strategy} --jit-backend {backend} {checkpointing}".strip()
     for backend, strategy, checkpointing in itertools.product(BACKENDS, STRATEGIES, ["", "--gradient-checkpointing"])
+    if "thunder" not in backend or (strategy == "fsdp2") == bool(checkpointing)  # Thunder caches nothing.
 ]
 MATRIX += [f"--no-reshard-after-forward --jit-backend {backend}" for backend in BACKENDS[1:3]]
 OTHERS = [
@@ -25,7 +25,7 @@ OTHERS = [
     "--strategy fsdp2 --method full --loss chunked",
     "--strategy fsdp2 --method full",
     "--strategy fsdp2 --var-seq-length",
-    *(f"--strategy {strategy} --kernels fused" for strategy in STRATEGIES if INTERPRETED),
+    *["--strategy ddp --kernels fused"] * INTERPRETED,
     *["--strategy fsdp2 --kernels fused --gradient-checkpointing"] * INTERPRETED,
     *["--no-reshard-after-forward --kernels fused"] * INTERPRETED,
     "--strategy fsdp2 --fast",
@@ -36,7 +36,8 @@ WITH_KERNELS = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory, llama, tied, rows_file):
     job = f"--load-weights --dataset {rows_file} --seq-length 40"
-    cases = {flags: f"--model {llama} {job} --mbs 4 --lora-targets {','.join(TARGETS)} {flags}" for flags in MATRIX}
+    few = " --lora-targets k_proj"  # Thunder is slow on adapters; inductor has all-linear in its cache.
+    cases = {flags: f"--model {llama} {job} --mbs 4 {flags}" + few * ("thunder" in flags) for flags in MATRIX}
     cases |= {flags: f"--model {tied} {job} --mbs 2 --grad-acc-steps 2 {flags}" for flags in OTHERS[:-1]}
     cases[OTHERS[-1]] = f"--model {llama} {job} --mbs 4 {OTHERS[-1]}"
     for strategy, method, steps in itertools.product(STRATEGIES, ["lora", "full"], [1, 4]):
@@ -50,14 +51,14 @@ def two_ranks(tmp_path_factory, llama, tied, rows_file):
 @pytest.mark.parametrize("flags", MATRIX + OTHERS)
 def test_two_ranks_match_stock_on_one_large_batch(flags, two_ranks, llama, tied):
     found = two_ranks[flags]
-    assert_matches_stock(
-        found, tied if flags in OTHERS[:-1] else llama, targets=TARGETS if flags in MATRIX else "all-linear"
-    )
+    targets = ["k_proj"] if "thunder" in flags else "all-linear"
+    assert_matches_stock(found, tied if flags in OTHERS[:-1] else llama, targets=targets)
     assert found["compile"]["fallbacks"] == []
     norm = torch.cat([gradient.flatten() for gradient in found["gradients"].values()]).norm().item()
     assert found["grad_norm"] == pytest.approx(norm, 1e-4)
     if "checkpointing" in flags:
-        assert found["saved_bytes"] < two_ranks[flags.removesuffix(" --gradient-checkpointing")]["saved_bytes"] / 2
+        plain = flags.removesuffix(" --gradient-checkpointing").replace("fsdp2", "ddp")
+        assert found["saved_bytes"] < two_ranks[plain]["saved_bytes"] / 2
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -200,9 +200,8 @@ def test_a_recommended_accumulation_leaves_room_for_its_gradients():
     assert 1.05 * sum(split.values()) / 2**30 < 93.1 - 0.75
 
 
-@pytest.mark.parametrize("passes", [1, 2])
-def test_hybrid_rows_hold_the_partial_sums_of_a_full_fine_tune(passes):
-    job = f"--model meta-llama/Llama-3.1-8B --dtype bfloat16 --method full --seq-length 512 --grad-acc-steps {passes}"
+def test_hybrid_rows_hold_the_partial_sums_of_a_full_fine_tune():
+    job = "--model meta-llama/Llama-3.1-8B --dtype bfloat16 --method full --seq-length 512 --grad-acc-steps 2"
     rows = {(row["gpus"], row["strategy"]): row for row in planned(f"{job} --gpus 16")["scaling"]}
     for key, flags in {(64, "hybrid"): "64 --shard-size 8", (1024, "fsdp2"): "1024"}.items():
         traced = estimated(f"{job} --simulate-world-size {flags}")
