@@ -574,6 +574,25 @@ def on_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
+@contextlib.contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """A scheduler's SIGTERM acts as Ctrl-C, and ends the process once the result is safe. A second ends it at once."""
+    came = []
+
+    def stop(*_: Any) -> None:
+        came.append(signal.signal(signal.SIGTERM, previous))
+        handler = signal.getsignal(signal.SIGINT)
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
+
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        if came:
+            signal.raise_signal(signal.SIGTERM)
+
+
 def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
     """Run this script under torchrun, and return the ranks' own exit status where torchrun would give 1."""
     from torch.distributed import run as torchrun
@@ -642,6 +661,8 @@ def load_config(options: Options) -> tuple[Config, str]:
         )
     elif name in SHAPES and not options.load_weights:
         source = "built-in"
+    elif (path / "adapter_config.json").is_file():
+        raise InputError(f"--model {name} is an adapter. Name its base model, and give a saved step to --resume.")
     elif path.exists() or name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"No config.json at --model {name}. Give a model folder, a config.json or a hub id.")
     else:
@@ -739,7 +760,7 @@ def construct(config: Config, options: Options) -> Any:
 
 
 def has_attention(module: nn.Module) -> bool:
-    return any("Attention" in type(part).__name__ for part in module.modules())
+    return any(re.search("Attention|MLA$", type(part).__name__) for part in module.modules())
 
 
 def idle_towers(model: Any) -> dict[str, nn.Module]:
@@ -807,6 +828,7 @@ def takes_no_adapter(model: Any, path: str) -> bool:
     code = code_of(parent.__class__)
     reads_weight = re.search(rf"self\.{leaf}\.weight\b(?!\.(dtype|device|shape|size|is_))", code)
     bypassed = f"self.{leaf}(" not in code or hasattr(parent, "conv1d")  # A state-space kernel takes the weights.
+    bypassed = bypassed or bool(re.search(rf"if self\.training\b.*:\n.*self\.{leaf}\.weight", code))
     return bool(reads_weight and bypassed) or "Indexer" in type(parent).__name__  # That only picks positions.
 
 
@@ -1078,8 +1100,8 @@ def use_varlen_attention(model: Any, options: Options) -> None:
     if not (base._supports_flash_attn and base._can_set_attn_implementation()):  # Then it may need its mask.
         raise InputError(f"{type(base).__name__} cannot use the kernel of --packing. {DENSE_REMEDY}")
     window = min(filter(None, attention_windows(base) or ()), default=math.inf)
-    code = (code_of(part.__class__) for block in find_blocks(base) for part in block.modules())
-    if window < options.seq_length and not any("sliding_window" in text for text in code):
+    kinds: set[Any] = {type(part) for block in find_blocks(base) for part in block.modules()}
+    if window < options.seq_length and not any("sliding_window" in code_of(kind) for kind in kinds):
         raise InputError(f"{type(base).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")
     transformers.AttentionInterface.register(VARLEN, varlen_attention)
     base.config.get_text_config()._attn_implementation = VARLEN
@@ -1861,6 +1883,7 @@ FILE_FORMATS = {".txt": "text", ".text": "text", ".md": "text", "": "text", ".js
 FILE_FORMATS |= {".json": "json", ".parquet": "parquet"}
 FILE_SUFFIXES = {*FILE_FORMATS, ".csv", ".tsv", ".arrow", ".gz"} - {""}  # Such a name is not a hub id.
 USUAL_COLUMNS = ("input_ids", "text", "messages", "conversations", "prompt,completion")
+SAMPLED_ROWS = 100  # Of a data set with no usual column, these show which ones hold text.
 OPEN_ROWS = 8  # How many rows --packing fills at a time.
 
 
@@ -2067,12 +2090,15 @@ def stream_clean(options: Options) -> Iterator[Json]:
 
 def load_tokenizer(options: Options, report: Report) -> Any:
     def load(name: str) -> Any:
+        bare = InputError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer.")
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
         except Exception as error:  # Each tokenizer class fails in its own way.
+            if Path(name).is_dir() and not any(re.search("token|vocab|[.]model$", f) for f in os.listdir(name)):
+                raise bare from error
             raise InputError(f"Cannot load the tokenizer of {name}: {explain_source_error(error)}") from error
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # From a bare config, transformers makes an empty one.
-            raise InputError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer.")
+            raise bare
         return tokenizer
 
     if options.tokenizer:
@@ -2087,7 +2113,7 @@ def load_tokenizer(options: Options, report: Report) -> Any:
     return load("openai-community/gpt2")
 
 
-def pick_columns(row: Json, options: Options) -> list[str]:
+def pick_columns(row: Json, options: Options, report: Report) -> list[str]:
     """One column of text, token ids or messages, or those of a prompt and its completion."""
     asked = options.dataset_column
     choices = [[asked], asked.split(",", 1)] if asked else [names.split(",") for names in USUAL_COLUMNS]
@@ -2095,14 +2121,17 @@ def pick_columns(row: Json, options: Options) -> list[str]:
         found = [[n] if n in row else [key for key in row if key.strip().lower() == n.strip().lower()] for n in names]
         if all(len(keys) == 1 for keys in found):
             return [keys[0] for keys in found]
-    numeric = re.compile(r"[-+\d.,: ]+").fullmatch  # Every cell of a CSV file is text.
-    fitting = [k for k, v in row.items() if v is None or isinstance(v, list) or (isinstance(v, str) and not numeric(v))]
-    if not asked and 1 in (len(row), len(fitting)):
-        return fitting or list(row)
+    if not asked and len(row) == 1:
+        return list(row)
+    numeric, fitting = re.compile(r"[-+\d.,: ]*").fullmatch, set[str]()  # Every cell of a CSV file is text.
+    for _, one in itertools.islice(stream_rows(options, report), 0 if asked else SAMPLED_ROWS):
+        fitting |= {k for k, v in one.items() if isinstance(v, list) or (isinstance(v, str) and not numeric(v))}
+    if len(fitting) == 1:
+        return list(fitting)
     cause = f"no column {asked}" if asked else "no one column that is plainly its text"
     raise InputError(
         f"--dataset has {cause}. Give --dataset-column one of: {', '.join(row)}. "
-        "Two, with a comma, are a prompt and its completion."
+        "Two, with a comma, are a prompt and its completion; more cannot be joined."
     )
 
 
@@ -2165,7 +2194,7 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
         return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
     for where, row in stream_rows(options, report):
-        columns = columns or ([] if all(map(is_blank, row.values())) else pick_columns(row, options))
+        columns = columns or ([] if all(map(is_blank, row.values())) else pick_columns(row, options, report))
         values, ids = [row.get(column) for column in columns], None
         if values and not is_blank(value := values[-1]):
             spoken = isinstance(value, list) and isinstance(value[0], dict)
@@ -2193,6 +2222,9 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
             f"--dataset {options.dataset} has no row of two tokens or more with a target in its first "
             f"{options.seq_length}. Check the file and the column, or raise --seq-length."
         )
+    if (len(columns) > 1 or spoken) and truncated > len(documents) / 2:
+        message = f"{truncated:,} of {len(documents):,} conversations are cut at {options.seq_length} tokens"
+        report.warn("answers_cut", f"{message}, so the loss may miss their answers. Raise --seq-length.")
     counts = {"rows": len(documents), "rows_skipped": skipped, "rows_truncated": truncated}
     source = {"column": ",".join(columns), "tokenizer": getattr(tokenizer, "name_or_path", None)}
     report.result["data"] = source | counts
@@ -2834,10 +2866,10 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> Input
 
 def resumed_data(plan: Plan, world: World, report: Report) -> Data:
     """The data from where --resume left off, if it is given. Refuses what cannot be resumed or saved."""
-    o, stored = plan.options, sorted((plan.checkpoint or {}).items())
+    o, stored = plan.options, plan.checkpoint or {}
     checkpoints = load_addon("checkpoint", "--save-dir" if o.save_dir else "--resume")
-    few = (whole for _, whole in stored_weights(dict(stored[:: max(1, len(stored) // 7)])))
-    report.job = checkpoints.identify_job(o, report.result, few)
+    few = (whole for _, whole in stored_weights({name: stored[name] for name in checkpoints.one_of_each(stored)}))
+    report.job = checkpoints.identify_job(o, report.result, plan.config.get_text_config().to_dict(), few)
     with addon_errors(checkpoints.CheckpointError):
         saved = o.resume and checkpoints.find_start(o, report.job, report.warn)
         step, row = (saved.step, saved.position["rows"]) if saved else (0, 0)
@@ -2848,7 +2880,10 @@ def resumed_data(plan: Plan, world: World, report: Report) -> Data:
     data = load_data(plan.config, o, report, step, row)
     if saved:
         report.result.update(resumed_from=str(saved.path), command=repeat_command(altered(o, resume=str(saved.path))))
-        checkpoints.compare_data(saved, checkpoints.identify_data(o, data.tokens(0)), report.warn)
+        checkpoints.compare_position(saved, checkpoints.position(o, row, data.tokens(0)), report.warn)
+    if o.save_dir and not (o.dataset and (o.load_weights or o.method == "full")):
+        what, flag = ("weights", "--load-weights") if o.dataset else ("tokens", "--dataset")
+        report.warn("saving_random", f"The {what} are random, so what is saved serves only --resume. Add {flag}.")
     return data
 
 
@@ -2867,7 +2902,7 @@ def save(trainer: Trainer, optimizer: Any, data: Data, step: int, world: World, 
     report.enter("saving")
     o, timing, start = data.options, report.result["timing"], time.perf_counter()
     checkpoints = load_addon("checkpoint", "--save-dir")
-    position = {"rows": data.rows(step).start, "data": checkpoints.identify_data(o, data.tokens(0))}
+    position = checkpoints.position(o, data.rows(step).start, data.tokens(0))
     trainer.reshard()
     try:
         state = (trainer.model, optimizer, report.job, position)
@@ -3321,6 +3356,9 @@ def model_rows(model: Json) -> list[tuple[str, Any]]:
     ]
 
 
+DATA_TEXT = "{rows:,} rows of column {column}, {rows_truncated:,} truncated, {rows_skipped:,} skipped"
+
+
 def summary(result: Json) -> str:
     o, model, speed, memory = Options(**result["config"]), result["model"], result["throughput"], result["memory"]
     timed, compiled = [step for step in result["steps"] if not step["warmup"]], result["compile"]
@@ -3337,7 +3375,8 @@ def summary(result: Json) -> str:
     if warmup := result["timing"].get("length_warmup_seconds"):
         compilation = f"{warmup:.1f} s for a first pass at each length, which a real job also pays"
     if o.jit_backend != "eager":
-        compilation = f"{compiled['seconds']:.1f} s{' from a warm cache' * bool(compiled['cache_hits'])}"
+        hits = compiled["cache_hits"]
+        compilation = f"{compiled['seconds']:.1f} s" + (f" with {hits} cache hit(s)" if hits else "")
         compilation += f" (first {result['check']['compile_seconds']:.1f} s, in the check)" if result["check"] else ""
         compilation += f", {compiled['graphs']} graph(s), run by {', '.join(compiled['executors'])}"
     data, link, simulated = result["data"], result["link"], result.get("simulation")
@@ -3356,7 +3395,7 @@ def summary(result: Json) -> str:
         ("devices", ", ".join(layout)),
         ("step", f"{o.grad_acc_steps} x {o.mbs} row(s) of {'up to ' * o.var_seq_length}{o.seq_length} tokens a rank"),
         (" ", o.packing and f"packed: {filled:.1%} of the slots are tokens"),
-        ("data", data and "{rows:,} rows, {rows_truncated:,} truncated, {rows_skipped:,} skipped".format(**data)),
+        ("data", DATA_TEXT.format(**data) if data else "random tokens"),
         *model_rows(model),
         ("tokens/s/GPU", f"{speed['tokens_per_second_per_gpu']:,.0f} ({interval})"),
         ("tokens/s", o.devices > 1 and f"{speed['tokens_per_second_total']:,.0f} on all ranks together"),
@@ -3884,12 +3923,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         raise failed_save
 
 
-def main(argv: Sequence[str] | None = None, started: float | None = None) -> int:
-    """Run the benchmark with these flags, and return the exit status."""
-    started = started or time.perf_counter()
-    argv = sys.argv[1:] if argv is None else argv
-    options = parse_options(argv)
-    set_up_logs(options.verbose)
+def run_and_publish(options: Options, argv: Sequence[str], started: float) -> int:
     report, world, watchdog = new_report(options), None, None
     with contextlib.ExitStack() as stack:
         try:
@@ -3922,6 +3956,17 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
         world.synchronize()  # No rank may exit before the result is written.
         dist.destroy_process_group()
     return status if world.rank or report_to_trackers(options, report.result) else status or 1
+
+
+def main(argv: Sequence[str] | None = None, started: float | None = None) -> int:
+    """Run the benchmark with these flags, and return the exit status."""
+    started = started or time.perf_counter()
+    argv = sys.argv[1:] if argv is None else argv
+    options = parse_options(argv)
+    set_up_logs(options.verbose)
+    alone = options.devices == 1 and threading.current_thread() is threading.main_thread()
+    with stopping_on_sigterm() if alone else contextlib.nullcontext():  # Several ranks have the watchdog.
+        return run_and_publish(options, argv, started)
 
 
 if __name__ == "__main__":

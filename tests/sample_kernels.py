@@ -114,6 +114,10 @@ def ctrl_c(model):
     return on_call(model, 6, lambda: signal.raise_signal(signal.SIGINT) if last_rank else None)
 
 
+def preempted(model):
+    return on_call(model, 4, lambda: signal.raise_signal(signal.SIGTERM))
+
+
 def out_of_memory(model):
     last_rank = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
     return on_call(model, 3, lambda: torch.empty(2**50, device=model.device) if last_rank else None)

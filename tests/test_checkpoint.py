@@ -208,11 +208,11 @@ def test_other_names_or_shapes_are_refused(how, message, two_steps):
     assert message in refusal(load, two_steps, *stock(**how))
 
 
-def test_another_job_is_refused_by_the_first_label_that_differs(two_steps):
+def test_another_job_is_refused_by_the_labels_that_differ(two_steps):
     saved = checkpoint.newest(two_steps)
     checkpoint.require_same(saved, JOB | {"--lora-targets": ("all-linear",), "--of-a-later-release": 1})
     message = refusal(checkpoint.require_same, saved, {"--lora-rank": 8, "--lora-targets": None})
-    assert "with --lora-rank 16, and this run has 8" in message
+    assert "with --lora-rank 16, and this run has 8; and with --lora-targets" in message
 
 
 # ---- The folder ------------------------------------------------------------------------------------------------------

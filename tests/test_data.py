@@ -221,3 +221,18 @@ def test_ranks_share_out_the_batch_that_one_rank_gets(ranks, mbs, accumulate, le
         assert batch.labels.shape[1] in (many.widths if backend == "inductor" else [max(batch.lengths)])
         assert batch.labels.shape[1] <= length
         assert batch.lengths == (batch.labels != -100).sum(1).tolist()
+
+
+@pytest.mark.parametrize("first", ["5", ""])
+def test_one_odd_row_does_not_choose_the_column(first, model, tmp_path):
+    (file := tmp_path / "a.csv").write_text(f"id,product,review\n1,cat,{first}\n2,dog,the dog sat\n")
+    with pytest.raises(b.InputError, match="one of: id, product, review"):
+        load(f"--model {model} --dataset {file}")
+    file.write_text(f"id,stars,review\n1,4,{first}\n2,,the dog sat\n")
+    assert load(f"--model {model} --dataset {file}")[1]["data"]["column"] == "review"
+
+
+def test_conversations_that_are_mostly_cut_get_a_warning(model, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "the cat ", "completion": "sat on the dog"}))
+    found = [load(f"--model {model} --dataset {tmp_path}/a.jsonl --seq-length {n}")[1] for n in (4, 32)]
+    assert ["answers_cut" in codes(result) for result in found] == [True, False]

@@ -19,6 +19,12 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4},
     "mamba": {},
 }
+GEMMA3N = {
+    "head_dim": 16,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 256,
+    "num_kv_shared_layers": 0,
+}
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
@@ -91,15 +97,16 @@ def test_loaded_weights_match_from_pretrained(family, tmp_path, rows_file, empty
         ("diffllama", {}, "down_proj"),  # Its constructor makes some weights off the meta device.
         ("phimoe", {"num_local_experts": 4, "router_jitter_noise": 0.0}, "q_proj"),  # Its router is its own Linear.
         ("falcon_mamba", {}, "in_proj"),  # It calls dt_proj only where that is quantised.
+        ("gemma3n_text", GEMMA3N, "q_proj"),  # In training it reads the weight of correction_coefs.
     ],
 )
 def test_unusual_layers_are_loaded_and_adapted(family, changes, reached, tmp_path, rows_file):
     write_checkpoint(tmp_path, family, **changes)
     found = first_step(f"--model {tmp_path} --load-weights --dataset {rows_file} --mbs 8")
-    targets = {name.split(".")[-4] for name in found["adapters"]}
-    assert reached in targets
-    assert not targets & {"dt_proj", "router"}
-    assert_matches_stock(found, tmp_path, targets=sorted(targets))
+    paths = {b.base_name(name).partition(".lora_")[0] for name in found["adapters"]}
+    leaves = {path.rpartition(".")[2] for path in paths}
+    assert leaves & {reached, "dt_proj", "router", "correction_coefs"} == {reached}
+    assert_matches_stock(found, tmp_path, targets=sorted(paths))
 
 
 @pytest.mark.parametrize("flags", ["", "--strategy fsdp2 --loss chunked", "--strategy ddp --method full"])

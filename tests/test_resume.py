@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from harness import ROOT, codes
-from reference import ROWS, padded, write_checkpoint
+from reference import ROWS, padded, small_config, write_checkpoint
 
 import benchmark_peft as b
 from peftbench.addons import checkpoint
@@ -114,12 +114,31 @@ def test_ctrl_c_ends_the_step_and_saves_it(tmp_path, bench, monkeypatch):
     assert losses(first, bench(f"{job} --resume {tmp_path}/a")) == losses(bench(job))
 
 
+def test_sigterm_saves_the_step_and_the_result_before_it_ends_one_rank(tmp_path):
+    result = forked.run(1, tmp_path, f"--kernels sample_kernels:preempted --save-dir {tmp_path}/a")
+    assert (result["exits"], result["status"], result["saved"]) == ([-15], "interrupted", [f"{tmp_path}/a/step-4"])
+
+
+def test_another_learning_rate_and_saving_random_training_get_warnings(tmp_path, bench):
+    assert "saving_random" in codes(bench(f"--lr 1e-3 --save-dir {tmp_path}/a"))
+    job = f"--max-steps 7 --resume {tmp_path}/a"
+    assert ("training_changed" in codes(bench(f"{job} --lr 1e-3")), "--lr was 0.001" in bench(job)["stdout"]) == (0, 1)
+    assert "--resume" in bench(f"--model {tmp_path}/a/step-4")["error"]
+
+
 def test_what_differs_from_the_saved_run_is_refused(llama, tmp_path, bench):
     twin = write_checkpoint(tmp_path / "twin", "llama", initializer_range=0.1)
     job = f"--model {llama} --load-weights --resume {tmp_path}/a --max-steps 8"
     bench(f"--model {llama} --load-weights --save-dir {tmp_path}/a")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    for block in merged.model.layers:
+        block.self_attn.v_proj.weight.data += 1e-3
+    merged.save_pretrained(tmp_path / "merged")
+    small_config("llama", hidden_act="gelu").save_pretrained(shutil.copytree(llama, tmp_path / "gelu"))
     for flags, words in {
         f"--model {twin}": "the base model's weights",
+        f"--model {tmp_path}/merged": "the base model's weights",
+        f"--model {tmp_path}/gelu": "hidden_act",
         "--fixed-num-hidden-layers 1": "base parameters",
         "--lora-rank 8": "--lora-rank 16",
         "--lora-alpha 8": "--lora-alpha 32",

@@ -76,12 +76,14 @@ def newest(path: Path) -> Saved:
 
 def require_same(saved: Saved, job: dict[str, Any]) -> None:
     """A label that the checkpoint lacks passes: the release that wrote it did not record that one."""
-    for label, value in json.loads(json.dumps(job)).items():
-        if saved.job.get(label, value) != value:
-            raise CheckpointError(
-                f"{saved.path} was saved with {label} {json.dumps(saved.job[label])}, and this run has "
-                f"{json.dumps(value)}. Use the saved value, or drop --resume to start afresh."
-            )
+    differences = [
+        f"{label} {json.dumps(saved.job[label])}, and this run has {json.dumps(value)}"
+        for label, value in json.loads(json.dumps(job)).items()
+        if saved.job.get(label, value) != value
+    ]
+    if differences:
+        remedy = "Use what was saved, or drop --resume to start afresh."
+        raise CheckpointError(f"{saved.path} was saved with {'; and with '.join(differences[:3])}. {remedy}")
 
 
 def require_writable(folder: Path, first_step: int) -> None:

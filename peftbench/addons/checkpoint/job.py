@@ -1,6 +1,7 @@
 """What a checkpoint says of the run that saved it, and where a run that resumes it starts."""
 
 import hashlib
+import re
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,16 +10,28 @@ from typing import Any
 from .folder import CheckpointError, Saved, newest, require_same
 
 DATA_FLAGS = ("dataset_column", "dataset_split", "seq_length", "var_seq_length", "packing")
+TRAINING_FLAGS = ("lr", "dtype", "adapter_dtype", "lora_dropout")
+# Settings that change a model and none of its shapes. A whole config would differ between versions of transformers.
+SETTINGS = ("num_attention_heads", "n_head", "hidden_act", "hidden_activation", "activation_function", "rope_theta")
 
 
 def fingerprint(arrays: Iterable[Any]) -> str:
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:12]
 
 
-def identify_job(o: Namespace, result: dict[str, Any], few_weights: Iterable[Any]) -> dict[str, Any]:
-    """What a run must share with the one that it resumes. Models of one shape differ in any few of their weights."""
+def one_of_each(names: Iterable[str]) -> list[str]:
+    """One tensor of each kind, whatever its layer. Merging an adapter changes some kinds and no others."""
+    return list({re.sub(r"\d+", "", name): name for name in sorted(names)}.values())
+
+
+def identify_job(
+    o: Namespace, result: dict[str, Any], config: dict[str, Any], few_weights: Iterable[Any]
+) -> dict[str, Any]:
+    """What a run must share with the one that it resumes."""
     model = result["model"]
     job = {"the architecture": model["architecture"], "the number of base parameters": model["parameters_base"]}
+    settings = config | (config.get("rope_parameters") or {})
+    job |= {f"the config's {name}": settings[name] for name in SETTINGS if name in settings}
     job["--method"] = o.method
     if o.method == "full":
         return job
@@ -31,10 +44,12 @@ def identify_job(o: Namespace, result: dict[str, Any], few_weights: Iterable[Any
     return job | {"--lora-targets": sorted(model["adapted_layers"])}
 
 
-def identify_data(o: Namespace, first_document: Any) -> dict[str, Any]:
-    source = {"dataset": o.dataset and Path(o.dataset).name, "seed": None if o.dataset else o.seed}
-    tokens = {"first_document": fingerprint([first_document.astype("<i4")]) if o.dataset else None}
-    return source | {name: vars(o)[name] for name in DATA_FLAGS} | tokens
+def position(o: Namespace, rows: int, first_document: Any) -> dict[str, Any]:
+    """Where the run is, and what a run that resumes it may change with a warning."""
+    data = {"dataset": o.dataset and Path(o.dataset).name, "seed": None if o.dataset else o.seed}
+    data |= {name: vars(o)[name] for name in DATA_FLAGS}
+    data["first_document"] = fingerprint([first_document.astype("<i4")]) if o.dataset else None
+    return {"rows": rows, "data": data, "training": {name: vars(o)[name] for name in TRAINING_FLAGS}}
 
 
 def find_start(o: Namespace, job: dict[str, Any], warn: Callable[[str, str], None]) -> Saved:
@@ -50,8 +65,12 @@ def find_start(o: Namespace, job: dict[str, Any], warn: Callable[[str, str], Non
     return saved
 
 
-def compare_data(saved: Saved, data: dict[str, Any], warn: Callable[[str, str], None]) -> None:
-    before = saved.position["data"]
+def compare_position(saved: Saved, now: dict[str, Any], warn: Callable[[str, str], None]) -> None:
+    for name, value in saved.position.get("training", {}).items():
+        if (mine := now["training"].get(name, value)) != value:
+            flag = f"--{name.replace('_', '-')}"
+            warn("training_changed", f"{flag} was {value} in the saved run, and is {mine}. To keep it, give it again.")
+    before, data = saved.position["data"], now["data"]
     if changed := next((name for name, value in data.items() if before.get(name, value) != value), None):
         cause = f"--{changed.replace('_', '-')} was {before[changed]}"
         if changed == "first_document":
