@@ -70,7 +70,7 @@ Json = dict[str, Any]
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
 KERNEL_ADDONS = ("fused", "liger")
-EXTRAS = {"fused": "[fused]", "liger": "[liger]", "quantise": "[qlora]"}  # What an add-on needs installed.
+EXTRAS = {"fused": "[fused]", "liger": "[liger]", "quantise": "[qlora]", "fp8": "[fp8]"}  # What an add-on needs.
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
 UNSHARDED: Json = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
 THUNDER_EXECUTOR_PACKAGES = {
@@ -83,7 +83,7 @@ THUNDER_EXECUTOR_PACKAGES = {
 class Options(argparse.Namespace):
     """The flags. These defaults are for the config of a result that is older than they are."""
 
-    cuda_graphs = no_reshard_after_forward = cpu_offload = packing = activation_offload = False
+    cuda_graphs = no_reshard_after_forward = cpu_offload = packing = activation_offload = fp8 = False
     save_dir: str | None = None
     save_every: int | None = None
     resume: str | None = None
@@ -178,6 +178,7 @@ def build_parser() -> Parser:
     add("--loss", "stock", "chunked never holds all the logits", ("stock", "chunked"))
     add("--sdpa-backend", "auto", "the attention kernel", ("auto", "flash", "cudnn", "efficient", "math"))
     add("--cuda-graphs", False, "replay each step as one graph, for steps that are bound by launches")
+    add("--fp8", False, "keep and multiply the blocks' frozen weights in FP8; --check gives the error")
     add("--gradient-checkpointing", False, "recompute each block in the backward pass")
     add("--activation-offload", False, "keep what the blocks save for the backward pass in host memory")
     group = parser.add_argument_group("devices")
@@ -308,6 +309,10 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
             (o.save_dir or o.resume) and (o.forward_only or o.simulate_world_size)
         ),
         "--report-to takes tensorboard, wandb or both.": set(o.report_to or ()) - {"tensorboard", "wandb"},
+        "--fp8 needs frozen bfloat16 weights. Drop it, or use --method lora.": o.fp8 and o.method != "lora",
+        "Thunder cannot trace --fp8. Its own FP8 is --thunder-executors transformer_engine.": (
+            o.fp8 and "thunder" in o.jit_backend
+        ),
         f"--cuda-graphs {why_no_graph(o)}. Drop one.": o.cuda_graphs and why_no_graph(o),
         "--model, --dataset, --output, --save-dir and --resume cannot be empty. Is a shell variable unset?": (
             "" in (o.model, o.dataset, o.output, o.save_dir, o.resume)
@@ -403,6 +408,10 @@ except KeyboardInterrupt:
 Config = transformers.PreTrainedConfig
 
 
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
 def ranks_here(options: Options) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_launcher() else options.devices
 
@@ -423,6 +432,10 @@ def resolve_options(options: Options, any_gpu: bool = False) -> Options:
         o.model = "meta-llama/Llama-3.2-1B" if on_gpu else "tiny"
         if not on_gpu and (under_launcher() or o.devices == 1):
             logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
+    if o.fp8 and o.dtype != "bfloat16":
+        raise InputError("--fp8 runs between bfloat16 activations. Add --dtype bfloat16.")
+    if o.fp8 and on_gpu and not any_gpu and torch.cuda.get_device_capability(local_rank()) < (8, 9):
+        raise InputError("--fp8 needs an Ada, Hopper or later GPU. Drop it.")
     if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
         raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
     interpreted = o.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
@@ -531,7 +544,7 @@ class World:
 def join_world(options: Options) -> World:
     device = torch.device("cpu")
     if options.device == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        device = torch.device("cuda", local_rank())
         torch.cuda.set_device(device)
     if options.strategy == "auto":
         return World(0, 1, device)
@@ -799,6 +812,11 @@ def meta_model(config: Config, options: Options) -> Any:
             tower.requires_grad_(False)
         if options.method != "full":
             model = add_lora(model, options)
+    if options.fp8:
+        try:
+            load_addon("fp8", "--fp8").apply(find_blocks(model))
+        except ValueError as error:
+            raise InputError(f"--fp8 does not suit. {error}. Drop it.") from error
     return model.train(not options.forward_only)
 
 
@@ -883,6 +901,11 @@ def quantised(model: Any, options: Options) -> Any:
 
 def is_adapter(name: str) -> bool:
     return ".lora_" in name
+
+
+def is_original(name: str) -> bool:
+    """Whether the model had this tensor before LoRA and --fp8."""
+    return not is_adapter(name) and not name.endswith(".weight_scale")
 
 
 def base_name(name: str) -> str:
@@ -1803,6 +1826,8 @@ def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: 
         saved[base_name(name)] = (buffers[base_name(name)] if buffer.is_meta else buffer).to(device)
         setattr(model.get_submodule(path), leaf, saved[base_name(name)])
     weights = stored_weights(plan.checkpoint) if plan.checkpoint else random_weights(plain, options.seed, device)
+    if options.fp8:
+        weights = load_addon("fp8", "--fp8").quantised(weights, set(empty), device)
     four_bit = {f"{base_name(path)}.weight": m for path, m in model.named_modules() if hasattr(m, "to_nf4")}
     for name, whole in weights:
         if layer := four_bit.get(name):
@@ -2362,7 +2387,7 @@ def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> J
     matrix = torch.randn(side, side, dtype=getattr(torch, options.dtype), device=world.device)
     multiply = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
     rates = world.gather(2 * side**3 * repeats / time_call(lambda: [multiply() for _ in range(repeats)], world))
-    leads_node = os.environ.get("LOCAL_RANK", "0") == "0"
+    leads_node = local_rank() == 0
     nodes = [n for n in world.gather(leads_node and describe_wiring(ranks_here(options) * on_gpu)) if n]
     return {
         "nodes": len(nodes),
@@ -2381,6 +2406,8 @@ def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> J
 
 FLOAT32_TOLERANCE = 1e-4
 NF4_LOSS_TOLERANCE = 0.25  # Against the weights before they were rounded to four bits.
+FP8_LEEWAY = 16  # Times the bounds of bfloat16, which has four more bits.
+FP8_TOLERANCE = 0.75  # The most that it may come to. A gradient that is missing has an error of 1.
 
 
 def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Options) -> Tensor:
@@ -2413,7 +2440,7 @@ def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
     options, compiler, seconds = data.options, trainer.compiler, 0.0
     if options.packing:
         require_separate_documents(trainer, data, world)
-    if options.jit_backend == "eager" and options.kernels not in KERNEL_ADDONS:  # Triton builds those at first use.
+    if options.jit_backend == "eager" and options.kernels not in KERNEL_ADDONS and not options.fp8:  # These use Triton.
         return seconds
     compiler.active, progress = True, []
 
@@ -2516,6 +2543,7 @@ def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
 def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Outcome:
     """The same from the stock model in eager, unsharded. It recomputes blocks, which changes no value, to fit."""
     release_memory()
+    plan = replace(plan, options=altered(plan.options, fp8=False))
     if plan.options.attn_implementation not in ("eager", "sdpa"):  # None is transformers' own choice of those two.
         plan = replace(plan, options=altered(plan.options, attn_implementation=None))
     model, train = meta_model(plan.config, plan.options), not plan.options.forward_only
@@ -2547,7 +2575,7 @@ def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Out
 
 def tensor_errors(found: Outcome, reference: Outcome) -> dict[str, float]:
     """Relative L2 errors. A gradient that is only rounding noise is measured against 1/1000 of the median one."""
-    norms = {name: tensor.norm().item() for name, tensor in reference.tensors.items()}
+    norms = {name: tensor.float().norm().item() for name, tensor in reference.tensors.items()}
     floor = max(1e-3 * statistics.median(norms.values()), sys.float_info.min)
     errors = {}
     for name, tensor in reference.tensors.items():
@@ -2594,6 +2622,13 @@ def rounding_errors(plan: Plan, data: Data, world: World, rounded: Outcome) -> J
     return {"loss_error": abs(rounded.loss / exact.loss - 1), "loss_bound": NF4_LOSS_TOLERANCE, "median_error": median}
 
 
+def fp8_errors(chosen: Outcome, stock: Outcome) -> Json:
+    """How far FP8 is from stock bfloat16."""
+    errors = tensor_errors(chosen, stock).values()
+    found = {"median_tensor_error": statistics.median(errors), "worst_tensor_error": max(errors)}
+    return {"loss_error": abs(chosen.loss / stock.loss - 1), **found}
+
+
 def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     """Compare the chosen path with stock eager in float32, on models of their own that are gone before the timing."""
     start, layers, dropout = time.perf_counter(), layers_that_fit(plan, free_bytes(world)), plan.options.lora_dropout
@@ -2610,7 +2645,7 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     reference = stock_outcome(plan, data, world, in_float32=True)
     loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(reference.tensors, FLOAT32_TOLERANCE)
     if "bfloat16" in (options.dtype, options.adapter_dtype):
-        loss_bound, bounds = bfloat16_bounds(stock_outcome(plan, data, world, in_float32=False), reference)
+        loss_bound, bounds = bfloat16_bounds(stock := stock_outcome(plan, data, world, in_float32=False), reference)
     rounding = rounding_errors(plan, data, world, reference) if options.method == "qlora" else None
     if loose := [name for name, bound in bounds.items() if bound > 0.5]:
         report.warn(
@@ -2618,6 +2653,9 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
             f"Stock bfloat16 is itself over 25% off in {len(loose)} tensor(s), first {base_name(loose[0])}, so the "
             "check says little about them. Check with --dtype float32 too.",
         )
+    if options.fp8:
+        loss_bound *= FP8_LEEWAY
+        bounds = {name: min(FP8_LEEWAY * bound, FP8_TOLERANCE) for name, bound in bounds.items()}
     release_memory()
     report.enter("the check")
     if options.kernels == "fused":  # Dropout chooses their route, so it stays, and `chosen_outcome` makes it idle.
@@ -2633,6 +2671,7 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     check |= dict.fromkeys(["gradient_error", "gradient_bound", "output_error", "output_bound"])
     check |= {f"{kind}_error": errors[worst], f"{kind}_bound": bounds[worst], "worst_tensor": base_name(worst)}
     check |= {"layers": layers, "seconds": time.perf_counter() - start, "compile_seconds": chosen.compile_seconds}
+    check["fp8"] = fp8_errors(chosen, stock) if options.fp8 else None
     return min(world.gather(check), key=lambda check: check["passed"])
 
 
@@ -3033,8 +3072,9 @@ def describe_model(model: Any, flops: Flops | str, options: Options) -> Json:
     return {
         "architecture": type(base_of(model)).__name__,
         "layers": model.config.get_text_config().num_hidden_layers,
-        "parameters_base": sum(parameter.numel() for name, parameter in named if not is_adapter(name)),
+        "parameters_base": sum(parameter.numel() for name, parameter in named if is_original(name)),
         "parameters_trainable": sum(parameter.numel() for _, parameter in named if parameter.requires_grad),
+        "parameters_fp8": sum(parameter.numel() for _, parameter in named if parameter.element_size() == 1),
         "flops_per_token": None if isinstance(flops, str) else round(flops.per_token(options.seq_length)),
         **lora_reach(model),
     }
@@ -3070,8 +3110,8 @@ def throughput_figures(timed: list[Json], flops: Flops | str, data: Data, device
         per_token, rows = functools.cache(flops.per_token), data.rows(timed[0]["step"], len(timed))
         lengths = map(data.length, itertools.chain(*map(data.members, rows)))
         flops_rate = sum(length * per_token(length) for length in lengths) / sum(seconds) / options.devices
-        if "transformer_engine" in (options.thunder_executors or ()):
-            reason = "Transformer Engine runs some of the matmuls in FP8"
+        if options.fp8 or "transformer_engine" in (options.thunder_executors or ()):
+            reason = f"{'--fp8' if options.fp8 else 'Transformer Engine'} runs some of the matmuls in FP8"
         elif peak := datasheet_rate(device_name, options.dtype):
             mfu = flops_rate / peak
     return {
@@ -3328,7 +3368,18 @@ def recipe_text(o: Options) -> str:
     work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
     work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
     work += ["CUDA graph"] * o.cuda_graphs + ["activation offload"] * o.activation_offload
+    work += ["frozen matmuls in FP8"] * o.fp8
     return ", ".join(work)
+
+
+def fp8_text(result: Json) -> str:
+    text = f"{result['model']['parameters_fp8'] / result['model']['parameters_base']:.0%} of the base weights; "
+    if not result["check"]:
+        return text + "add --check for the error against bfloat16"
+    return text + (
+        "against stock bfloat16 the loss is {loss_error:.2%} off, the median tensor {median_tensor_error:.1%} "
+        "and the worst {worst_tensor_error:.1%}"
+    ).format(**result["check"]["fp8"])
 
 
 def link_rows(link: Json) -> list[tuple[str, str]]:
@@ -3417,6 +3468,7 @@ def summary(result: Json) -> str:
         ("saved", saved and f"{saved[-1]} ({len(saved)} in all, in {timing['save_seconds']:.1f} s outside the timing)"),
         ("loss", "means nothing in a simulation" if simulated else loss),
         ("check", result["check"] and f"passed: {check_text(result['check'])}"),
+        ("FP8", o.fp8 and fp8_text(result)),
         ("status", result["error"]),
         *(("warning", warning["message"]) for warning in result["warnings"]),
     ]
@@ -3780,8 +3832,7 @@ def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) ->
     job = (o.device, o.dtype, o.adapter_dtype, o.method, o.forward_only)
     if given not in ({}, {"kernels": "fused"}) or job != ("cuda", "bfloat16", "bfloat16", "lora", False):
         return o
-    here = int(os.environ.get("LOCAL_RANK", 0))
-    if not any_gpu and (torch.version.hip or torch.cuda.get_device_capability(here) < (8, 0)):
+    if not any_gpu and (torch.version.hip or torch.cuda.get_device_capability(local_rank()) < (8, 0)):
         return o
     try:
         fused = load_addon("fused", "The fastest recipe")

@@ -43,11 +43,11 @@ def whole(tensor):
     if not isinstance(tensor, DTensor):
         return tensor.detach().clone()
     shards = [None] * dist.get_world_size()
-    dist.all_gather_object(shards, tensor.to_local().detach().clone())
+    dist.all_gather_object(shards, tensor.to_local().detach().clone().view(torch.uint8))  # FP8 does not pickle.
     count = tensor.device_mesh.shape[-1]
     replicas = [torch.cat(shards[start : start + count]) for start in range(0, len(shards), count)]
-    assert all(torch.equal(one.view(torch.uint8), replicas[0].view(torch.uint8)) for one in replicas)  # NF4 has NaNs.
-    return replicas[0]
+    assert all(torch.equal(replica, replicas[0]) for replica in replicas)  # As bytes, since NF4 has NaNs.
+    return replicas[0].view(tensor.dtype)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ def test_every_kernel_builds_and_fits(capability, tmp_path):
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     sizes = [int(line) for line in done.stdout.split()]
-    assert len(sizes) == 9
+    assert len(sizes) == 9 + 2 * (capability >= 89)
     assert 0 < max(sizes) <= SHARED_MEMORY_BYTES[capability]
 
 
@@ -28,6 +28,7 @@ def print_shared_memory(capability):
     from triton.runtime import JITFunction, driver
 
     sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    from peftbench.addons.fp8 import kernels
     from peftbench.addons.fused import low_rank, pointwise
 
     def build(kernel, *args, warmup, run=JITFunction.run, **kwargs):
@@ -51,7 +52,10 @@ def print_shared_memory(capability):
         low_rank.swiglu(x, x, term, term, a)
         sums = low_rank.Sums(*[empty(4096, rank, dtype=torch.float32)] * 5)
         low_rank.swiglu_backward(x, x, x, x, x, term, term, a, term.low, sums)
-    low_rank.expand(x, term, x[0], x)
+    low_rank.expand(x, term, x[0], x, add=True)
+    if capability >= 89:
+        weight, scales = kernels.quantise([x, x])
+        kernels.transposed([weight], scales[:, 0], scales[0, 0])
 
 
 if __name__ == "__main__":

@@ -244,6 +244,7 @@ def test_a_model_that_reads_its_tensors_is_refused(capfd):
         ("--mfu 0.4 --one-gpu-rate 100", "not allowed with"),
         ("--mbs 100000000000", "2 billion tokens"),
         ("--device cpu", "is for GPUs"),
+        ("--fp8 --gpu a100", "has no FP8"),
     ],
 )
 def test_bad_options_are_refused(flags, words, capsys):

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import forked
 import pytest
 import torch
-from harness import SCRIPT, Collectives, built, codes, first_step, later_step
+from harness import INTERPRETED, SCRIPT, Collectives, built, codes, first_step, later_step
 from reference import assert_matches_stock, small_config
 
 import benchmark_peft as b
@@ -28,6 +28,7 @@ LAYOUTS = [
     "--prefetch 3 --gradient-checkpointing",
     "--shard-size 2 --no-reshard-after-forward --cpu-offload",
 ]
+FP8 = "--fp8 --dtype bfloat16 --strategy fsdp2"
 TRAFFIC = [
     *LAYOUTS,
     "--strategy fsdp2 --lora-rank 3",
@@ -75,6 +76,10 @@ def four_ranks(tmp_path_factory, tied, llama, rows_file):
     cases |= {("traffic", flags): (later_step, f"{job} {flags}") for flags in TRAFFIC}
     cases |= {("prefetch", n): (later_step, f"--fixed-num-hidden-layers 5 --prefetch {n}") for n in (0, 1, 3)}
     cases |= {("read", n): (bytes_copied, f"--model {llama} --load-weights --shard-size {n}") for n in (2, 4)}
+    if INTERPRETED:
+        cases |= {
+            ("fp8", step.__name__): (step, f"--model {llama} --load-weights {FP8}") for step in (first_step, later_step)
+        }
     cases["slices"] = (sliced_mean, "")
     return forked.on_ranks(4, tmp_path_factory.mktemp("ranks"), cases)
 
@@ -94,6 +99,15 @@ def test_the_counted_bytes_are_those_of_the_collectives_that_run(flags, four_ran
         sent += size // ranks * (ranks - 1) * (2 if name.startswith("allreduce") else 1)
     assert found["counted"] == sent
     assert (sent == 0) == ("forward-only" in flags and ("ddp" in flags or "no-reshard" in flags))
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="needs Triton")
+def test_fp8_shards_give_one_ranks_step_and_are_gathered_at_their_own_size(four_ranks, llama):
+    found, wanted = four_ranks["fp8", "first_step"], first_step(f"--model {llama} --load-weights {FP8} --mbs 4")
+    torch.testing.assert_close(found["weights"], wanted["weights"], rtol=0, atol=0)
+    assert all((found["gradients"][name] - one).norm() < 0.02 * one.norm() for name, one in wanted["gradients"].items())
+    traffic = four_ranks["fp8", "later_step"]
+    assert traffic["counted"] == sum(size // 4 * 3 for _, _, size, _ in traffic["seen"])
 
 
 def test_without_resharding_a_step_gathers_only_the_adapters_and_only_once(four_ranks):

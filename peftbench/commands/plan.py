@@ -64,6 +64,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
         parser.error("a rank's step has over 2 billion tokens. Check --mbs, --grad-acc-steps and --seq-length.")
     if given.device == "cpu":
         parser.error("a plan is for GPUs. Drop --device cpu.")
+    if given.fp8 and not GPUS[own.gpu].has_fp8:
+        parser.error(f"the {own.gpu} has no FP8. Drop --fp8, or choose another --gpu.")
     rest += [] if given.simulate_world_size else [f"--devices={own.gpus}"]
     job = b.resolve_options(b.parse_options(rest), any_gpu=True)
     return own, b.choose_fast(job, rest, any_gpu=True) if job.fast else job
@@ -175,6 +177,8 @@ def warn_about_limits(job: b.Options, assumes_mfu: bool, report: b.Report) -> No
     if assumes_mfu and job.mbs * job.seq_length < 1024 and not job.cuda_graphs:
         message = "Under about 1,000 tokens a micro-batch, a GPU may wait for launches and miss the assumed MFU."
         report.warn("small_batch", f"{message} Raise --mbs or --seq-length, or give --one-gpu-rate.")
+    if assumes_mfu and job.fp8:
+        report.warn("fp8_not_timed", "The speed of compute is that of bfloat16. For FP8's, give --one-gpu-rate.")
     if job.var_seq_length or job.dataset:
         message = "Every row is taken to be full, so memory is the worst case."
         report.warn("full_rows", f"{message} With shorter rows, the link allows fewer tokens.")

@@ -132,11 +132,12 @@ def as_on_a_gpu(options: b.Options) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(patch.multiple(F, dropout=dropout, scaled_dot_product_attention=attention))
         b.keep_attention_maskless(stack)
-        if options.kernels == "fused":  # torch allocates for these kernels, so they need not run.
+        if options.kernels == "fused" or options.fp8:  # torch allocates for these kernels, so they need not run.
             stack.enter_context(
                 patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None)
             )
             stack.enter_context(patch("peftbench.addons.fused.block.INTERPRETED", True))
+            stack.enter_context(patch("peftbench.addons.fp8.matmuls.on_gpu", lambda _: True))
         yield
 
 

@@ -14,6 +14,10 @@ class Gpu:
     memory_gib: float  # What a process can have, which is less than the name says.
     link_speed: float  # GB/s: an assumed bus bandwidth inside a node, about 80% of NVLink's one way or 60% of PCIe's.
 
+    @property
+    def has_fp8(self) -> bool:
+        return not any(name in self.device_name for name in (" A", "3090"))  # Ampere has none.
+
 
 GPUS = {
     "h100": Gpu("NVIDIA H100 80GB HBM3", 79.2, 360),

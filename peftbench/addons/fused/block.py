@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..fp8 import Fp8Linear
+from ..fp8.kernels import FP8
 from . import functions
 from .functions import Linear, as_arguments
 from .low_rank import MAX_RANK
@@ -71,9 +73,9 @@ def is_plain(module: Any) -> bool:
     return all(getattr(hook, "__module__", "") == "transformers.utils.output_capturing" for hook in hooks)
 
 
-def is_frozen_linear(module: Any) -> bool:
+def is_frozen_linear(module: Any, kinds: tuple[type, ...] = (nn.Linear,)) -> bool:
     return (
-        type(module) is nn.Linear
+        type(module) in kinds
         and is_plain(module)
         and not any(tensor.requires_grad for tensor in module._parameters.values() if tensor is not None)
     )
@@ -83,14 +85,15 @@ def read_linear(module: Any) -> Linear | str:
     """The tensors of a layer and its adapter, or the reason why they are not all there is to it."""
     adapted = type(module) is lora.Linear and is_plain(module)
     base = module.base_layer if adapted else module
-    if not is_frozen_linear(base):
+    if not is_frozen_linear(base, (nn.Linear, Fp8Linear)):
         return "one is not a frozen nn.Linear without hooks"
     if adapted and module.merged and module.disable_adapters:
         return "an adapter is both merged and disabled"
     idle = not adapted or module.merged or module.disable_adapters
     active = [] if idle else [name for name in module.active_adapters if name in module.lora_A]
+    row_scales = base._parameters.get("weight_scale")
     if not active:
-        return Linear(base.weight, base.bias, None, None, 0.0)
+        return Linear(base.weight, base.bias, None, None, 0.0, row_scales)
     name = active[0]
     a, b = module.lora_A[name], module.lora_B[name]
     if len(active) > 1 or name in module.lora_variant or b.bias is not None or not (is_plain(a) and is_plain(b)):
@@ -99,7 +102,7 @@ def read_linear(module: Any) -> Linear | str:
         return "the adapters have dropout"
     if a.out_features > MAX_RANK:
         return f"the rank is above {MAX_RANK}"
-    return Linear(base.weight, base.bias, a.weight, b.weight, float(module.scaling[name]))
+    return Linear(base.weight, base.bias, a.weight, b.weight, float(module.scaling[name]), row_scales)
 
 
 def why_unfolded(block: Any) -> str | None:
@@ -113,12 +116,13 @@ def folded_layers(layout: Layout, x: Tensor) -> list[Linear] | None:
         return None
     layers = []
     for layer in map(read_linear, layout.linears()):
-        if isinstance(layer, str) or layer.weight.dtype != x.dtype:
+        if isinstance(layer, str):
             return None
         if layer.a is not None:
             layer = layer._replace(a=layer.a.to(x.dtype).contiguous(), b=layer.b.to(x.dtype).contiguous())
         layers.append(layer)
-    return layers if all(module.weight.dtype == x.dtype for module in layout.norms) else None
+    alike = {layer.weight.dtype for layer in layers} in ({x.dtype}, {FP8})
+    return layers if alike and all(module.weight.dtype == x.dtype for module in layout.norms) else None
 
 
 def norm_arguments(module: Any) -> tuple[Tensor, float]:

@@ -13,18 +13,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..fp8 import matmuls as fp8
 from . import low_rank, pointwise
 from .low_rank import Term
 
 
 class Linear(NamedTuple):
-    """A frozen layer and its adapter. With no adapter, `a` and `b` are None."""
+    """A frozen layer and its adapter. With no adapter, `a` and `b` are None. Only an FP8 weight has `row_scales`."""
 
     weight: Tensor
     bias: Tensor | None
     a: Any
     b: Any
     scale: float
+    row_scales: Any = None
 
 
 def as_arguments(layers: Iterable[Linear]) -> list[Any]:
@@ -39,17 +41,17 @@ def from_arguments(arguments: Sequence[Any]) -> list[Linear]:
 
 def save(ctx: Any, tensors: Sequence[Tensor | None], layers: list[Linear]) -> None:
     ctx.scales = [layer.scale for layer in layers]
-    ctx.save_for_backward(*(tensor for layer in layers for tensor in layer[:-1]), *tensors)
+    ctx.save_for_backward(*(tensor for layer in layers for tensor in (*layer[:4], layer.row_scales)), *tensors)
 
 
 def restore(ctx: Any) -> tuple[list[Any], list[Linear]]:
     saved = iter(ctx.saved_tensors)
-    layers = [Linear(next(saved), next(saved), next(saved), next(saved), scale) for scale in ctx.scales]
+    layers = [Linear(next(saved), next(saved), next(saved), next(saved), scale, next(saved)) for scale in ctx.scales]
     return list(saved), layers
 
 
 def layer_gradients(d_as: Sequence[Any], d_bs: Sequence[Any]) -> list[Any]:
-    return [value for d_a, d_b in zip(d_as, d_bs, strict=True) for value in (None, None, d_a, d_b, None)]
+    return [value for d_a, d_b in zip(d_as, d_bs, strict=True) for value in (None, None, d_a, d_b, None, None)]
 
 
 def shrink(x: Tensor, layers: list[Linear]) -> tuple[Any, Any]:
@@ -69,13 +71,33 @@ def by_layer(joined: Any, layers: list[Linear], dim: int) -> list[Any]:
     return [part if rank else None for part, rank in zip(joined.split_with_sizes(ranks, dim), ranks, strict=True)]
 
 
-def project(x: Tensor, layer: Linear, low: Tensor | None, skip: Tensor | None = None) -> Tensor:
-    term = None if low is None else Term(low, layer.b, layer.scale)
-    if skip is not None:  # The matmul comes first: a small term that is added to the residual alone is rounded away.
-        return low_rank.expand(F.linear(x, layer.weight, layer.bias), term, None, skip)
-    if term is None:
-        return F.linear(x, layer.weight, layer.bias)
-    return low_rank.expand(x.new_empty(len(x), len(layer.weight)), term, layer.bias, None).addmm_(x, layer.weight.T)
+def frozen(x: Tensor, layers: list[Linear]) -> list[Tensor]:
+    """`x` through each layer without its adapter."""
+    if layers[0].row_scales is not None:
+        return fp8.linears(x, [(layer.weight, layer.row_scales, layer.bias) for layer in layers])
+    return [F.linear(x, layer.weight, layer.bias) for layer in layers]
+
+
+def term_of(layer: Linear, low: Tensor | None) -> Term | None:
+    return None if low is None else Term(low, layer.b, layer.scale)
+
+
+def project(x: Tensor, layer: Linear, low: Tensor | None, skip: Tensor) -> Tensor:
+    """The matmul comes first: a small term that is added to the residual alone is rounded away."""
+    return low_rank.expand(frozen(x, [layer])[0], term_of(layer, low), None, skip, add=True)
+
+
+def project_each(x: Tensor, layers: list[Linear], low: Any) -> list[Tensor]:
+    terms = list(map(term_of, layers, by_layer(low, layers, 1)))
+    if layers[0].row_scales is not None:  # An FP8 matmul cannot accumulate.
+        pairs = zip(frozen(x, layers), terms, strict=True)
+        return [out if term is None else low_rank.expand(out, term, None, None, add=True) for out, term in pairs]
+    return [
+        F.linear(x, layer.weight, layer.bias)
+        if term is None
+        else low_rank.expand(x.new_empty(len(x), len(layer.weight)), term, layer.bias, None).addmm_(x, layer.weight.T)
+        for layer, term in zip(layers, terms, strict=True)
+    ]
 
 
 def adapter_backward(d_out: Tensor, layer: Linear, low: Any, d_low: Any) -> Tensor | None:
@@ -87,6 +109,9 @@ def adapter_backward(d_out: Tensor, layer: Linear, low: Any, d_low: Any) -> Tens
 
 
 def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, stacked: Any) -> Tensor:
+    if layers[0].row_scales is not None:
+        d_x = fp8.input_gradient(d_outs, [layer.weight for layer in layers], [layer.row_scales for layer in layers])
+        return d_x if d_low is None else d_x.addmm_(d_low, stacked)
     total = None if d_low is None else d_low @ stacked
     for d_out, layer in zip(d_outs, layers, strict=True):
         total = d_out @ layer.weight if total is None else total.addmm_(d_out, layer.weight)
@@ -116,8 +141,7 @@ class NormAndProject(torch.autograd.Function):
         layers, normed, ctx.eps = from_arguments(arguments), pointwise.norm(x, gain, eps), eps
         stacked, low = shrink(normed, layers)
         save(ctx, (x, gain, stacked, low), layers)
-        parts = zip(layers, by_layer(low, layers, 1), strict=True)
-        return x.view_as(x), *(project(normed, layer, part) for layer, part in parts)
+        return x.view_as(x), *project_each(normed, layers, low)
 
     @staticmethod
     @once_differentiable
@@ -170,7 +194,7 @@ class Mlp(torch.autograd.Function):
         *layers, down = from_arguments(arguments)
         normed, ctx.eps = pointwise.norm(x, gain, eps), eps
         stacked, low = shrink(normed, layers)
-        outs = [F.linear(normed, layer.weight, layer.bias) for layer in layers]
+        outs = frozen(normed, layers)
         (gate, up), (gate_term, up_term) = halves(outs, 1), gate_and_up_terms(layers, low)
         hidden, down_low = low_rank.swiglu(gate, up, gate_term, up_term, down.a)
         save(ctx, (x, gain, stacked, low, down_low, *outs), [*layers, down])
@@ -196,9 +220,9 @@ class Mlp(torch.autograd.Function):
         (gate, up), (d_gate, d_up) = halves(outs, 1), halves(d_outs, 1)
         gate_term, up_term = gate_and_up_terms(layers, low)
         sums = low_rank.Sums(d_lows[0], d_gate_b, d_lows[-1], d_up_b, d_down_a)
-        low_rank.swiglu_backward(
-            gate, up, d_gate, d_up, d_out @ down.weight, gate_term, up_term, down.a, d_down_low, sums
-        )
+        d_hidden = input_gradient([d_out], [down], None, None)
+        low_rank.swiglu_backward(gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums)
+        del d_hidden
         d_low, d_down_a, *d_bs = shaped(room.to(x.dtype))
         d_x, d_as = through_norm(ctx, x, gain, d_out, d_outs, layers, d_low, stacked)
         return d_x, None, None, *layer_gradients([*d_as, d_down_a], [*d_bs, d_down_b])

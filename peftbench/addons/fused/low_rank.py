@@ -71,15 +71,17 @@ def add_thin(
 def expand_kernel(
     out: tl.tensor, skip: tl.tensor, bias: tl.tensor, count: tl.tensor,
     low: tl.tensor, stride: tl.tensor, b: tl.tensor, scale: tl.tensor, RANK: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
-    STAGES: tl.constexpr,
+    WIDTH: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr,
+    PAD: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     at, inside = rows[:, None] * WIDTH + columns[None, :], (rows[:, None] < count) & (columns[None, :] < WIDTH)
     values = tl.zeros((ROWS, COLUMNS), tl.float32)
+    if ADD:
+        values += tl.load(out + at, inside, 0.0).to(tl.float32)
     if skip is not None:
-        values += tl.load(out + at, inside, 0.0).to(tl.float32) + tl.load(skip + at, inside, 0.0).to(tl.float32)
+        values += tl.load(skip + at, inside, 0.0).to(tl.float32)
     if bias is not None:
         values += tl.load(bias + columns, columns < WIDTH, 0.0)[None, :]
     if RANK:
@@ -88,12 +90,12 @@ def expand_kernel(
     tl.store(out + at, values, inside)
 
 
-def expand(out: Tensor, term: Term | None, bias: Tensor | None, skip: Tensor | None) -> Tensor:
-    """Without `skip`, fill `out` with the term and the bias. With it, add all three to what `out` holds."""
+def expand(out: Tensor, term: Term | None, bias: Tensor | None, skip: Tensor | None, add: bool = False) -> Tensor:
+    """Fill `out` with the sum of the term, the bias and `skip`, or `add` that to what it holds."""
     arguments = term_arguments(term)
     how = tiling("expand", out, arguments[-1])
     grid = triton.cdiv(out.shape[1], how["COLUMNS"]), triton.cdiv(len(out), how["ROWS"])
-    expand_kernel[grid](out, skip, bias, len(out), *arguments, out.shape[1], **how)
+    expand_kernel[grid](out, skip, bias, len(out), *arguments, out.shape[1], add, **how)
     return out
 
 

@@ -1,0 +1,80 @@
+"""Where the GPU's time goes in a step of the fused kernels.
+
+  python -m benchmarks.kernel_account --model deepseek-ai/DeepSeek-R1-Distill-Qwen-7B --seq-length 4096
+
+It takes the script's flags, and prints a Markdown table. With --verbose, each kernel and shape has a row of its own.
+The steps that are profiled follow others with no pause, so the card is at the clock that it can sustain.
+"""
+
+import functools
+import sys
+from collections import Counter, defaultdict
+from typing import Any
+
+from torch.profiler import ProfilerActivity, profile, schedule
+
+import benchmark_peft as b
+
+WARM_UP, PROFILED = 10, 4
+TRITON_PARTS = {
+    "swiglu_backward": "SwiGLU backward",
+    "swiglu": "SwiGLU",
+    "norm": "norms",
+    "rotate": "rotary embedding",
+    "expand": "adapters' terms and residuals",
+    "cross_entropy": "cross-entropy",
+    "quantise": "quantising activations",
+    "transpose": "transposing FP8 weights",
+}
+
+
+def classify(op: Any, kernel: str, rank: int) -> tuple[str, int]:
+    """The part of the step that a kernel belongs to, and the op's FLOPs if it is a frozen matmul."""
+    if op.name in ("aten::mm", "aten::addmm", "aten::addmm_", "aten::_scaled_mm"):
+        (rows, inner), (_, columns) = op.input_shapes["addmm" in op.name :][:2]
+        if min(inner, rows, columns) <= 3 * rank:
+            return "adapters' thin matmuls", 0
+        return f"frozen matmuls{' in FP8' * ('scaled' in op.name)}", 2 * rows * inner * columns
+    if "attention" in op.name:
+        return f"attention{' backward' * ('backward' in op.name)}", 0
+    return TRITON_PARTS.get(kernel.removesuffix("_kernel"), "optimizer, copies and the rest"), 0
+
+
+def table(events: Any, options: b.Options) -> str:
+    rows: dict[str, Counter[str]] = defaultdict(Counter)
+    for op in events:
+        for kernel in op.kernels:
+            part, flops = classify(op, kernel.name, options.lora_rank)
+            part += f": {kernel.name[:70]} {op.name} {op.input_shapes[:3]}" * options.verbose
+            rows[part].update(microseconds=kernel.duration, launches=1, flops=flops // len(op.kernels))
+    rows["all kernels"] = sum(rows.values(), Counter()) - Counter(flops=sys.maxsize)
+    lines = ["| part | launches | ms a step | TFLOP/s |", "|---" * 4 + "|"]
+    for part, row in sorted(rows.items(), key=lambda item: -item[1]["microseconds"]):
+        rate = f"{row['flops'] / row['microseconds'] / 1e6:,.0f}" if row["flops"] else ""
+        lines.append(
+            f"| {part} | {row['launches'] // PROFILED:,} | {row['microseconds'] / PROFILED / 1e3:.2f} | {rate} |"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    options = b.resolve_options(b.parse_options(["--kernels=fused", *sys.argv[1:]]))
+    b.set_up_logs(verbose=False)
+    world = b.join_world(options)
+    plan, data, _ = b.prepare(options, world, b.new_report(options))
+    with b.compiler_settings(options):
+        trainer = b.build_trainer(plan, world)
+        b.compile_ahead(trainer, data, world)
+        optimizer = b.new_optimizer(trainer, options)
+        step = functools.partial(b.train_step, trainer, optimizer, data, world, b.tqdm(disable=True))
+        turns = schedule(wait=0, warmup=WARM_UP, active=PROFILED, repeat=1)
+        with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], schedule=turns, record_shapes=True) as p:
+            for number in range(WARM_UP + PROFILED):
+                step(number)
+                world.synchronize()
+                p.step()
+    print(table(p.events(), options))
+
+
+if __name__ == "__main__":
+    main()
