@@ -2408,6 +2408,7 @@ FLOAT32_TOLERANCE = 1e-4
 NF4_LOSS_TOLERANCE = 0.25  # Against the weights before they were rounded to four bits.
 FP8_LEEWAY = 16  # Times the bounds of bfloat16, which has four more bits.
 FP8_TOLERANCE = 0.75  # The most that it may come to. A gradient that is missing has an error of 1.
+FP8_LAYERS = 2  # That are held to those bounds. Over many, FP8's own rounding grows until it would hide a fault.
 
 
 def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Options) -> Tensor:
@@ -2622,10 +2623,16 @@ def rounding_errors(plan: Plan, data: Data, world: World, rounded: Outcome) -> J
     return {"loss_error": abs(rounded.loss / exact.loss - 1), "loss_bound": NF4_LOSS_TOLERANCE, "median_error": median}
 
 
-def fp8_errors(chosen: Outcome, stock: Outcome) -> Json:
-    """How far FP8 is from stock bfloat16."""
+def fp8_errors(chosen: Outcome, stock: Outcome, layers: int, report: Report) -> Json:
+    """What FP8 itself costs, against stock bfloat16."""
     errors = tensor_errors(chosen, stock).values()
-    found = {"median_tensor_error": statistics.median(errors), "worst_tensor_error": max(errors)}
+    if (median := statistics.median(errors)) > 0.25:
+        report.warn(
+            "fp8_far_off",
+            f"Over {layers} layers, --fp8 puts the median tensor {median:.0%} off. Before you train with it, compare "
+            "loss curves with and without it, on the real weights and data.",
+        )
+    found = {"median_tensor_error": median, "worst_tensor_error": max(errors), "layers": layers}
     return {"loss_error": abs(chosen.loss / stock.loss - 1), **found}
 
 
@@ -2642,10 +2649,14 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     plan = Plan(options, without_dropout(with_layers(plan.config, layers)), plan.checkpoint)
     data = replace(data, options=options, first_step=0, first_row=0)
     report.enter("the check's reference")  # It comes first, because --kernels may patch transformers' classes.
+    deep_config, depth = plan.config, layers
+    if options.fp8:
+        deep_stock, layers = stock_outcome(plan, data, world, in_float32=False), min(layers, FP8_LAYERS)
+        plan = replace(plan, config=with_layers(plan.config, layers))
     reference = stock_outcome(plan, data, world, in_float32=True)
     loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(reference.tensors, FLOAT32_TOLERANCE)
     if "bfloat16" in (options.dtype, options.adapter_dtype):
-        loss_bound, bounds = bfloat16_bounds(stock := stock_outcome(plan, data, world, in_float32=False), reference)
+        loss_bound, bounds = bfloat16_bounds(stock_outcome(plan, data, world, in_float32=False), reference)
     rounding = rounding_errors(plan, data, world, reference) if options.method == "qlora" else None
     if loose := [name for name, bound in bounds.items() if bound > 0.5]:
         report.warn(
@@ -2661,17 +2672,21 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
     if options.kernels == "fused":  # Dropout chooses their route, so it stays, and `chosen_outcome` makes it idle.
         plan = replace(plan, options=altered(options, lora_dropout=dropout))
     chosen = chosen_outcome(plan, data, world)
+    fp8 = None
+    if options.fp8:
+        release_memory()
+        deep = chosen_outcome(replace(plan, config=deep_config), data, world) if depth > layers else chosen
+        fp8 = fp8_errors(deep, deep_stock, depth, report)
     torch.compiler.reset()
     errors, loss_error = tensor_errors(chosen, reference), abs(chosen.loss - reference.loss) / abs(reference.loss)
     worst = max(errors, key=lambda name: errors[name] / bounds[name])
     kind = "output" if options.forward_only else "gradient"
     passed = loss_error <= loss_bound < math.inf and all(errors[name] <= bounds[name] < math.inf for name in errors)
     passed = passed and (rounding is None or rounding["loss_error"] <= rounding["loss_bound"])
-    check: Json = {"passed": passed, "loss_error": loss_error, "loss_bound": loss_bound, "nf4": rounding}
+    check: Json = {"passed": passed, "loss_error": loss_error, "loss_bound": loss_bound, "nf4": rounding, "fp8": fp8}
     check |= dict.fromkeys(["gradient_error", "gradient_bound", "output_error", "output_bound"])
     check |= {f"{kind}_error": errors[worst], f"{kind}_bound": bounds[worst], "worst_tensor": base_name(worst)}
     check |= {"layers": layers, "seconds": time.perf_counter() - start, "compile_seconds": chosen.compile_seconds}
-    check["fp8"] = fp8_errors(chosen, stock) if options.fp8 else None
     return min(world.gather(check), key=lambda check: check["passed"])
 
 
@@ -3377,8 +3392,8 @@ def fp8_text(result: Json) -> str:
     if not result["check"]:
         return text + "add --check for the error against bfloat16"
     return text + (
-        "against stock bfloat16 the loss is {loss_error:.2%} off, the median tensor {median_tensor_error:.1%} "
-        "and the worst {worst_tensor_error:.1%}"
+        "over {layers} layers against stock bfloat16, the loss is {loss_error:.2%} off, the median tensor "
+        "{median_tensor_error:.1%} and the worst {worst_tensor_error:.1%}"
     ).format(**result["check"]["fp8"])
 
 

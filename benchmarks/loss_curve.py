@@ -1,4 +1,4 @@
-"""Compare the loss curve of the fused kernels with the stock one. Stock with another seed gives the scale.
+"""Compare the loss curve of the fused kernels and of FP8 with the stock one. Stock with another seed gives the scale.
 
   python -m benchmarks.loss_curve --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset text.txt --seq-length 333
 
@@ -25,6 +25,7 @@ def losses(*flags: str) -> np.ndarray:
 
 def main() -> None:
     curves = {"stock": losses(), "fused": losses("--kernels=fused"), "--fast": losses("--fast")}
+    curves["--fast --fp8"] = losses("--fast", "--fp8", "--dtype=bfloat16")
     curves["stock, other adapters"] = losses("--seed=1")
     print("| run | first loss | last loss | mean gap to stock | largest gap |\n|---|---|---|---|---|")
     for name, curve in curves.items():

@@ -92,6 +92,12 @@ def test_a_run_says_what_it_quantised_and_how_far_off_that_is(bench):
     assert "against stock bfloat16" in result["stdout"]
 
 
+def test_the_bounds_cover_two_layers_and_the_reported_error_covers_all(bench):
+    shallow, deep = (bench(f"{JOB} --check --fixed-num-hidden-layers {layers}")["check"] for layers in (2, 12))
+    assert (deep["layers"], deep["fp8"]["layers"]) == (2, 12)
+    assert deep["fp8"]["median_tensor_error"] > shallow["fp8"]["median_tensor_error"]
+
+
 def test_the_looser_bound_still_fails_a_wrong_gradient(bench, monkeypatch):
     right = matmuls.input_gradient
     monkeypatch.setattr(matmuls, "input_gradient", lambda *arguments: right(*arguments) / 2)

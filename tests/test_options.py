@@ -89,7 +89,7 @@ def test_fast_expands_and_given_flags_win():
         ("--cuda-graphs --var-seq-length", "one shape"),
         ("--cuda-graphs --devices 2", "no communication"),
         ("--cuda-graphs --skip-iters 1", "two warm-up steps"),
-        ("--fp8 --method full", "frozen weights"),
+        ("--fp8 --method full", "frozen bfloat16 weights"),
         ("--fp8 --jit-backend thunder", "transformer_engine"),
         ("--model ''", "cannot be empty"),
         ("--output .", "it is a folder"),

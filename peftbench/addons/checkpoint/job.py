@@ -10,7 +10,7 @@ from typing import Any
 from .folder import CheckpointError, Saved, newest, require_same
 
 DATA_FLAGS = ("dataset_column", "dataset_split", "seq_length", "var_seq_length", "packing")
-TRAINING_FLAGS = ("lr", "dtype", "adapter_dtype", "lora_dropout")
+TRAINING_FLAGS = ("lr", "dtype", "adapter_dtype", "lora_dropout", "fp8")
 # Settings that change a model and none of its shapes. A whole config would differ between versions of transformers.
 SETTINGS = ("num_attention_heads", "n_head", "hidden_act", "hidden_activation", "activation_function", "rope_theta")
 
