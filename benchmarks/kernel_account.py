@@ -46,7 +46,8 @@ def table(events: Any, options: b.Options) -> str:
         for kernel in op.kernels:
             part, flops = classify(op, kernel.name, options.lora_rank)
             part += f": {kernel.name[:70]} {op.name} {op.input_shapes[:3]}" * options.verbose
-            rows[part].update(microseconds=kernel.duration, launches=1, flops=flops // len(op.kernels))
+            is_main = kernel is max(op.kernels, key=lambda one: one.duration)  # A matmul may clear memory first.
+            rows[part].update(microseconds=kernel.duration, launches=1, flops=flops * is_main)
     rows["all kernels"] = sum(rows.values(), Counter()) - Counter(flops=sys.maxsize)
     lines = ["| part | launches | ms a step | TFLOP/s |", "|---" * 4 + "|"]
     for part, row in sorted(rows.items(), key=lambda item: -item[1]["microseconds"]):
