@@ -83,7 +83,8 @@ THUNDER_EXECUTOR_PACKAGES = {
 class Options(argparse.Namespace):
     """The flags. These defaults are for the config of a result that is older than they are."""
 
-    cuda_graphs = no_reshard_after_forward = cpu_offload = packing = activation_offload = fp8 = False
+    cuda_graphs = no_reshard_after_forward = cpu_offload = packing = activation_offload = fp8 = nvtx = False
+    profile: str | None = None
     save_dir: str | None = None
     save_every: int | None = None
     resume: str | None = None
@@ -213,6 +214,8 @@ def build_parser() -> Parser:
     add("--max-steps", 100, "optimizer steps in all", count, "N")
     add("--skip-iters", 2, "how many of them are warm-up", number(int, 0), "N")
     add("--check", False, "first compare loss and gradients with stock eager in float32")
+    add("--profile", None, "trace a few more steps after the timed ones, and say where their time goes", metavar="DIR")
+    add("--nvtx", False, "mark steps and phases for Nsight, and make the timed steps its capture range")
     add("--output", None, "write the result as JSON; - is standard output", metavar="FILE")
     add("--report-to", None, "tensorboard, wandb or both, after the last step", name_list, "NAMES")
     add("--verbose", False, "debug logs, and a traceback with every error")
@@ -314,8 +317,8 @@ def parse_options(argv: Sequence[str] | None = None) -> Options:
             o.fp8 and "thunder" in o.jit_backend
         ),
         f"--cuda-graphs {why_no_graph(o)}. Drop one.": o.cuda_graphs and why_no_graph(o),
-        "--model, --dataset, --output, --save-dir and --resume cannot be empty. Is a shell variable unset?": (
-            "" in (o.model, o.dataset, o.output, o.save_dir, o.resume)
+        "--model, --dataset, --output, --profile, --save-dir and --resume cannot be empty. Is a variable unset?": (
+            "" in (o.model, o.dataset, o.output, o.profile, o.save_dir, o.resume)
         ),
     }
     for message, applies in refusals.items():
@@ -439,8 +442,8 @@ def resolve_options(options: Options, any_gpu: bool = False) -> Options:
     if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
         raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
     interpreted = o.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
-    if not on_gpu and (o.cuda_graphs or (o.kernels in KERNEL_ADDONS and not interpreted)):
-        flag = "--cuda-graphs" if o.cuda_graphs else f"--kernels {o.kernels}"
+    if not on_gpu and (o.cuda_graphs or o.nvtx or (o.kernels in KERNEL_ADDONS and not interpreted)):
+        flag = "--cuda-graphs" if o.cuda_graphs else "--nvtx" if o.nvtx else f"--kernels {o.kernels}"
         raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
     if not on_gpu and o.attn_implementation == "flex_attention" and not o.forward_only:
         raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
@@ -460,7 +463,7 @@ def changed_options(options: Options) -> Json:
 def repeat_command(options: Options, per_node: int | None = None) -> str:
     """The command for this run. --fast is spelled out, so that a change of recipe does not change the run."""
     changed = changed_options(options)
-    for name in ("fast", "output", "verbose", "save_dir", "save_every"):
+    for name in ("fast", "output", "profile", "verbose", "save_dir", "save_every"):
         changed.pop(name, None)
     here = per_node or ranks_here(options)
     starter = (
@@ -1300,6 +1303,7 @@ class Compiler:
         self.dynamo_graphs = 0
         self.jitted: list[Any] = []  # Every function that went through thunder.jit.
         self.fallbacks: list[str] = []
+        self.takes_graphs: Callable[..., Any] | None = None  # A dynamo backend that stands in for ours.
 
     def compile(self, function: Callable[..., Any], through: Callable[..., Any] = call) -> Callable[..., Any]:
         """Returns a compiled `through(function, ...)`. Under dynamo, like blocks share their graphs."""
@@ -1313,6 +1317,8 @@ class Compiler:
 
     def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         self.dynamo_graphs += 1
+        if self.takes_graphs:
+            return self.takes_graphs(graph, inputs)
         if self.backend == "inductor":
             return torch._dynamo.lookup_backend("inductor")(graph, inputs)
         backend = import_thunder().dynamo.ThunderCompiler(**{key: list(value) for key, value in self.settings.items()})
@@ -1849,6 +1855,7 @@ class Trainer:
     compiler: Compiler
     kernel_changes: list[str]
     offloader: Any = None
+    span: Callable[[str], Any] = contextlib.nullcontext  # Marks a step or a phase for a profiler.
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -2422,9 +2429,11 @@ def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Option
             root.set_reshard_after_backward(last, recurse=not keeps_base(options))
     hold_back = root.no_sync() if isinstance(root, DistributedDataParallel) and not last else contextlib.nullcontext()
     with hold_back, torch.set_grad_enabled(not options.forward_only):
-        loss = root(batch.input_ids, batch.labels, batch.mask, **batch.packing).float() * batch.share
+        with trainer.span("forward"):
+            loss = root(batch.input_ids, batch.labels, batch.mask, **batch.packing).float() * batch.share
         if not options.forward_only:
-            (loss * options.devices).backward()  # DDP and FSDP2 divide by the number of ranks.
+            with trainer.span("backward"):
+                (loss * options.devices).backward()  # DDP and FSDP2 divide by the number of ranks.
     return loss.detach()
 
 
@@ -2726,11 +2735,11 @@ def update(trainer: Trainer, optimizer: Any, options: Options, batches: list[Bat
     if optimizer is not None:
         if first:
             require_gradients(trainer)
-        with torch.no_grad():
+        with trainer.span("optimizer"), torch.no_grad():
             gradients = [local(parameter.grad) for parameter in optimizer.param_groups[0]["params"]]
             grad_norm = torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).norm()
-        optimizer.step()
-        optimizer.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
     return sum(losses[1:], losses[0]), grad_norm
 
 
@@ -2746,14 +2755,17 @@ def train_step(
     trainer: Trainer, optimizer: Any, data: Data, world: World, bar: Any, step: int, graph: Any = None,
     fetch: Callable[[int], list[Batch]] | None = None,
 ) -> Step:  # fmt: skip
-    asked = time.perf_counter()
-    batches = fetch(step) if fetch else list(data.step(step, world))
-    waited = time.perf_counter() - asked
-    if graph is None:
-        loss, grad_norm = update(trainer, optimizer, data.options, batches, step == data.first_step)
-    else:
-        share = functools.partial(torch.full, (), device=world.device)
-        loss, grad_norm = graph([(b.input_ids, b.labels, b.mask, share(float(b.share)), b.packing) for b in batches])
+    with trainer.span(f"step {step}"):
+        asked = time.perf_counter()
+        with trainer.span("data"):
+            batches = fetch(step) if fetch else list(data.step(step, world))
+        waited = time.perf_counter() - asked
+        if graph is None:
+            loss, grad_norm = update(trainer, optimizer, data.options, batches, step == data.first_step)
+        else:
+            share = functools.partial(torch.full, (), device=world.device)
+            inputs = [(b.input_ids, b.labels, b.mask, share(float(b.share)), b.packing) for b in batches]
+            loss, grad_norm = graph(inputs)
     bar.update()
     slots, lengths = sum(b.input_ids.numel() for b in batches), [length for b in batches for length in b.lengths]
     return Step(slots, lengths, loss, grad_norm, mark(world.device), sum(b.targets for b in batches), waited)
@@ -2871,6 +2883,7 @@ def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None
 def measure(trainer: Trainer, data: Data, world: World, report: Report) -> InputError | None:
     """Run and record the warm-up steps and the timed steps. Saves come between stretches; a failed one is returned."""
     o, result, on_gpu = data.options, report.result, world.device.type == "cuda"
+    trainer = replace(trainer, span=torch.cuda.nvtx.range) if o.nvtx else trainer
     optimizer = new_optimizer(trainer, o)
     graph = graphed_update(trainer, optimizer, o) if o.cuda_graphs else None
     if world.size > 1:
@@ -2884,12 +2897,13 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> Input
     own: Any = Counter()
     early_peaks, memories, failure = Counter[str](), [], None
     bar = tqdm(initial=data.first_step, total=o.max_steps, unit="step", disable=world.rank > 0 or None)
-    with bar, prefetching(data, world) as fetch:
+    with bar, prefetching(data, world) as fetch, contextlib.ExitStack() as capture:
         step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph, fetch=fetch)
         for begin, end in itertools.pairwise(edges):
             report.enter("the warm-up steps" if begin < warm else "the timed steps")
             if begin == warm:
                 compilations, setup_peak = trainer.compiler.compilations(), take_peak(world.device)
+                capture.enter_context(torch.cuda.profiler.profile() if o.nvtx else contextlib.nullcontext())
             steps, start, wall, stopped = run_steps(step_once, range(begin, end), world, bool(o.save_dir))
             result["steps"] += merge_ranks(steps, start, begin, world, o, data.first_step)
             if begin >= warm and steps:
@@ -2913,6 +2927,77 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> Input
         for rank, figures in zip(result["link"]["ranks"], world.gather(mine), strict=True) if result["link"] else ():
             rank.update(figures)
     return failure
+
+
+# ---- Profile ---------------------------------------------------------------------------------------------------------
+
+PROFILED_STEPS = 3  # The trace has one more before them, in which the profiler starts and the host gets ahead.
+
+
+def writable_folder(name: Any, flag: str) -> Path:
+    try:
+        Path(name).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=name).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {flag} {name}: {error.strerror}. Choose another folder.") from error
+    return Path(name)
+
+
+def trace_steps(trainer: Trainer, data: Data, world: World, numbers: Sequence[int]) -> dict[str, Path]:
+    """Run some of the timed steps again, and write this rank's files."""
+    o, on_gpu = data.options, world.device.type == "cuda"
+    endings = {"trace": "json", "operators": "txt"} | ({"memory": "pickle"} if on_gpu else {})
+    folder = writable_folder(o.profile, "--profile")
+    files = {kind: folder / f"rank-{world.rank}.{kind}.{ending}" for kind, ending in endings.items()}
+    files["trace"].unlink(missing_ok=True)  # torch only logs a failure to write it.
+    trainer = replace(trainer, span=lambda name: torch.profiler.record_function(f"peftbench {name}"))
+    optimizer, turns = new_optimizer(trainer, o), itertools.cycle(numbers)
+    graph = graphed_update(trainer, optimizer, o) if o.cuda_graphs else None
+    kinds = [torch.profiler.ProfilerActivity.CPU] + [torch.profiler.ProfilerActivity.CUDA] * on_gpu
+    with prefetching(data, world) as fetch:
+
+        def run_more(count: int) -> None:
+            for number in itertools.islice(turns, count):
+                train_step(trainer, optimizer, data, world, tqdm(disable=True), number, graph, fetch)
+            world.synchronize()
+
+        if on_gpu:  # Recording each allocation's stack is slow, so it has steps of its own.
+            torch.cuda.memory._record_memory_history(stacks="python")
+        run_more(2)
+        if on_gpu:
+            torch.cuda.memory._dump_snapshot(str(files["memory"]))
+            torch.cuda.memory._record_memory_history(None)
+        with torch.profiler.profile(activities=kinds, record_shapes=True, acc_events=True) as profiler:
+            run_more(1 + PROFILED_STEPS)
+    profiler.export_chrome_trace(str(files["trace"]))
+    order = f"self_{'device' if on_gpu else 'cpu'}_time_total"
+    files["operators"].write_text(profiler.key_averages().table(order, row_limit=-1, max_name_column_width=100))
+    if not files["trace"].exists():
+        raise InputError(f"torch could not write {files['trace']}. Check that the disk has room.")
+    return files
+
+
+def profile_run(trainer: Trainer, data: Data, world: World, report: Report) -> None:
+    """After the figures are made, so that neither the profiler nor a failure here can touch them."""
+    report.enter("profiling")
+    release_memory()
+    o, start = data.options, time.perf_counter()
+    timed = [step for step in report.result["steps"] if not step["warmup"]][: 3 + PROFILED_STEPS]
+    files = trace_steps(trainer, data, world, [step["step"] for step in timed])
+    mine: Json = {"rank": world.rank, "files": {kind: str(path) for kind, path in files.items()}}
+    traces, problem = None, None
+    try:
+        traces = load_addon("trace_summary", "Splitting the profile")
+        mine |= traces.split(files["trace"], world.device.type == "cuda")
+    except (InputError, ValueError) as error:
+        problem = str(error)
+    profile = report.result["profile"] = {"folder": o.profile, "steps": PROFILED_STEPS, "ranks": world.gather(mine)}
+    for message in (problems := list(filter(None, world.gather(problem)))):
+        report.warn("profile_not_split", message)
+    if traces and not problems:
+        unprofiled = statistics.mean(timed[n % len(timed)]["seconds"] for n in range(3, 3 + PROFILED_STEPS))
+        profile |= traces.summarise(profile["ranks"], unprofiled, o, can_record=not why_no_graph(o))
+    report.result["timing"]["profile_seconds"] = time.perf_counter() - start
 
 
 # ---- Saving and resuming ---------------------------------------------------------------------------------------------
@@ -3324,16 +3409,20 @@ EXIT_STATUS = {"ok": 0, "error": 1, "oom": 3, "check_failed": 4, "interrupted": 
 PACKAGES = "torch transformers peft datasets lightning-thunder triton liger-kernel bitsandbytes peftbench".split()  # noqa: SIM905
 
 
+def versions() -> Json:
+    found = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    for name in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
 def new_report(options: Options) -> Report:
     def unknown(keys: str) -> Json:
         return dict.fromkeys(keys.split())
 
-    versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for name in PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
     environment = {"device_name": None, "world_size": options.devices, "cpu_threads": torch.get_num_threads()}
-    environment |= {"versions": versions, "script_sha256": hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}
+    environment |= {"versions": versions(), "script_sha256": hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}
     return Report(
         {
             "schema_version": 1,
@@ -3353,6 +3442,7 @@ def new_report(options: Options) -> Report:
             "check": None,
             "link": None,
             "simulation": None,
+            "profile": None,
             "resumed_from": None,
             "saved": [],
             "warnings": [],
@@ -3405,6 +3495,26 @@ def link_rows(link: Json) -> list[tuple[str, str]]:
         ("links", wiring_text(link)),
         (" ", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
         ("rank spread", f"{spreads} {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
+    ]
+
+
+def profile_rows(profile: Json) -> list[tuple[str, Any]]:
+    rows: list[tuple[str, Any]] = [("profile", f"{profile['steps']} more steps, in {profile['folder']}")]
+    if "step_seconds" not in profile:
+        return rows
+    step, hidden = profile["step_seconds"], profile["communication_hidden_seconds"]
+
+    def shares(parts: Json) -> str:
+        names = (key.removesuffix("_seconds").replace("_", " ") for key in parts)
+        return ", ".join(f"{name} {seconds / step:.1%}" for name, seconds in zip(names, parts.values(), strict=True))
+
+    return [
+        *rows,
+        (" ", f"{step * 1e3:,.1f} ms each, against {profile['unprofiled_step_seconds'] * 1e3:,.1f} ms unprofiled"),
+        ("  by phase", shares(profile["phases"]) if profile["phases"] else "unknown: a CUDA graph is one launch"),
+        ("  by work", shares(profile["device"])),
+        (" ", hidden and f"communication hidden behind that work: {hidden / step:.1%}"),
+        *(("  hint", hint["message"]) for hint in profile["hints"]),
     ]
 
 
@@ -3484,6 +3594,7 @@ def summary(result: Json) -> str:
         ("loss", "means nothing in a simulation" if simulated else loss),
         ("check", result["check"] and f"passed: {check_text(result['check'])}"),
         ("FP8", o.fp8 and fp8_text(result)),
+        *(profile_rows(result["profile"]) if result.get("profile") else ()),
         ("status", result["error"]),
         *(("warning", warning["message"]) for warning in result["warnings"]),
     ]
@@ -3888,6 +3999,7 @@ def require_one_job(options: Options, model: Json, world: World) -> None:
     own = {"model", "dataset", "tokenizer", "output", "verbose", "stall_timeout", "report_to"}
     job = {name: value for name, value in vars(options).items() if name not in own}
     job |= {"model": f"of {model['parameters_base']:,} parameters", "dataset": bool(options.dataset)}
+    job["profile"] = bool(options.profile)
     first, *others = world.gather(job)
     for (rank, other), name in itertools.product(enumerate(others, 1), job):
         if other.get(name) != first.get(name):
@@ -3915,6 +4027,8 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
         report.result["environment"]["fused_sha256"] = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
     if options.cuda_graphs:
         load_addon("cuda_graph", "--cuda-graphs")
+    if options.profile:
+        writable_folder(options.profile, "--profile")
     if options.report_to and world.rank == 0:
         with addon_errors(ValueError):
             load_addon("trackers", "--report-to").require(options.report_to)
@@ -3978,13 +4092,15 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         with watch_gpu(world, foreign_bytes, report):
             result["timing"]["setup_seconds"] = time.perf_counter() - started
             failed_save = measure(trainer, data, world, report)
-    result["compile"].update(trainer.compiler.describe())
-    warn_about_executors(report, options)
-    if timed := [step for step in result["steps"] if not step["warmup"]]:
-        result["throughput"] = throughput_figures(timed, flops, data, result["environment"]["device_name"])
-        warn_about_steps(report, options)
-        if result["link"]:
-            judge_links(groups, options, report)
+        result["compile"].update(trainer.compiler.describe())
+        warn_about_executors(report, options)
+        if timed := [step for step in result["steps"] if not step["warmup"]]:
+            result["throughput"] = throughput_figures(timed, flops, data, result["environment"]["device_name"])
+            warn_about_steps(report, options)
+            if result["link"]:
+                judge_links(groups, options, report)
+            if options.profile and result["status"] == "ok" and not failed_save:
+                profile_run(trainer, data, world, report)
     if failed_save:
         raise failed_save
 

@@ -7,6 +7,7 @@ import sys
 COMMANDS = {
     "run": "one benchmark run; the same as benchmark-peft",
     "plan": "estimate, with no GPU, what fits and how it scales",
+    "graphs": "time each graph of a step under eager, inductor and Thunder",
     "peers": "the same job through transformers, Liger, Unsloth and our recipes",
 }
 

@@ -1,0 +1,173 @@
+"""A dynamo backend that keeps each graph, Thunder's parts of it, their real inputs, and how often they are called."""
+
+import copy
+import operator
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+import benchmark_peft as b
+
+from .timing import Call, copy_of
+
+
+def observe(module: Any, inputs: Sequence[Any], device: torch.device) -> tuple[Call, Any]:
+    """Call the module, and keep its inputs as they were. Weights are not copied."""
+    versions = {place: x._version for place, x in enumerate(inputs) if isinstance(x, Tensor)}
+    kept = [copy_of(x) if isinstance(x, Tensor) and not isinstance(x, torch.nn.Parameter) else x for x in inputs]
+    autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+    grad, outputs = torch.is_grad_enabled(), module(*inputs)
+    changed = [place for place, version in versions.items() if inputs[place]._version != version]
+    return Call(kept, device, grad, autocast, changed), outputs
+
+
+def structure(module: GraphModule) -> list[Any]:
+    """What a module computes, without its names."""
+    places = {node: place for place, node in enumerate(module.graph.nodes)}
+
+    def target(node: torch.fx.Node) -> Any:
+        if node.op not in ("get_attr", "call_module"):
+            return None if node.op == "placeholder" else node.target
+        found = operator.attrgetter(str(node.target))(module)
+        return structure(found) if isinstance(found, GraphModule) else id(found)
+
+    return [(n.op, target(n), repr(map_arg((n.args, n.kwargs), lambda one: f"%{places[one]}"))) for n in places]
+
+
+def signature(module: GraphModule, call: Call) -> list[Any]:
+    inputs = [
+        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else x for x in call.inputs
+    ]
+    return [structure(module), inputs, call.grad, call.autocast]
+
+
+@dataclass
+class Part:
+    """Consecutive operations that Thunder gives to one compiler. Its name is Thunder's, such as inductor_1."""
+
+    graph: int
+    name: str
+    module: GraphModule
+    call: Call
+    jitted: Callable[..., Any]  # By thunder.jit, which compiles on the first call.
+    reasons: list[str]
+    calls: Counter[str]  # In a step, of each pass.
+    twins: list[str] = field(default_factory=list)  # The like parts that it stands for.
+
+    @property
+    def label(self) -> str:
+        return f"GraphID[{self.graph}]-SplitModuleName[{self.name}]"
+
+
+def break_reason(module: Any) -> str | None:
+    reason = module.compile_subgraph_reason
+    if not reason.graph_break:
+        return None
+    place = "".join(f" at {frame.filename}:{frame.lineno}" for frame in reason.user_stack[-1:])
+    return reason.reason.strip().splitlines()[0] + place
+
+
+def reasons_for(module: GraphModule, reasons: list[Any]) -> list[str]:
+    """Thunder lists reasons for a whole graph. Each names its node."""
+    names = {node.name for inner in module.modules() for node in inner.graph.nodes if node.op.startswith("call")}  # type: ignore[union-attr]
+    found = []
+    for reason in reasons:
+        if names & set(re.findall(r"name:? (\w+)", reason.info)):
+            cause = f" ({str(reason.exception).strip().splitlines()[0]})" if reason.exception else ""
+            found.append(re.sub(r" at 0x\w+", "", reason.info) + cause)
+    return found or ["Thunder gives no reason."]
+
+
+class Graph:
+    """What dynamo calls in place of a graph. It runs in eager, and counts, until `run` is replaced."""
+
+    def __init__(self, number: int, module: GraphModule, inputs: list[Any], settings: b.Json) -> None:
+        self.number, self.module, self.break_reason = number, module, break_reason(module)
+        self.backend = b.import_thunder().dynamo.ThunderCompiler(**{key: list(one) for key, one in settings.items()})
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # Hidden from a checkpoint.
+            self.by_thunder = self.backend(copy.deepcopy(module), inputs)
+        devices = [x.device for x in inputs if isinstance(x, Tensor) and x.device.type != "cpu"]
+        self.device = devices[0] if devices else torch.device("cpu")
+        self.run: Callable[..., Any] = self.count
+        self.call: Call | None = None
+        self.calls = Counter[str]()
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.run(*inputs)
+
+    def count(self, *inputs: Any) -> Any:
+        self.calls["forward"] += 1  # First, since a checkpoint stops its second pass midway.
+        if self.call is None:
+            self.call, outputs = observe(self.module, inputs, self.device)
+        else:
+            outputs = self.module(*inputs)
+        if made := [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn]:
+            torch.autograd.graph.register_multi_grad_hook(made, lambda _: self.calls.update(["backward"]), mode="any")
+        return outputs
+
+    def parts(self) -> list[Part]:
+        """Run the split graph once in eager, to see what each part is given."""
+        info, parts, graph = self.backend.subgraph_infos[0], [], self
+        split = info.original_split_graph_module
+
+        class Watcher(torch.fx.Interpreter):
+            def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+                module, index = self.fetch_attr(target), int(target.removeprefix("submod_"))
+                if index in split.supported_indexes:
+                    name, jitted = f"thunder_{index}", info.submodule_to_compiled_functions[module].compiled_fn
+                    reasons = []
+                else:
+                    name, jitted = f"inductor_{index}", b.import_thunder().jit(module, **graph.backend.thunder_options)
+                    reasons = reasons_for(module, info.split_reasons)
+                call, outputs = observe(module, args, graph.device)
+                trains = any(isinstance(x, Tensor) and x.grad_fn for x in tree_leaves(outputs))
+                calls = Counter(forward=graph.calls["forward"], backward=graph.calls["backward"] * trains)
+                parts.append(Part(graph.number, name, module, call, jitted, reasons, +calls))
+                return outputs
+
+        assert self.call is not None
+        with self.call.modes():
+            Watcher(split.split_graph_module).run(*self.call.arguments())
+        return parts
+
+
+class Recorder:
+    """The backend. `settings` go to Thunder."""
+
+    def __init__(self, settings: b.Json) -> None:
+        self.settings = settings
+        self.graphs: list[Graph] = []
+
+    def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        graph = Graph(len(self.graphs), module, inputs, self.settings)
+        self.graphs.append(graph)
+        return lambda *given: graph(*given)
+
+    def record(self, step: Callable[[], Any]) -> list[Graph]:
+        """The graphs of the second call of `step`. The first may do set-up of its own."""
+        step()
+        for graph in self.graphs:
+            graph.call = None
+            graph.calls.clear()
+        step()
+        return [graph for graph in self.graphs if graph.calls]
+
+
+def distinct_parts(graphs: list[Graph]) -> list[Part]:
+    found: list[tuple[list[Any], Part]] = []
+    for part in (part for graph in graphs for part in graph.parts()):
+        key = signature(part.module, part.call)
+        if twin := next((other for other_key, other in found if other_key == key), None):
+            twin.calls += part.calls
+            twin.twins.append(part.label)
+        else:
+            found.append((key, part))
+    return [part for _, part in found]

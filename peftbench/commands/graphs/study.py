@@ -1,0 +1,173 @@
+"""From a step, or from any function, to the measured parts and the files that are made of them."""
+
+import datetime
+import importlib.util
+import platform
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+import benchmark_peft as b
+
+from . import repro, text
+from .capture import Part, Recorder, distinct_parts
+from .measuring import EXECUTORS, measure_part, measure_step
+
+MEMORY_KEY = "max_allocated_memory_MB"  # Thunder's name. It counts in MiB.
+
+
+@dataclass(frozen=True)
+class Study:
+    """`result` is what the JSON has under `peftbench`. Printing a study prints its tables."""
+
+    result: b.Json
+    parts: list[Part]
+    thunder_executors: list[str] | None
+
+    def tables(self, group_by: str = "part") -> str:
+        return text.tables(self.result, group_by)
+
+    __str__ = tables
+
+    def as_json(self) -> b.Json:
+        """In pytest-benchmark's layout, which has no place for a row that failed."""
+        rows = [
+            benchmark_row(part, executor, direction, figures)
+            for part in self.result["parts"]
+            for executor, result in part["executors"].items()
+            for direction, figures in result["passes"].items()
+        ]
+        machine = {"python_version": platform.python_version(), "system": platform.system()}
+        now = datetime.datetime.now(datetime.timezone.utc).isoformat()
+        ours = b.strict(self.result)  # A copy.
+        for part in ours["parts"]:
+            for figures in (one for result in part["executors"].values() for one in result["passes"].values()):
+                del figures["stats"]["data"]  # The rows have them.
+        return {"machine_info": machine, "commit_info": {}, "benchmarks": rows, "datetime": now, "peftbench": ours}
+
+    def save(self, file: str | Path) -> bool:
+        """If the file cannot be written, this prints the JSON and returns False."""
+        return b.write_json(self.as_json(), str(file))
+
+    def write_repros(self, folder: str | Path) -> list[Path]:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        files = [Path(folder) / f"graph{part.graph}_{part.name}.py" for part in self.parts]
+        for file, part in zip(files, self.parts, strict=True):
+            file.write_text(repro.script(part, self.thunder_executors), encoding="utf-8")
+        return files
+
+
+def benchmark_row(part: b.Json, executor: str, direction: str, figures: b.Json) -> b.Json:
+    group, peak = f"{direction}-{part['label']}", figures["peak_allocated_bytes"]
+    name = f"{group}-executor[{executor}]"
+    extra = {f"{name}_{MEMORY_KEY}": peak and peak / 2**20, "calls": part["calls"][direction]}
+    extra |= {"compile_seconds": figures["compile_seconds"], "error": figures["error"]}
+    return {
+        "group": group,
+        "name": name,
+        "fullname": name,
+        "params": {"pass": direction, "GraphID": part["graph"], "SplitModuleName": part["name"], "executor": executor},
+        "param": name,
+        "extra_info": extra | {"status": part["executors"][executor]["status"]},
+        "options": {},
+        "stats": figures["stats"],
+    }
+
+
+def require_extra() -> None:
+    if not importlib.util.find_spec("pytest_benchmark"):
+        raise b.InputError("Timing graphs needs pytest-benchmark. In peftbench's folder, run: pip install '.[graphs]'")
+
+
+def rank(part: b.Json) -> tuple[Any, ...]:
+    """First a part on which its own executor fails; then by gain; then by time."""
+    return (
+        part["gain_seconds"] is not None,
+        -(part["gain_seconds"] or 0),
+        -(part["executors"][part["used"]]["step_seconds"] or 0),
+    )
+
+
+def study_step(
+    step: Callable[[], Any], recorder: Recorder, baseline: str, seconds: float, counts: tuple[int, int] = (2, 10)
+) -> Study:
+    """`step` runs code that dynamo hands to `recorder`."""
+    if not (graphs := recorder.record(step)):
+        raise b.CompileError(
+            "dynamo captured no graph. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks "
+            "shows other causes."
+        )
+    compiled, parts = len(recorder.graphs), distinct_parts(graphs)
+    measured = [measure_part(part, baseline, seconds) for part in parts]
+    steps = {name: measure_step(step, graphs, name, measured, counts) for name in EXECUTORS}
+    if len(recorder.graphs) > compiled:
+        changing = {"seconds": None, "share": None, "error": "later calls need new graphs, so steps are not alike"}
+        steps = {name: one | changing for name, one in steps.items()}
+    device = max((graph.device for graph in graphs), key=lambda one: one.type != "cpu")
+    result = {
+        "graphs_schema_version": 1,
+        "environment": {
+            "device_name": b.device_name(device),
+            "cpu_threads": torch.get_num_threads(),
+            "versions": b.versions(),
+        },
+        "config": None,
+        "baseline": baseline,
+        "graphs": [
+            {"graph": graph.number, "calls": dict(graph.calls), "break": graph.break_reason} for graph in graphs
+        ],
+        "parts": sorted(measured, key=rank),
+        "steps": steps,
+    }
+    executors = recorder.settings.get("executors")
+    return Study(result, parts, executors and [str(one.name) for one in executors])
+
+
+def pass_back(outputs: Any) -> None:
+    """A backward pass that leaves every `grad` as it is."""
+    ends = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn]
+    waiting: list[Any] = [x.grad_fn for x in ends]
+    seen = set(waiting)
+    while waiting:
+        found = {node for node, _ in waiting.pop().next_functions if node is not None} - seen
+        seen |= found
+        waiting += found
+    if leaves := [node.variable for node in seen if hasattr(node, "variable")]:
+        torch.autograd.grad(ends, leaves, [torch.ones_like(x) for x in ends], allow_unused=True)
+
+
+def measure(
+    function: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    baseline: str = "thunder",
+    seconds: float = 1.0,
+    thunder_executors: Sequence[Any] = ("sdpa", "torchcompile"),
+) -> Study:
+    """Time the graphs of `function(*args, **kwargs)`, and of the backward pass if its outputs need gradients.
+
+    The function is called many times, and dynamo's caches are cleared. Gains are counted from the backend `baseline`.
+    Each executor has about `seconds` on each part. Thunder's executors are names or objects, in order of priority.
+    """
+    if baseline not in EXECUTORS:
+        raise ValueError(f"baseline is {baseline!r}. Choose from {', '.join(EXECUTORS)}.")
+    if isinstance(args, Tensor):
+        raise TypeError("args is a tensor. Give a tuple of arguments, such as (x,).")
+    require_extra()
+    known = {str(executor.name): executor for executor in b.import_thunder().get_all_executors()}
+    if unknown := [one for one in thunder_executors if isinstance(one, str) and one not in known]:
+        raise ValueError(f"Thunder has no executor {unknown[0]}. Here it has {', '.join(sorted(known))}.")
+    recorder = Recorder({"executors": [known[one] if isinstance(one, str) else one for one in thunder_executors]})
+    torch.compiler.reset()
+    try:
+        with torch._dynamo.config.patch(use_lazy_graph_module=False, fail_on_recompile_limit_hit=True):
+            compiled = torch.compile(function, backend=recorder, dynamic=False)
+            return study_step(lambda: pass_back(compiled(*args, **kwargs or {})), recorder, baseline, seconds)
+    finally:
+        torch.compiler.reset()

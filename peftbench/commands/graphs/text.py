@@ -1,0 +1,107 @@
+"""The tables that `peftbench graphs` prints."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import benchmark_peft as b
+
+from .measuring import EXECUTORS
+
+GROUPS = ("part", "graph", "executor")
+TIMES = ("min", "max", "mean", "stddev", "median", "iqr")
+
+
+def ms(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e3:,.3f}"
+
+
+def aligned(rows: Sequence[Sequence[str]], names: int) -> list[str]:
+    """The first `names` columns go to the left. The last cell of a short row may run over the rest."""
+    size = len(rows[0])
+    widths = [max(len(row[at]) for row in rows if len(row) == size or at < len(row) - 1) for at in range(size)]
+
+    def padded(row: Sequence[str], at: int) -> str:
+        spills = len(row) < size and at == len(row) - 1
+        return row[at].ljust(widths[at]) if at < names or spills else row[at].rjust(widths[at])
+
+    return ["  ".join(padded(row, at) for at in range(len(row))).rstrip() for row in rows]
+
+
+def short_name(part: b.Json) -> str:
+    return f"graph {part['graph']} {part['name']}"
+
+
+def ranking(parts: list[b.Json]) -> list[str]:
+    rows = [["ms a step", "now", "fastest", "calls", *EXECUTORS, "gain"]]
+    for part in parts:
+        results = [part["executors"][name] for name in EXECUTORS]
+        times = [ms(one["step_seconds"]) if one["status"] == "ok" else one["status"] for one in results]
+        calls = "+".join(map(str, part["calls"].values()))
+        rows.append([short_name(part), part["used"], part["fastest"] or "-", calls, *times, ms(part["gain_seconds"])])
+    return aligned(rows, 3)
+
+
+def steps(found: b.Json) -> list[str]:
+    rows = [["whole step", "ms", "parts' sum", "share"]]
+    for name, step in found.items():
+        share = "-" if step["share"] is None else f"{step['share']:.0%}"
+        figures = [ms(step["seconds"]), ms(step["parts_seconds"]), share]
+        rows.append([name, *([f"failed: {step['error']}"] if step["error"] else figures)])
+    return aligned(rows, 1)
+
+
+def cells(figures: b.Json) -> list[str]:
+    stats, peak, error = figures["stats"], figures["peak_allocated_bytes"], figures["error"]
+    return [
+        *(ms(stats[key]) for key in TIMES),
+        stats["outliers"],
+        f"{stats['ops']:,.1f}",
+        str(stats["rounds"]),
+        "-" if peak is None else f"{peak / 2**20:,.1f}",
+        f"{figures['compile_seconds']:.1f}",
+        "-" if error is None else f"{error:.1e}",
+    ]
+
+
+def details(parts: list[b.Json], group_by: str) -> list[str]:
+    groups: dict[str, list[Any]] = defaultdict(list)
+    for part in parts:
+        for number, (direction, calls) in enumerate(part["calls"].items()):
+            for executor, result in part["executors"].items():
+                title = {"part": short_name(part), "graph": f"graph {part['graph']}", "executor": executor}[group_by]
+                if result["passes"]:
+                    figures = [str(calls), *cells(result["passes"][direction])]
+                    groups[title].append([short_name(part), direction, executor, *figures])
+                elif number == 0:
+                    groups[title].append([short_name(part), "", executor, f"failed: {result['error']}"])
+    header = ["ms a call", "pass", "executor", "calls", *TIMES, "outliers", "ops/s", "rounds", "peak MiB", "compile s"]
+    rows = [[*header, "error"]]
+    for group in groups.values():
+        rows += [[""], *group]
+    return aligned(rows, 3)
+
+
+def notes(result: b.Json) -> list[str]:
+    found = [f"graph {one['graph']} ends at a graph break: {one['break']}" for one in result["graphs"] if one["break"]]
+    for part in result["parts"]:
+        name, results = short_name(part), part["executors"]
+        found += [f"{name} goes to inductor: {reason}" for reason in part["split_reasons"][:3]]
+        found += [f"{name} has {more} more reason(s), in --output."] if (more := len(part["split_reasons"][3:])) else []
+        found += [f"{name} also stands for {len(part['twins'])} like part(s)."] * bool(part["twins"])
+        found += [f"{name} draws random numbers, so its error is unknown."] * part["draws_random_numbers"]
+        found += [
+            f"{name} is wrong under {key}: {one['error']}." for key, one in results.items() if one["status"] == "wrong"
+        ]
+    if any(one.get("cache_hits") for part in result["parts"] for one in part["executors"].values()):
+        found.append(
+            "Inductor's cache shortened some compile times. TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 turns it off."
+        )
+    return found
+
+
+def tables(result: b.Json, group_by: str) -> str:
+    if group_by not in GROUPS:
+        raise ValueError(f"group_by is {group_by!r}. Choose from {', '.join(GROUPS)}.")
+    blocks = [ranking(result["parts"]), steps(result["steps"]), details(result["parts"], group_by), notes(result)]
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
