@@ -442,6 +442,8 @@ def resolve_options(options: Options, any_gpu: bool = False) -> Options:
     if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
         raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
     interpreted = o.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
+    if interpreted and not on_gpu and o.dtype != "float32":
+        raise InputError("Triton's interpreter computes bfloat16 wrongly. Unset TRITON_INTERPRET, or use float32.")
     if not on_gpu and (o.cuda_graphs or o.nvtx or (o.kernels in KERNEL_ADDONS and not interpreted)):
         flag = "--cuda-graphs" if o.cuda_graphs else "--nvtx" if o.nvtx else f"--kernels {o.kernels}"
         raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
@@ -3966,6 +3968,7 @@ def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) ->
         logger.info(str(error))
         return o
     if not fused.suits(model := meta_model(load_config(o)[0], o)):
+        logger.info("The fused kernels cannot take their fastest route through this job. --kernels fused says why.")
         return o
     plain = (o.attn_implementation, o.sdpa_backend, o.gradient_checkpointing) == ("sdpa", "auto", False)
     graphs = load_addon("cuda_graph", "--cuda-graphs")
@@ -4023,7 +4026,8 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
     """Read and test every input, before any weight takes memory."""
     find_kernels(options.kernels, load=not options.check)
     if options.kernels == "fused":
-        files = sorted(Path(load_addon("fused", "--kernels fused").__file__).parent.glob("*.py"))
+        folders = [Path(load_addon(name, "--kernels fused").__file__).parent for name in ("fused", "fp8")]
+        files = [file for folder in folders[: 1 + options.fp8] for file in sorted(folder.glob("*.py"))]
         report.result["environment"]["fused_sha256"] = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
     if options.cuda_graphs:
         load_addon("cuda_graph", "--cuda-graphs")
@@ -4073,6 +4077,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         if not check["passed"]:
             found = f"{check_text(check)}, worst in {check['worst_tensor']}"
             advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
+            advice += " Then drop --fp8, whose rounding can send a router's tokens to other experts." * options.fp8
             result.update(status="check_failed", error=f"The check failed: {found}. {advice}")
             return
         forget_peaks(world.device)

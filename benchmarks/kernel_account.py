@@ -3,7 +3,7 @@
   python -m benchmarks.kernel_account --model deepseek-ai/DeepSeek-R1-Distill-Qwen-7B --seq-length 4096
 
 It takes the script's flags, and prints a Markdown table. With --verbose, each kernel and shape has a row of its own.
-The steps that are profiled follow others with no pause, so the card is at the clock that it can sustain.
+Ten steps first bring the card to the clock that it can sustain. There is no CUDA graph, and a sync after each step.
 """
 
 import functools

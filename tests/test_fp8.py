@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 from harness import built
+from reference import small_config
 
 import benchmark_peft as b
 
@@ -67,7 +68,46 @@ def test_stock_and_fused_blocks_stay_near_the_unquantised_model(family, lora):
     assert ("lora_dropout" in lora) != (fused.apply(model) == ALL_FUSED)
     for found in (plain, errors(outcome(model, batch()), wanted)):
         assert found.pop("loss") < 0.01
-        assert 0.01 < max(found.values()) < 0.2
+        assert all(error < 0.2 for error in found.values()) and max(found.values()) > 0.01
+
+
+def quantised_model(**lora):
+    model = lora_model("llama", lora, hidden_size=64, intermediate_size=80).to(DTYPE)
+    return model, model.state_dict(), b.find_blocks(model)
+
+
+def test_dora_is_refused_before_anything_changes():
+    model, state, blocks = quantised_model(use_dora=True)
+    with pytest.raises(ValueError, match="more than plain LoRA"):
+        fp8.apply(blocks)
+    assert model.state_dict().keys() == state.keys()
+
+
+def test_frozen_adapters_stay_as_they_are():
+    model, state, blocks = quantised_model(r=16)
+    fp8.apply(model.requires_grad_(False) and blocks)
+    adapters = {name: tensor for name, tensor in model.state_dict().items() if b.is_adapter(name)}
+    torch.testing.assert_close(adapters, {name: state[name] for name in state if b.is_adapter(name)}, rtol=0, atol=0)
+
+
+def test_what_would_lose_the_scales_is_refused_even_after_a_cast():
+    model, state, blocks = quantised_model()
+    fp8.apply(blocks)
+    before = model(**batch()).loss
+    assert model.to(DTYPE)(**batch()).loss == before
+    assert blocks[0].mlp.up_proj.base_layer.weight.dtype == kernels.FP8
+    for lose in (model.merge_and_unload, model.merge_adapter, model.unload):
+        with pytest.raises(ValueError, match="fresh base model"):
+            lose()
+    with pytest.raises(ValueError, match="no scales"):
+        model.load_state_dict(state, strict=False)
+
+
+def test_a_weight_that_the_model_reads_itself_is_not_quantised(tmp_path, bench):
+    small_config("mamba", time_step_rank=16, state_size=16).save_pretrained(tmp_path / "mamba")
+    result = bench(f"{JOB} --model {tmp_path}/mamba --lora-targets in_proj --check")
+    assert result["exit"] == 0, result["error"]
+    assert result["model"]["parameters_fp8"] > 0
 
 
 def test_loaded_weights_are_the_checkpoints_at_half_the_size(llama):

@@ -10,7 +10,7 @@ from reference import small_config
 
 pytest.importorskip("triton")
 from peftbench.addons import fused
-from peftbench.addons.fused import functions, head
+from peftbench.addons.fused import functions, head, low_rank
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ODD = {"hidden_size": 48, "intermediate_size": 72, "vocab_size": 251}
@@ -95,9 +95,23 @@ def test_any_targets_ranks_and_scales(lora):
     assert assert_like_stock(lora_model(lora=lora)) == ALL_FUSED
 
 
+def test_a_hook_on_an_adapters_dropout_is_not_passed_over():
+    model = lora_model(num_hidden_layers=1)
+    dropout = model.get_base_model().model.layers[0].mlp.up_proj.lora_dropout["default"]
+    dropout.register_forward_hook(lambda _module, _inputs, out: 3 * out)
+    assert "plain LoRA" in assert_like_stock(model)[0]
+
+
 def test_many_tiles_and_chunks(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_TOKENS", 100)
+    rows, columns, _, *rest = low_rank.TILINGS["swiglu_backward"]
+    monkeypatch.setitem(low_rank.TILINGS, "swiglu_backward", (rows, columns, 2, *rest))  # Several programs a column.
     assert_like_stock(lora_model(num_hidden_layers=1, intermediate_size=300), batch(1, 259))
+
+
+def test_a_vocabulary_wider_than_a_block_of_the_loss_kernel():
+    ids = torch.tensor([[5, 16383, 16384, 16499]], device=DEVICE)
+    assert_like_stock(lora_model(num_hidden_layers=1, vocab_size=16500), {"input_ids": ids, "labels": ids})
 
 
 @pytest.mark.parametrize(

@@ -98,3 +98,9 @@ def test_fast_takes_the_best_recipe_that_suits(case, wanted, chosen):
 def test_fast_needs_no_add_on(chosen, monkeypatch):
     monkeypatch.setitem(sys.modules, "peftbench.addons.fused", None)
     assert chosen() == COMPILED
+
+
+@interpreted
+def test_the_interpreter_is_refused_in_bfloat16(bench):
+    result = bench("--kernels fused --dtype bfloat16")
+    assert (result["exit"], "TRITON_INTERPRET" in result["error"]) == (2, True)

@@ -35,8 +35,10 @@ FIRST_LOSS_TOLERANCE = 2e-3  # Adapters start at zero, so only rounding separate
 
 def interpreter(text: str) -> tuple[str, str]:
     name, _, path = text.partition("=")
-    if name not in PEERS or not (found := shutil.which(path)):
+    if name not in PEERS:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PYTHON, with a name from {', '.join(PEERS)}")
+    if not (found := shutil.which(path)):
+        raise argparse.ArgumentTypeError(f"{path!r} is not a program. Give NAME=PYTHON, with the path of a python")
     return name, os.path.abspath(found)
 
 

@@ -95,10 +95,10 @@ def read_linear(module: Any) -> Linear | str:
     if not active:
         return Linear(base.weight, base.bias, None, None, 0.0, row_scales)
     name = active[0]
-    a, b = module.lora_A[name], module.lora_B[name]
-    if len(active) > 1 or name in module.lora_variant or b.bias is not None or not (is_plain(a) and is_plain(b)):
+    a, b, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
+    if len(active) > 1 or name in module.lora_variant or b.bias is not None or not all(map(is_plain, (a, b, dropout))):
         return "one has more than a single plain LoRA adapter"
-    if getattr(module.lora_dropout[name], "p", 0) and module.lora_dropout[name].training:
+    if getattr(dropout, "p", 0) and dropout.training:
         return "the adapters have dropout"
     if a.out_features > MAX_RANK:
         return f"the rank is above {MAX_RANK}"
@@ -134,8 +134,10 @@ def norm(module: Any, x: Tensor) -> Tensor:
 
 
 def final_norm(module: Any, x: Tensor) -> Tensor:
+    if module.weight.requires_grad or not (x.is_cuda or INTERPRETED):  # Only generation gets this far on a CPU.
+        return type(module).forward(module, x)
     with torch.cuda.device_of(x):
-        return type(module).forward(module, x) if module.weight.requires_grad else norm(module, x)
+        return norm(module, x)
 
 
 def split_heads(layout: Layout, outs: list[Tensor], rows: int, length: int) -> list[Tensor]:
