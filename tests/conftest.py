@@ -1,4 +1,5 @@
 import atexit
+import functools
 import gc
 import json
 import os
@@ -10,6 +11,7 @@ import torch
 if not torch.cuda.is_available():  # Triton reads it when it is imported, which transformers does.
     os.environ["TRITON_INTERPRET"] = "1"
 
+from harness import on_a_large_stack
 from hypothesis import settings
 from reference import write_checkpoint, write_rows
 
@@ -20,6 +22,7 @@ settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 gc.freeze()  # Each run collects garbage several times, and need not search the imported modules.
+gc.set_threshold(50_000)  # Tracers make millions of objects, and few of them are garbage.
 atexit.register(gc.unfreeze)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
 
@@ -27,6 +30,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts backg
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    item.runtest = functools.partial(on_a_large_stack, item.runtest)
+
+
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()  # Nor need a run search what earlier tests imported, compiled and cached.
 
 
 @pytest.fixture

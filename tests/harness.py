@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch._inductor.config
 import torch.distributed as dist
+from torch._inductor.cpp_builder import CppBuilder
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -20,14 +21,26 @@ SCRIPT = str(ROOT / "benchmark_peft.py")
 
 import benchmark_peft as b  # noqa: E402
 
-if not torch.cuda.is_available():  # C++ without vector instructions builds sooner.
+if not torch.cuda.is_available():  # C++ without vector instructions or optimisation builds sooner.
     torch._inductor.config.cpp.simdlen = 1
     torch._inductor.config.cpp.vec_isa_ok = True
     torch._inductor.config.compile_threads = 1
+    CppBuilder.get_command_line = lambda self, stock=CppBuilder.get_command_line: f"{stock(self)} -O0 -g0"
 
 # The torch executor takes seconds where torchcompile takes half a minute, so torchcompile gets fewer cases.
 BACKENDS = ["eager", "inductor", "thunder --thunder-executors torch", "thunder+jit --thunder-executors torch"]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
+
+
+def on_a_large_stack(function):
+    """CPython maps and unmaps 16 KiB whenever a call crosses the end of its stack, which tracers do all the time.
+
+    A frame of 2 MiB makes it map 4 MiB once, and the calls below that frame use the rest.
+    """
+    return function()
+
+
+on_a_large_stack.__code__ = on_a_large_stack.__code__.replace(co_stacksize=2**18)
 
 
 def codes(result):
