@@ -1,4 +1,4 @@
-"""Ranks in a second: each is forked from a server that has done the imports. No launcher is there to end them."""
+"""Ranks in a second: each is forked from a server that has done the imports. Only `launch` gives them a launcher."""
 
 import functools
 import gc
@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 from unittest.mock import patch
@@ -13,7 +14,8 @@ from unittest.mock import patch
 import psutil
 import torch
 import torch.distributed as dist
-from harness import ROOT, options_for
+from harness import ROOT, SCRIPT, on_a_large_stack, options_for
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
 import benchmark_peft as b
 
@@ -24,12 +26,19 @@ CONTEXT.set_forkserver_preload(["forked", "sample_kernels", "transformers.models
 
 def as_rank(environment, folder, function):
     gc.freeze()
+    gc.set_threshold(50_000)
     os.setsid()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
-    sys.exit(function())
+    sys.exit(on_a_large_stack(function))
+
+
+def spawn(environment, folder, function):
+    with patch.dict(os.environ, PYTHONPATH=f"{ROOT}{os.pathsep}{ROOT / 'tests'}"):
+        (process := CONTEXT.Process(target=as_rank, args=(environment, folder, function))).start()
+    return process
 
 
 def start(ranks, folder, function, store_in_rank_0=False):
@@ -40,12 +49,51 @@ def start(ranks, folder, function, store_in_rank_0=False):
     if store_in_rank_0:
         store = None
     processes = []
-    with patch.dict(os.environ, PYTHONPATH=f"{ROOT}{os.pathsep}{ROOT / 'tests'}"):
-        for rank in range(ranks):
-            environment = {key: str(value) for key, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-            processes.append(CONTEXT.Process(target=as_rank, args=(environment, folder, function)))
-            processes[-1].start()
+    for rank in range(ranks):
+        environment = {key: str(value) for key, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        processes.append(spawn(environment, folder, function))
     return processes, store
+
+
+class Adopted(subprocess.Popen):
+    """Stands for a child that exists already."""
+
+    def _execute_child(self, args, *_):
+        self.pid, self._child_created = args[0], True
+
+
+def as_launcher(ranks, function):
+    """The ranks are forked before torchrun starts its threads, and each waits for the command that it is to run."""
+    waiting = []
+    for _ in range(ranks):
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        if not (pid := os.fork()):
+            os.setsid()
+            writer.close()
+            (_python, _unbuffered, path, *flags), environment = reader.recv()
+            assert os.path.samefile(path, SCRIPT)
+            os.environ.update(environment)
+            return b.main(flags)
+        waiting.append((pid, writer))
+
+    def hand_over(_handler, args, env):
+        pid, writer = waiting.pop(0)
+        writer.send((args, env))
+        return Adopted([pid])
+
+    with patch.object(SubprocessHandler, "_popen", hand_over):
+        return function()
+
+
+def launch(ranks, folder, function, **environment):
+    """Returns the process of `function`, which runs torchrun on the script. Only the ranks' imports are left out."""
+    return spawn(environment, folder, functools.partial(as_launcher, ranks, function))
+
+
+def wait_for(words, process, folder):
+    while process.is_alive() and not any(words in log.read_text() for log in folder.glob("stderr")):
+        time.sleep(0.05)
+    assert words in (folder / "stderr").read_text()
 
 
 def finish(processes, folder, timeout=240):

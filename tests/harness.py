@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -144,9 +143,3 @@ def later_step(flags, world):
                 b.train_step(trainer, optimizer, data, world, b.tqdm(disable=True), number)
         groups = b.weight_groups(b.meta_model(b.load_config(data.options)[0], data.options))
         return {"seen": spy.seen, "early": early[0], "counted": b.bytes_sent(b.count_traffic(groups, data.options))}
-
-
-def torchrun(ranks, *arguments, **how):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, f"--nproc_per_node={ranks}", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=900, **how)

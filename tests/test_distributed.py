@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import os
@@ -10,8 +11,9 @@ import forked
 import psutil
 import pytest
 import torch
-from harness import BACKENDS, INTERPRETED, ROOT, SCRIPT, first_step, torchrun
+from harness import BACKENDS, INTERPRETED, ROOT, SCRIPT, first_step
 from reference import assert_matches_stock, small_config
+from torch.distributed import run as torchrun
 
 STRATEGIES = ["ddp", "fsdp2"]
 MATRIX = [
@@ -83,33 +85,27 @@ def test_gradients_are_reduced_once_a_step_unless_they_must_stay_sharded(strateg
 
 def test_eight_cpu_ranks_give_the_losses_of_one(tmp_path, bench):
     job = "--model tiny --seq-length 1024 --max-steps 10 --jit-backend eager --attn-implementation sdpa --device cpu"
-    done = torchrun(
-        8, SCRIPT, *f"{job} --strategy fsdp2 --devices 8 --mbs 1 --trust-remote-code --output {tmp_path}/8.json".split()
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    launcher = f"--standalone --local-addr=127.0.0.1 --nproc_per_node=8 {SCRIPT}"
+    flags = f"{job} --strategy fsdp2 --devices 8 --mbs 1 --trust-remote-code --output {tmp_path}/8.json"
+    process = forked.launch(8, tmp_path, functools.partial(torchrun.main, f"{launcher} {flags}".split()))
+    done = forked.finish([process], tmp_path, timeout=900)
+    assert done["exits"] == [0], done["stderr"][-3000:]
     eight, one = json.loads((tmp_path / "8.json").read_text()), bench(f"{job} --mbs 8")
     for key in ("loss", "grad_norm", "tokens"):
         assert [step[key] for step in eight["steps"]] == pytest.approx([step[key] for step in one["steps"]], 1e-4)
     seconds = sum(step["seconds"] for step in eight["steps"][2:])
     assert eight["throughput"]["tokens_per_second_per_gpu"] == pytest.approx(8 * 1024 / seconds)
     assert eight["memory"]["by_component"]["weights_bytes"] < one["memory"]["by_component"]["weights_bytes"] / 7
-    assert done.stdout.count("tokens/s/GPU") == 1
-
-
-def start_two(flags, **env):
-    command = [sys.executable, SCRIPT, *f"--device cpu --devices 2 --seq-length 32 --output - {flags}".split()]
-    return subprocess.Popen(command, env=WITH_KERNELS | env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-
-
-def two_devices(flags):
-    process = start_two(flags)
-    out, err = process.communicate(timeout=300)
-    return json.loads(out) | {"exit": process.returncode, "stderr": err}
+    assert done["stdout"].count("tokens/s/GPU") == 1
 
 
 def test_devices_starts_the_ranks_and_the_slowest_sets_the_time():
-    result = two_devices("--forward-only --strategy ddp --max-steps 4 --kernels sample_kernels:slow_second_rank")
-    assert (result["exit"], result["environment"]["world_size"]) == (0, 2)
+    """The launcher and the ranks are new interpreters, as a user's are."""
+    job = "--device cpu --devices 2 --seq-length 32 --output - --forward-only --strategy ddp --max-steps 4"
+    command = [sys.executable, SCRIPT, *job.split(), "--kernels", "sample_kernels:slow_second_rank"]
+    done = subprocess.run(command, env=WITH_KERNELS, capture_output=True, text=True, timeout=300)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["environment"]["world_size"]) == (0, 2)
     assert sum(step["seconds"] for step in result["steps"][2:]) >= 0.6
 
 
@@ -128,20 +124,31 @@ def test_the_check_passes_with_uneven_and_empty_shards(strategy, tied, tmp_path)
     assert "FutureWarning" not in result["stderr"]
 
 
-def test_out_of_memory_on_the_second_rank_is_reported_once_with_status_3():
-    result = two_devices("--kernels sample_kernels:out_of_memory")
-    assert (result["exit"], result["status"]) == (3, "oom")
+def start_two(folder, flags, **environment):
+    return forked.launch(2, folder, forked.script(f"--devices 2 {flags}"), **environment)
+
+
+def result_of(launcher, folder, **how):
+    ended = forked.finish([launcher], folder, **how)
+    assert ended["stdout"], ended
+    return json.loads(ended["stdout"]) | ended
+
+
+def test_out_of_memory_on_the_second_rank_is_reported_once_with_status_3(tmp_path):
+    result = result_of(start_two(tmp_path, "--kernels sample_kernels:out_of_memory"), tmp_path)
+    assert (result["exits"], result["status"]) == ([3], "oom")
     assert result["error"].startswith("Rank 1: Out of memory")
     assert result["stderr"].count("ERROR") == 1
 
 
 @pytest.mark.parametrize(("kernels", "ranks"), [("killed", [1]), ("all_killed", [0, 1])])
-def test_the_launcher_names_a_killed_rank_and_its_signal_and_leaves_no_process(kernels, ranks):
-    process = start_two(f"--kernels sample_kernels:{kernels}")
-    next(line for line in process.stderr if "Building" in line)
+def test_the_launcher_names_a_killed_rank_and_its_signal_and_leaves_no_process(kernels, ranks, tmp_path):
+    process = start_two(tmp_path, f"--kernels sample_kernels:{kernels}")
+    forked.wait_for("Building", process, tmp_path)
     children = psutil.Process(process.pid).children(recursive=True)
-    err, result = process.stderr.read(), json.load(process.stdout)
-    assert (process.wait(), result["status"], result["failed_rank"] in ranks) == (1, "error", True)
+    result = result_of(process, tmp_path)
+    err = result["stderr"]
+    assert (result["exits"], result["status"], result["failed_rank"] in ranks) == ([1], "error", True)
     assert result["error"].startswith(f"Rank {result['failed_rank']}: Killed by SIGKILL")
     assert (err.count("ERROR"), err.count(result["error"]), err.count("Traceback")) == (1, 1, 0)
     assert [child.is_running() for child in children] == [False, False]
@@ -152,27 +159,28 @@ def test_ctrl_c_on_one_rank_stops_both_and_keeps_the_steps(tmp_path):
     assert (result["exits"], result["status"], len(result["steps"])) == ([130, 130], "interrupted", 7)
 
 
-def test_ctrl_c_on_the_launcher_keeps_steps_that_outlast_torchruns_patience():
+def test_ctrl_c_on_the_launcher_keeps_steps_that_outlast_torchruns_patience(tmp_path):
     slow = "--skip-iters 0 --grad-acc-steps 5 --kernels sample_kernels:slow_second_rank"
-    process = start_two(f"{slow} --verbose", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="1")
-    next(line for line in process.stderr if "the timed steps" in line)
+    process = start_two(tmp_path, f"{slow} --verbose", TORCH_ELASTIC_SHUTDOWN_TIMEOUT="1")
+    forked.wait_for("the timed steps", process, tmp_path)
     time.sleep(1)
-    process.send_signal(signal.SIGINT)
-    result = json.loads(process.communicate(timeout=60)[0])
-    assert (process.returncode, result["status"]) == (130, "interrupted")
+    os.kill(process.pid, signal.SIGINT)
+    result = result_of(process, tmp_path, timeout=60)
+    assert (result["exits"], result["status"]) == ([130], "interrupted")
     assert len(result["steps"]) >= 2
 
 
-def test_a_second_ctrl_c_ends_the_ranks_at_once():
-    process = start_two("--skip-iters 0 --grad-acc-steps 1000 --kernels sample_kernels:slow_second_rank --verbose")
-    next(line for line in process.stderr if "the timed steps" in line)
+def test_a_second_ctrl_c_ends_the_ranks_at_once(tmp_path):
+    endless = "--skip-iters 0 --grad-acc-steps 1000 --kernels sample_kernels:slow_second_rank"
+    process = start_two(tmp_path, f"{endless} --verbose")
+    forked.wait_for("the timed steps", process, tmp_path)
     ranks = psutil.Process(process.pid).children()
     time.sleep(1)
-    process.send_signal(signal.SIGINT)
-    next(line for line in process.stderr if "Ctrl-C again" in line)
-    process.send_signal(signal.SIGINT)
-    process.communicate(timeout=60)
-    assert (process.returncode, [rank.is_running() for rank in ranks]) == (130, [False, False])
+    os.kill(process.pid, signal.SIGINT)
+    forked.wait_for("Ctrl-C again", process, tmp_path)
+    os.kill(process.pid, signal.SIGINT)
+    exits = forked.finish([process], tmp_path, timeout=60)["exits"]
+    assert (exits, [rank.is_running() for rank in ranks]) == ([130], [False, False])
 
 
 def test_a_tied_head_trains_under_fsdp2_on_one_rank_with_no_launcher(bench, tmp_path):
