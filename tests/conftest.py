@@ -26,6 +26,15 @@ gc.set_threshold(50_000)  # Tracers make millions of objects, and few of them ar
 atexit.register(gc.unfreeze)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with Ctrl-C ignored.
 
+# Long files start early, lest a run end on one core. The ranks of `distributed` find the graphs of `backends` in
+# inductor's cache, and use the core that `failures` leaves idle while it waits for time-outs.
+EARLY = ["backends", "plan", "distributed", "failures", "sharding"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(EARLY)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -20,8 +20,9 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import Subproc
 import benchmark_peft as b
 
 b.import_bitsandbytes_offline()
+b.meta_model(b.load_config(options_for(""))[0], options_for(""))  # The first model fills caches, which ranks inherit.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["forked", "sample_kernels", "transformers.models.llama.modeling_llama"])
+CONTEXT.set_forkserver_preload(["forked", "sample_kernels", "transformers.models.qwen2.modeling_qwen2"])
 
 
 def as_rank(environment, folder, function):
