@@ -3,13 +3,13 @@
 import contextlib
 import importlib.util
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import torch
 import torch._inductor.config
 import torch.distributed as dist
+from torch._inductor.cpp_builder import CppBuilder
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -20,14 +20,26 @@ SCRIPT = str(ROOT / "benchmark_peft.py")
 
 import benchmark_peft as b  # noqa: E402
 
-if not torch.cuda.is_available():  # C++ without vector instructions builds sooner.
+if not torch.cuda.is_available():  # C++ without vector instructions or optimisation builds sooner.
     torch._inductor.config.cpp.simdlen = 1
     torch._inductor.config.cpp.vec_isa_ok = True
     torch._inductor.config.compile_threads = 1
+    CppBuilder.get_command_line = lambda self, stock=CppBuilder.get_command_line: f"{stock(self)} -O0 -g0"
 
 # The torch executor takes seconds where torchcompile takes half a minute, so torchcompile gets fewer cases.
 BACKENDS = ["eager", "inductor", "thunder --thunder-executors torch", "thunder+jit --thunder-executors torch"]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
+
+
+def on_a_large_stack(function):
+    """CPython maps and unmaps 16 KiB whenever a call crosses the end of its stack, which tracers do all the time.
+
+    A frame of 2 MiB makes it map 4 MiB once, and the calls below that frame use the rest.
+    """
+    return function()
+
+
+on_a_large_stack.__code__ = on_a_large_stack.__code__.replace(co_stacksize=2**18)
 
 
 def codes(result):
@@ -131,9 +143,3 @@ def later_step(flags, world):
                 b.train_step(trainer, optimizer, data, world, b.tqdm(disable=True), number)
         groups = b.weight_groups(b.meta_model(b.load_config(data.options)[0], data.options))
         return {"seen": spy.seen, "early": early[0], "counted": b.bytes_sent(b.count_traffic(groups, data.options))}
-
-
-def torchrun(ranks, *arguments, **how):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, f"--nproc_per_node={ranks}", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=900, **how)
