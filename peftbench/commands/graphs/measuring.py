@@ -1,6 +1,7 @@
 """Measures each part under each executor, and the whole step under each backend."""
 
 import functools
+import itertools
 import math
 import statistics
 import time
@@ -69,22 +70,19 @@ class Trial:
         counters, now = torch._dynamo.utils.counters["inductor"], functools.partial(clock, part.call.device)
         hits, moments = counters["fxgraph_cache_hit"], [now()]
         try:
-            self.function = {"eager": part.module, "thunder": part.jitted}.get(executor) or by_inductor(
-                part.module, part.call
-            )
+            ready: dict[str, Any] = {"eager": part.module, "thunder": part.jitted}
+            self.function = ready[executor] if executor in ready else by_inductor(part.module, part.call)
             made = exercise.run(self.function, lambda: moments.append(now()))
-            self.first = [
-                later - earlier for earlier, later in zip([moments[0], *moments[2:]], moments[2:], strict=False)
-            ]
+            ends = moments[2:]  # Of each pass. Inductor compiles before the first pass begins.
+            self.first = [end - start for start, end in itertools.pairwise([moments[0], *ends])]
             errors = list(map(worst_error, made, wanted)) if wanted else [None] * len(made)
             del made
             for name, error, peak in zip(PASSES, errors, peaks(exercise, self.function), strict=False):
                 self.passes[name] = {"error": error, "peak_allocated_bytes": peak}
-            self.round_seconds = sum(map(sum, exercise.time(self.function, 1)))
+            self.round_seconds = sum(seconds for [seconds] in exercise.time(self.function, 1))
         except Exception as error:  # A compiler can fail in any way.
-            self.failure = failure_text(error) + " (in the backward pass)" * (
-                len(moments) == 3 and len(part.calls) == 2
-            )
+            in_backward = len(moments) == 3 and "backward" in part.calls
+            self.failure = failure_text(error) + " (in the backward pass)" * in_backward
         self.compiles, self.cache_hits = executor != "eager", counters["fxgraph_cache_hit"] - hits
 
     def take_turn(self, seconds: float) -> None:

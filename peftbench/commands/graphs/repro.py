@@ -2,6 +2,7 @@
 
 import base64
 import inspect
+import re
 import statistics
 import sys
 import textwrap
@@ -93,8 +94,20 @@ def classes(module: GraphModule, name: str, imports: set[str]) -> list[str]:
         else:
             members.append(f"self.register_buffer({target!r}, {source_of(member)})")
     start = "def __init__(self):\n" + textwrap.indent("\n".join(members), "    ")
-    forward = code.src[code.src.index("def forward") :].strip()
+    names = "".join(f"    {node.target},\n" for node in module.graph.find_nodes(op="placeholder"))
+    body = code.src[code.src.index("def forward") :].partition("\n")[2].rstrip()
+    forward = f"def forward(\n    self,\n{names}):\n{body}"
     return [*found, f"class {name}(torch.nn.Module):\n" + textwrap.indent(f"{start}\n\n{forward}", "    ")]
+
+
+def shorten_names(source: str) -> str:
+    """dynamo names a weight by its whole path. Names stay as they are if the short ones would clash."""
+    words = set(re.findall(r"\w+", source))
+    noise = r"^l_(function_)?self_(?=modules)|modules_|parameters_|default_|base_layer_"
+    short = {word: re.sub(noise, "", word) for word in words if re.match(r"l_\w*_parameters_", word)}
+    if len({short.get(word, word) for word in words}) < len(words) or not all(map(str.isidentifier, short.values())):
+        return source
+    return re.sub(r"\w+", lambda word: short.get(word[0], word[0]), source)
 
 
 def foreign_operators(module: GraphModule) -> list[str]:
@@ -138,4 +151,4 @@ def script(part: Part, executors: list[str] | None) -> str:
         "    torch._dynamo.config.use_lazy_graph_module = False  # Thunder trips on them from torch 2.13.\n"
         f"    sys.exit(compare(Part(), make_call(), {'backward' in part.calls}, {executors}))\n",
     ]
-    return "\n\n\n".join(blocks)
+    return shorten_names("\n\n\n".join(blocks))

@@ -111,9 +111,8 @@ def worst_error(found: list[Any], wanted: list[Any]) -> float:
             same = (one == other) | (one.isnan() & other.isnan())
             kind = torch.promote_types(other.dtype, torch.float32)
             gap = torch.where(same, 0, one.to(kind) - other.to(kind)).norm().item()
-            size = (
-                torch.where(other.isfinite() & (other.to(kind).abs() < 1e18), other.to(kind), 0).norm().item()
-            )  # Not masks.
+            counts = other.isfinite() & (other.to(kind).abs() < 1e18)  # A mask's values would hide any error.
+            size = torch.where(counts, other.to(kind), 0).norm().item()
             error = gap / size if size else gap and math.inf
         worst = max(worst, math.inf if math.isnan(error) else error)
     return worst
