@@ -1295,6 +1295,11 @@ def call_checkpointed(function: Callable[..., Any], *args: Any, **kwargs: Any) -
     return checkpoint(function, *args, use_reentrant=False, **kwargs)
 
 
+def thunder_backend(settings: Json) -> Any:
+    """A dynamo backend with its own copies of the settings' lists."""
+    return import_thunder().dynamo.ThunderCompiler(**{key: list(value) for key, value in settings.items()})
+
+
 class Compiler:
     """Compiles functions with one backend, and keeps account of what really ran."""
 
@@ -1323,7 +1328,7 @@ class Compiler:
             return self.takes_graphs(graph, inputs)
         if self.backend == "inductor":
             return torch._dynamo.lookup_backend("inductor")(graph, inputs)
-        backend = import_thunder().dynamo.ThunderCompiler(**{key: list(value) for key, value in self.settings.items()})
+        backend = thunder_backend(self.settings)
         # Thunder's splitter computes with the real inputs; a checkpoint around the block must not record that.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
             compiled = backend(graph, inputs)

@@ -4,7 +4,7 @@ import copy
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,16 +86,19 @@ def reasons_for(module: GraphModule, reasons: list[Any]) -> list[str]:
     return found or ["Thunder gives no reason."]
 
 
+def main_device(devices: Iterable[torch.device]) -> torch.device:
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
 class Graph:
     """What dynamo calls in place of a graph. It runs in eager, and counts, until `run` is replaced."""
 
     def __init__(self, number: int, module: GraphModule, inputs: list[Any], settings: b.Json) -> None:
         self.number, self.module, self.break_reason = number, module, break_reason(module)
-        self.backend = b.import_thunder().dynamo.ThunderCompiler(**{key: list(one) for key, one in settings.items()})
+        self.backend = b.thunder_backend(settings)
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # Hidden from a checkpoint.
             self.by_thunder = self.backend(copy.deepcopy(module), inputs)
-        devices = [x.device for x in inputs if isinstance(x, Tensor) and x.device.type != "cpu"]
-        self.device = devices[0] if devices else torch.device("cpu")
+        self.device = main_device(x.device for x in inputs if isinstance(x, Tensor))
         self.run: Callable[..., Any] = self.count
         self.call: Call | None = None
         self.calls = Counter[str]()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import benchmark_peft as b
 
-from .capture import Graph, Part
+from .capture import Graph, Part, main_device
 from .timing import Exercise, by_inductor, synchronize, worst_error
 
 EXECUTORS = ("eager", "inductor", "thunder")
@@ -111,6 +111,11 @@ def has_16_bits(part: Part) -> bool:
     return any(isinstance(x, Tensor) and x.is_floating_point() and x.element_size() <= 2 for x in values)
 
 
+def executor_of(part: str, backend: str) -> str:
+    """What runs the part of this name. Thunder's backend gives some parts to inductor."""
+    return part.partition("_")[0] if backend == "thunder" else backend
+
+
 def measure_part(part: Part, baseline: str, seconds: float) -> b.Json:
     b.logger.info(f"Timing {part.label}")
     exercise, before = Exercise.of(part.module, part.call, "backward" in part.calls), random_state(part.call.device)
@@ -123,7 +128,7 @@ def measure_part(part: Part, baseline: str, seconds: float) -> b.Json:
             trial.take_turn(seconds / TURNS)
     results = {name: trial.result(part, TOLERANCES[has_16_bits(part)]) for name, trial in trials.items()}
     right = {name: result["step_seconds"] for name, result in results.items() if result["status"] == "ok"}
-    used = part.name.partition("_")[0] if baseline == "thunder" else baseline
+    used = executor_of(part.name, baseline)
     fastest = min(right, key=right.__getitem__, default=None)
     return {
         "graph": part.graph,
@@ -161,9 +166,8 @@ def measure_step(
 ) -> b.Json:
     """The step with every graph run by one backend, beside the sum of its parts. `counts` are warm-up and timed."""
     b.logger.info(f"Timing the step under {backend}")
-    device = max((graph.device for graph in graphs), key=lambda one: one.type != "cpu")
-    names = [part["name"].partition("_")[0] if backend == "thunder" else backend for part in parts]
-    times = [part["executors"][name]["step_seconds"] for part, name in zip(parts, names, strict=True)]
+    device = main_device(graph.device for graph in graphs)
+    times = [part["executors"][executor_of(part["name"], backend)]["step_seconds"] for part in parts]
     found = {"seconds": None, "parts_seconds": None if None in times else sum(times), "share": None, "error": None}
     try:
         for graph in graphs:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import benchmark_peft as b
 
 from . import repro, text
-from .capture import Part, Recorder, distinct_parts
+from .capture import Part, Recorder, distinct_parts, main_device
 from .measuring import EXECUTORS, measure_part, measure_step
 
 MEMORY_KEY = "max_allocated_memory_MB"  # Thunder's name. It counts in MiB.
@@ -108,7 +108,7 @@ def study_step(
     if len(recorder.graphs) > compiled:
         changing = {"seconds": None, "share": None, "error": "later calls need new graphs, so steps are not alike"}
         steps = {name: one | changing for name, one in steps.items()}
-    device = max((graph.device for graph in graphs), key=lambda one: one.type != "cpu")
+    device = main_device(graph.device for graph in graphs)
     result = {
         "graphs_schema_version": 1,
         "environment": {
