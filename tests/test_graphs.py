@@ -247,6 +247,15 @@ def test_flags_that_do_not_suit_are_refused(flags, words, capsys):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("iqr", "host", "words"), [(0.05, None, []), (0.05, 0.5, []), (0.2, 0.5, ["unsteady"]), (0.05, 0.9, ["host about"])]
+)
+def test_a_time_that_may_not_repeat_gets_a_note(iqr, host, words):
+    passes = {"forward": {"stats": {"median": 1, "iqr": iqr}, "host_seconds": host}}
+    notes = text.doubts({"graph": 0, "name": "thunder_0", "executors": {"thunder": {"passes": passes}}})
+    assert all(word in note and "under thunder" in note for word, note in zip(words, notes, strict=True))
+
+
 def test_a_function_with_no_graph_is_an_error():
     with pytest.raises(b.CompileError, match="no graph"):
         graphs.measure(lambda: 1)
@@ -259,4 +268,5 @@ def test_on_a_gpu_time_is_the_devices_and_memory_is_the_parts():
     for result in study.result["parts"][0]["executors"].values():
         forward, backward = result["passes"].values()
         assert forward["stats"]["min"] > 2 * 8192**3 / 5e15  # No card is that fast, but a launch is.
+        assert 0 < forward["host_seconds"] < forward["stats"]["min"]
         assert x.nbytes <= forward["peak_allocated_bytes"] < 2 * x.nbytes <= backward["peak_allocated_bytes"]

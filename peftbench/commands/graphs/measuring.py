@@ -60,6 +60,14 @@ def peaks(exercise: Exercise, function: Callable[..., Any]) -> list[int | None]:
     return [peak - found[0][0] for _, peak in found[1:]]
 
 
+def host_seconds(exercise: Exercise, function: Callable[..., Any]) -> list[float]:
+    """How long the host takes to launch each pass on an idle GPU."""
+    moments: list[float] = []
+    synchronize(exercise.call.device)
+    exercise.run(function, lambda: moments.append(time.perf_counter()))
+    return [end - start for start, end in itertools.pairwise(moments)]
+
+
 class Trial:
     """One part under one executor."""
 
@@ -67,6 +75,7 @@ class Trial:
         self.exercise, self.failure = exercise, None
         self.passes: dict[str, b.Json] = {}
         self.seconds: list[list[float]] = [[] for _ in part.calls]
+        self.launches: list[list[float]] = []  # For each turn on a GPU, each pass's time on the host.
         counters, now = torch._dynamo.utils.counters["inductor"], functools.partial(clock, part.call.device)
         hits, moments = counters["fxgraph_cache_hit"], [now()]
         try:
@@ -89,12 +98,15 @@ class Trial:
         rounds = min(max(math.ceil(seconds / self.round_seconds), 2), MOST_ROUNDS)
         for kept, new in zip(self.seconds, self.exercise.time(self.function, rounds), strict=True):
             kept += new
+        if self.exercise.call.device.type == "cuda":
+            self.launches.append(host_seconds(self.exercise, self.function))
 
     def result(self, part: Part, tolerance: float) -> b.Json:
         if self.failure:
             return {"status": "failed", "error": self.failure, "step_seconds": None, "passes": {}}
-        for figures, seconds, first in zip(self.passes.values(), self.seconds, self.first, strict=True):
-            figures["stats"] = statistics_of(seconds)
+        hosts = list(map(statistics.median, zip(*self.launches, strict=True))) or [None] * len(self.passes)
+        for figures, seconds, first, host in zip(self.passes.values(), self.seconds, self.first, hosts, strict=True):
+            figures |= {"stats": statistics_of(seconds), "host_seconds": host}
             figures["compile_seconds"] = max(first - statistics.median(seconds), 0) * self.compiles
         worst = max(figures["error"] or 0 for figures in self.passes.values())
         return {

@@ -10,6 +10,8 @@ from .measuring import EXECUTORS
 
 GROUPS = ("part", "graph", "executor")
 TIMES = ("min", "max", "mean", "stddev", "median", "iqr")
+UNSTEADY = 0.1  # The IQR as a share of the median.
+HOST_BOUND = 0.8  # The host's time as a share of the passes' time.
 
 
 def ms(seconds: float | None) -> str:
@@ -58,6 +60,7 @@ def cells(figures: b.Json) -> list[str]:
         stats["outliers"],
         f"{stats['ops']:,.1f}",
         str(stats["rounds"]),
+        ms(figures.get("host_seconds")),
         "-" if peak is None else f"{peak / 2**20:,.1f}",
         f"{figures['compile_seconds']:.1f}",
         "-" if error is None else f"{error:.1e}",
@@ -75,11 +78,32 @@ def details(parts: list[b.Json], group_by: str) -> list[str]:
                     groups[title].append([short_name(part), direction, executor, *figures])
                 elif number == 0:
                     groups[title].append([short_name(part), "", executor, f"failed: {result['error']}"])
-    header = ["ms a call", "pass", "executor", "calls", *TIMES, "outliers", "ops/s", "rounds", "peak MiB", "compile s"]
-    rows = [[*header, "error"]]
+    header = ["ms a call", "pass", "executor", "calls", *TIMES, "outliers", "ops/s", "rounds", "host", "peak MiB"]
+    rows = [[*header, "compile s", "error"]]
     for group in groups.values():
         rows += [[""], *group]
     return aligned(rows, 3)
+
+
+def is_unsteady(passes: b.Json) -> bool:
+    return any(one["stats"]["iqr"] > UNSTEADY * one["stats"]["median"] for one in passes.values())
+
+
+def is_host_bound(passes: b.Json) -> bool:
+    host = sum(one.get("host_seconds") or 0 for one in passes.values())
+    return host > HOST_BOUND * sum(one["stats"]["median"] for one in passes.values())
+
+
+def doubts(part: b.Json) -> list[str]:
+    """Why a part's times may not repeat."""
+    kinds = {
+        "is unsteady under {}: its IQR is over a tenth of its median. Raise --seconds, or idle the host.": is_unsteady,
+        "keeps the host about as busy as the GPU under {}, so its time follows the CPU's speed.": is_host_bound,
+    }
+    found = {
+        text: [key for key, one in part["executors"].items() if test(one["passes"])] for text, test in kinds.items()
+    }
+    return [f"{short_name(part)} {text.format(', '.join(names))}" for text, names in found.items() if names]
 
 
 def notes(result: b.Json) -> list[str]:
@@ -93,6 +117,7 @@ def notes(result: b.Json) -> list[str]:
         found += [
             f"{name} is wrong under {key}: {one['error']}." for key, one in results.items() if one["status"] == "wrong"
         ]
+        found += doubts(part)
     if any(one.get("cache_hits") for part in result["parts"] for one in part["executors"].values()):
         found.append(
             "Inductor's cache shortened some compile times. TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 turns it off."
