@@ -1210,6 +1210,18 @@ def import_thunder() -> Any:
         ) from error
 
 
+@functools.cache
+def mend_thunder_cudnn() -> None:
+    """lightning-thunder 0.2.7 tells cuDNN that attention's output gradient is contiguous. Ours is transposed."""
+    sdpa = importlib.import_module("thunder.executors.cudnn_sdpa")
+
+    def backward(gradient: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return sdpa._cudnn_sdpa_bwd_impl(gradient.contiguous(), *args, **kwargs)
+
+    operator = sdpa.cudnn_ex.register_operator("cudnn_sdpa_bwd", meta=sdpa._cudnn_sdpa_bwd_meta, fn=backward)
+    vars(sdpa)["cudnn_sdpa_bwd"] = operator
+
+
 def thunder_settings(options: Options) -> Json:
     thunder = import_thunder()
     known = {str(executor.name): executor for executor in thunder.get_all_executors()}
@@ -1221,6 +1233,8 @@ def thunder_settings(options: Options) -> Json:
         if name not in known:
             raise InputError(f"Thunder has no executor {name}. Here it has {', '.join(sorted(known))}.")
     settings: Json = {"executors": [known[name] for name in options.thunder_executors]}
+    if "cudnn" in options.thunder_executors:
+        mend_thunder_cudnn()
     if uses_varlen(options):
         teach_thunder_varlen()
     if options.method == "qlora":

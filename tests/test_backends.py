@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -169,3 +170,15 @@ def test_sdpa_backend_picks_the_kernel(backend, flash):
     with built(f"--sdpa-backend {backend}") as (trainer, data, world), torch.profiler.profile() as profile:
         b.forward_backward(trainer, next(data.step(0, world)), True, data.options)
     assert any("flash" in event.key for event in profile.key_averages()) == flash
+
+
+def test_thunders_cudnn_attention_gets_a_contiguous_gradient(monkeypatch):
+    """Like the real one, the stand-in reads the gradient's memory in order."""
+    thunder = b.import_thunder()
+    executor = thunder.extend.OperatorExecutor("stand_in")
+    sdpa = SimpleNamespace(cudnn_ex=executor, _cudnn_sdpa_bwd_meta=lambda x: thunder.TensorProxy(like=x))
+    sdpa._cudnn_sdpa_bwd_impl = lambda x: x.as_strided((2, 3), (3, 1))
+    monkeypatch.setitem(sys.modules, "thunder.executors.cudnn_sdpa", sdpa)
+    b.mend_thunder_cudnn.__wrapped__()
+    gradient, operator = torch.arange(6.0).view(3, 2).T, sdpa.cudnn_sdpa_bwd
+    assert torch.equal(thunder.jit(lambda x: operator(x), executors=[executor])(gradient), gradient)

@@ -23,6 +23,13 @@ def test_every_backend_passes_the_check(backend, more, strategy, llama, bench):
     assert "thunder" not in backend or "sdpa" in result["compile"]["executors"]
 
 
+def test_thunders_cudnn_executor_passes_the_check(llama, bench):
+    pytest.importorskip("cudnn")
+    result = bench(f"--device cuda --model {llama} --mbs 2 --check --jit-backend thunder --thunder-executors cudnn")
+    assert result["exit"] == 0, result["error"]
+    assert "cudnn" in result["compile"]["executors"]
+
+
 def test_the_peak_leaves_out_the_check_and_falls_with_checkpointing(bench):
     def memory(flags):
         return bench(f"--device cuda --mbs 16 --seq-length 1024 --fixed-num-hidden-layers 8 {flags}")["memory"]

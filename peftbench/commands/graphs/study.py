@@ -163,6 +163,8 @@ def measure(
     known = {str(executor.name): executor for executor in b.import_thunder().get_all_executors()}
     if unknown := [one for one in thunder_executors if isinstance(one, str) and one not in known]:
         raise ValueError(f"Thunder has no executor {unknown[0]}. Here it has {', '.join(sorted(known))}.")
+    if "cudnn" in thunder_executors:
+        b.mend_thunder_cudnn()
     recorder = Recorder({"executors": [known[one] if isinstance(one, str) else one for one in thunder_executors]})
     torch.compiler.reset()
     try:
