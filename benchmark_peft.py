@@ -2741,7 +2741,7 @@ def mark(device: torch.device) -> Any:
     if device.type != "cuda":
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)
-    event.record()
+    event.record(torch.cuda.current_stream(device))
     return event
 
 
@@ -3201,6 +3201,11 @@ def describe_model(model: Any, flops: Flops | str, options: Options) -> Json:
     }
 
 
+def interval_waves(steps: int) -> int:
+    """The degrees of freedom of `rate_interval`."""
+    return min(max(int(0.4 * steps ** (2 / 3)), min(STUDENT_T_975)), max(STUDENT_T_975))
+
+
 def rate_interval(tokens: Sequence[float], seconds: Sequence[float]) -> tuple[float, float] | None:
     """A 95% interval for sum(tokens) / sum(seconds), or None from too few steps.
 
@@ -3210,7 +3215,7 @@ def rate_interval(tokens: Sequence[float], seconds: Sequence[float]) -> tuple[fl
     count, rate = len(seconds), sum(tokens) / sum(seconds)
     if count < STEPS_FOR_INTERVAL:
         return None
-    waves = min(max(int(0.4 * count ** (2 / 3)), min(STUDENT_T_975)), max(STUDENT_T_975))
+    waves = interval_waves(count)
     residuals = np.asarray(tokens) - rate * np.asarray(seconds)
     cosines = np.cos(np.pi * np.outer(np.arange(1, waves + 1), np.arange(count) + 0.5) / count)
     margin = STUDENT_T_975[waves] * math.sqrt(2 * np.mean((cosines @ residuals) ** 2)) / sum(seconds)
@@ -3639,7 +3644,10 @@ def publish(result: Json, output: str | None) -> bool:
 
 
 def write_json(result: Json, output: str | None) -> bool:
-    text = json.dumps(strict(result), indent=1, allow_nan=False) + "\n"
+    return write_text(json.dumps(strict(result), indent=1, allow_nan=False) + "\n", output)
+
+
+def write_text(text: str, output: str | None) -> bool:
     if output == "-":
         print(text, end="", flush=True)
     elif output is not None:
@@ -3647,9 +3655,9 @@ def write_json(result: Json, output: str | None) -> bool:
         draft = path.with_name(f".{os.getpid()}.{path.name}"[:200])
         try:
             if Path(output).exists() and not path.is_file():  # A device or a pipe must not be replaced.
-                Path(output).write_text(text)
+                Path(output).write_text(text, encoding="utf-8")
             else:
-                draft.write_text(text)
+                draft.write_text(text, encoding="utf-8")
                 draft.replace(path)
         except OSError as error:
             with contextlib.suppress(OSError):

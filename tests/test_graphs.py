@@ -84,6 +84,13 @@ def test_graphs_break_and_split_where_they_should_and_say_why(study, inputs):
     assert inputs[0].grad is None
 
 
+def test_a_split_graph_is_also_timed_whole(study):
+    [whole] = study.result["split_graphs"]
+    assert (whole["graph"], whole["used"], whole["calls"]) == (0, "thunder", {"forward": 1, "backward": 1})
+    assert [one["status"] for one in whole["executors"].values()] == ["ok"] * 3
+    assert "\ngraph 0 whole" in str(study)
+
+
 def test_a_part_gets_the_real_inputs(study, inputs):
     table, index = study.parts[0].call.inputs
     assert (table.stride(), table.requires_grad) == ((32, 2), True)
@@ -194,6 +201,31 @@ def test_like_parts_are_measured_once_and_writes_in_place_do_not_pile_up(no_indu
     assert [part["executors"]["thunder"]["passes"]["forward"]["error"] for part in parts] == [0, 0, None]
 
 
+def test_only_outputs_that_the_step_differentiates_get_a_gradient(no_inductor):
+    def function(x):
+        logits, written = x * 2, x * 3
+        loss = logits.sum()
+        torch._dynamo.graph_break()
+        return loss + written.mul_(2).sum(), logits.detach()
+
+    part = graphs.measure(function, [torch.ones(3, requires_grad=True)], seconds=0, thunder_executors=[]).parts[0]
+    outputs = part.module(torch.ones(3))
+    assert sorted(outputs[place].sum().item() for place in part.differentiated) == [6, 9]
+    assert sorted(outputs[place].ndim for place in part.differentiated) == [0, 1]
+
+
+def test_a_gradient_that_is_only_rounding_is_no_error_and_hides_none():
+    def attention(x, bias):
+        return (x @ (x + bias).T).softmax(-1) @ x
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(16, 32).mul(0.3).requires_grad_(), torch.zeros(32, requires_grad=True)]
+    exercise = timing.Exercise.of(attention, timing.Call(inputs, torch.device("cpu"), True, None, []), [0])
+    wanted = exercise.reference(attention)[1]
+    assert timing.worst_error(exercise.run(lambda x, bias: attention(x.double(), bias).float())[1], wanted) < 1e-5
+    assert timing.worst_error(exercise.run(lambda x, bias: attention(x, bias) * 1.01)[1], wanted) > 1e-3
+
+
 def test_bodies_of_higher_order_operators_are_in_the_repro(no_inductor):
     def function(x):
         return torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False) * 2
@@ -217,6 +249,7 @@ def test_the_command_counts_each_blocks_calls(no_inductor, tmp_path, capfd):
         "--device cpu --seq-length 8 --fixed-num-hidden-layers 3 --lora-targets v_proj --grad-acc-steps 2 --seconds 0"
     )
     flags += f" --gradient-checkpointing --thunder-executors torch --compile eager --max-steps 3 --repro {tmp_path}"
+    flags += " --sdpa-backend math"
     assert graphs.main([*flags.split(), "--output", "-"]) == 0
     out, err = capfd.readouterr()
     found = json.loads(out)["peftbench"]
@@ -226,7 +259,8 @@ def test_the_command_counts_each_blocks_calls(no_inductor, tmp_path, capfd):
     assert (found["baseline"], found["parts"][0]["used"], "whole step" in err) == ("eager", "eager", True)
     assert missing_keys(json.loads(SAMPLE.read_text())["peftbench"], found) == []
     namespace = {"__name__": __name__}
-    exec((tmp_path / "graph1_thunder_0.py").read_text(), namespace)
+    exec(script := (tmp_path / "graph1_thunder_0.py").read_text(), namespace)
+    assert "enable_flash_sdp(False)" in script
     assert timing.tree_leaves(namespace["Part"]()(*namespace["make_call"]().inputs))[0].shape == (1, 8, 64)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections import Counter
 
+import forked
 import pytest
 import torch
 from harness import codes
@@ -32,6 +33,14 @@ def test_profiling_leaves_the_run_as_it_was_and_its_shares_add_up(bench, tmp_pat
         names = Counter(event["name"] for event in json.load(trace)["traceEvents"])
         assert "aten::mm" in operators.read()
     assert [names[f"peftbench {phase}"] for phase in timeline.PHASES] == [4, 8, 8, 4]
+
+
+def test_each_rank_has_its_files_and_the_split_is_their_mean(tmp_path):
+    profile = forked.run(2, tmp_path, f"--max-steps 3 --profile {tmp_path}/profile")["profile"]
+    assert sorted(path.name for path in tmp_path.glob("profile/*.json")) == ["rank-0.trace.json", "rank-1.trace.json"]
+    first, second = (rank["device"]["communication_exposed_seconds"] for rank in profile["ranks"])
+    assert 0 < min(first, second) < max(first, second)
+    assert profile["device"]["communication_exposed_seconds"] == pytest.approx((first + second) / 2)
 
 
 def test_a_folder_that_cannot_be_made_is_refused_before_any_step(bench, tmp_path):

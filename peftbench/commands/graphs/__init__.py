@@ -54,6 +54,9 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
         "--repro cannot be empty. Is a shell variable unset?": own.repro == "",
         "--packing, --method qlora and --kernels liger bring operators that a stand-alone script lacks. Drop them, or "
         "--repro.": own.repro and (b.uses_varlen(job) or job.method == "qlora" or job.kernels == "liger"),
+        "a stand-alone script does not set up Transformer Engine. Drop it from --thunder-executors, or drop --repro.": (
+            own.repro and "transformer_engine" in map(str.lower, job.thunder_executors or ())
+        ),
     }
     for message in (message for message, applies in refusals.items() if applies):
         parser.error(message)

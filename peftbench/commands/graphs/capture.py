@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import benchmark_peft as b
 
-from .timing import Call, copy_of
+from .timing import Call, Exercise, copy_of
 
 
 def observe(module: Any, inputs: Sequence[Any], device: torch.device) -> tuple[Call, Any]:
@@ -27,6 +27,28 @@ def observe(module: Any, inputs: Sequence[Any], device: torch.device) -> tuple[C
     grad, outputs = torch.is_grad_enabled(), module(*inputs)
     changed = [place for place, version in versions.items() if inputs[place]._version != version]
     return Call(kept, device, grad, autocast, changed), outputs
+
+
+def watched(outputs: Any, places: set[int]) -> Any:
+    """Aliases of the outputs. A backward pass adds to `places` those that get a gradient from outside.
+
+    Logits get one from a loss beside them in any case, so the hook is on the alias. A write in place bypasses it.
+    """
+
+    def watch(place: int, x: Tensor) -> Tensor:
+        alias, memory, version = torch.ops.aten.alias(x), x.detach(), x._version
+        alias.register_hook(lambda _: places.add(place))
+        x.register_hook(lambda _: places.update([place] * (memory._version != version)))
+        return alias
+
+    leaves, layout = tree_flatten(outputs)
+    made = [watch(place, x) if isinstance(x, Tensor) and x.grad_fn else x for place, x in enumerate(leaves)]
+    return tree_unflatten(made, layout)
+
+
+def attention_kernels_off() -> list[str]:
+    kinds = ("flash", "mem_efficient", "cudnn", "math")
+    return [kind for kind in kinds if not getattr(torch.backends.cuda, f"{kind}_sdp_enabled")()]
 
 
 def structure(module: GraphModule) -> list[Any]:
@@ -42,13 +64,6 @@ def structure(module: GraphModule) -> list[Any]:
     return [(n.op, target(n), repr(map_arg((n.args, n.kwargs), lambda one: f"%{places[one]}"))) for n in places]
 
 
-def signature(module: GraphModule, call: Call) -> list[Any]:
-    inputs = [
-        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else x for x in call.inputs
-    ]
-    return [structure(module), inputs, call.grad, call.autocast]
-
-
 @dataclass
 class Part:
     """Consecutive operations that Thunder gives to one compiler. Its name is Thunder's, such as inductor_1."""
@@ -60,11 +75,20 @@ class Part:
     jitted: Callable[..., Any]  # By thunder.jit, which compiles on the first call.
     reasons: list[str]
     calls: Counter[str]  # In a step, of each pass.
+    differentiated: set[int]  # The places of the outputs that get a gradient.
+    kernels_off: list[str] = field(default_factory=attention_kernels_off)
     twins: list[str] = field(default_factory=list)  # The like parts that it stands for.
 
     @property
     def label(self) -> str:
         return f"GraphID[{self.graph}]-SplitModuleName[{self.name}]"
+
+    def signature(self) -> list[Any]:
+        inputs = [
+            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else x
+            for x in self.call.inputs
+        ]
+        return [structure(self.module), inputs, self.call.grad, self.call.autocast, self.differentiated]
 
 
 def break_reason(module: Any) -> str | None:
@@ -101,7 +125,7 @@ class Graph:
         self.device = main_device(x.device for x in inputs if isinstance(x, Tensor))
         self.run: Callable[..., Any] = self.count
         self.call: Call | None = None
-        self.calls = Counter[str]()
+        self.calls, self.differentiated = Counter[str](), set[int]()
 
     def __call__(self, *inputs: Any) -> Any:
         return self.run(*inputs)
@@ -114,10 +138,18 @@ class Graph:
             outputs = self.module(*inputs)
         if made := [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn]:
             torch.autograd.graph.register_multi_grad_hook(made, lambda _: self.calls.update(["backward"]), mode="any")
-        return outputs
+        return watched(outputs, self.differentiated)
+
+    @property
+    def is_split(self) -> bool:
+        return len(list(self.backend.subgraph_infos[0].original_split_graph_module.split_graph_module.children())) > 1
+
+    def as_part(self) -> Part:
+        assert self.call is not None
+        return Part(self.number, "whole", self.module, self.call, self.by_thunder, [], self.calls, self.differentiated)
 
     def parts(self) -> list[Part]:
-        """Run the split graph once in eager, to see what each part is given."""
+        """Run the split graph once in eager, to see what each part is given in each pass."""
         info, parts, graph = self.backend.subgraph_infos[0], [], self
         split = info.original_split_graph_module
 
@@ -131,14 +163,13 @@ class Graph:
                     name, jitted = f"inductor_{index}", b.import_thunder().jit(module, **graph.backend.thunder_options)
                     reasons = reasons_for(module, info.split_reasons)
                 call, outputs = observe(module, args, graph.device)
-                trains = any(isinstance(x, Tensor) and x.grad_fn for x in tree_leaves(outputs))
-                calls = Counter(forward=graph.calls["forward"], backward=graph.calls["backward"] * trains)
-                parts.append(Part(graph.number, name, module, call, jitted, reasons, +calls))
-                return outputs
+                parts.append(part := Part(graph.number, name, module, call, jitted, reasons, Counter(), set()))
+                return watched(outputs, part.differentiated)
 
         assert self.call is not None
-        with self.call.modes():
-            Watcher(split.split_graph_module).run(*self.call.arguments())
+        Exercise.of(self.module, self.call, self.differentiated).run(Watcher(split.split_graph_module).run)
+        for part in parts:
+            part.calls = self.calls.copy() if part.differentiated else Counter(forward=self.calls["forward"])
         return parts
 
 
@@ -160,6 +191,7 @@ class Recorder:
         for graph in self.graphs:
             graph.call = None
             graph.calls.clear()
+            graph.differentiated.clear()
         step()
         return [graph for graph in self.graphs if graph.calls]
 
@@ -167,7 +199,7 @@ class Recorder:
 def distinct_parts(graphs: list[Graph]) -> list[Part]:
     found: list[tuple[list[Any], Part]] = []
     for part in (part for graph in graphs for part in graph.parts()):
-        key = signature(part.module, part.call)
+        key = part.signature()
         if twin := next((other for other_key, other in found if other_key == key), None):
             twin.calls += part.calls
             twin.twins.append(part.label)

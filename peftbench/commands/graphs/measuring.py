@@ -125,13 +125,13 @@ def has_16_bits(part: Part) -> bool:
 
 def executor_of(part: str, backend: str) -> str:
     """What runs the part of this name. Thunder's backend gives some parts to inductor."""
-    return part.partition("_")[0] if backend == "thunder" else backend
+    return "inductor" if backend == "thunder" and part.startswith("inductor") else backend
 
 
 def measure_part(part: Part, baseline: str, seconds: float) -> b.Json:
     b.logger.info(f"Timing {part.label}")
-    exercise, before = Exercise.of(part.module, part.call, "backward" in part.calls), random_state(part.call.device)
-    wanted = exercise.run(part.module)
+    exercise, before = Exercise.of(part.module, part.call, part.differentiated), random_state(part.call.device)
+    wanted = exercise.reference(part.module)
     draws = not torch.equal(before, random_state(part.call.device))
     trials = {name: Trial(part, name, exercise, None if draws else wanted) for name in EXECUTORS}
     working = [trial for trial in trials.values() if not trial.failure]

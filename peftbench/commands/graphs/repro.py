@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from torch.fx.graph_module import _format_import_block
 from torch.package import sys_importer
 
-from benchmark_peft import InputError, first_line, import_thunder, mark, seconds_between
+from benchmark_peft import InputError, first_line, import_thunder, mark, mend_thunder_cudnn, seconds_between
 
 from .capture import Part
 from .timing import Call, Exercise, flat_span, synchronize, worst_error
@@ -47,16 +47,19 @@ def tensor(shape: list[int], stride: list[int], dtype: torch.dtype, device: str,
     return flat.to(device).as_strided(shape, stride).detach().requires_grad_(grad)
 
 
-def compare(module: Any, call: Call, backward: bool, executors: list[str] | None) -> int:
+def compare(module: Any, call: Call, places: list[int], executors: list[str] | None) -> int:
     """Time the part under the executors on the command line, or under all. Fails if one does."""
-    exercise, status = Exercise.of(module, call, backward), 0
-    wanted = exercise.run(module)
+    exercise, status = Exercise.of(module, call, places), 0
+    wanted = exercise.reference(module)
     for name in sys.argv[1:] or ("eager", "inductor", "thunder"):
         try:
             if name == "thunder":
                 thunder = import_thunder()
                 known = {str(one.name): one for one in thunder.get_all_executors()}
-                function = thunder.jit(module, executors=executors and [known[one] for one in executors])
+                if "cudnn" in (executors or ()):
+                    mend_thunder_cudnn()
+                backend = thunder.dynamo.ThunderCompiler(executors=executors and [known[one] for one in executors])
+                function = thunder.jit(module, **backend.thunder_options)
             else:
                 function = {"eager": module, "inductor": torch.compile(module, dynamic=False)}[name]
             errors = map(worst_error, exercise.run(function), wanted)
@@ -140,6 +143,7 @@ def script(part: Part, executors: list[str] | None) -> str:
         InputError,
         first_line,
         import_thunder,
+        mend_thunder_cudnn,
         compare,
     )
     blocks = [
@@ -149,6 +153,7 @@ def script(part: Part, executors: list[str] | None) -> str:
         *(inspect.getsource(helper).strip() for helper in helpers),
         'if __name__ == "__main__":\n    torch.manual_seed(0)\n'
         "    torch._dynamo.config.use_lazy_graph_module = False  # Thunder trips on them from torch 2.13.\n"
-        f"    sys.exit(compare(Part(), make_call(), {'backward' in part.calls}, {executors}))\n",
+        + "".join(f"    torch.backends.cuda.enable_{kind}_sdp(False)\n" for kind in part.kernels_off)
+        + f"    sys.exit(compare(Part(), make_call(), {sorted(part.differentiated)}, {executors}))\n",
     ]
     return shorten_names("\n\n\n".join(blocks))

@@ -38,14 +38,14 @@ class Study:
         """In pytest-benchmark's layout, which has no place for a row that failed."""
         rows = [
             benchmark_row(part, executor, direction, figures)
-            for part in self.result["parts"]
+            for part in self.result["parts"] + self.result["split_graphs"]
             for executor, result in part["executors"].items()
             for direction, figures in result["passes"].items()
         ]
         machine = {"python_version": platform.python_version(), "system": platform.system()}
         now = datetime.datetime.now(datetime.timezone.utc).isoformat()
         ours = b.strict(self.result)  # A copy.
-        for part in ours["parts"]:
+        for part in ours["parts"] + ours["split_graphs"]:
             for figures in (one for result in part["executors"].values() for one in result["passes"].values()):
                 del figures["stats"]["data"]  # The rows have them.
         return {"machine_info": machine, "commit_info": {}, "benchmarks": rows, "datetime": now, "peftbench": ours}
@@ -104,6 +104,7 @@ def study_step(
         )
     compiled, parts = len(recorder.graphs), distinct_parts(graphs)
     measured = [measure_part(part, baseline, seconds) for part in parts]
+    wholes = [measure_part(graph.as_part(), baseline, seconds) for graph in graphs if graph.is_split]
     steps = {name: measure_step(step, graphs, name, measured, counts) for name in EXECUTORS}
     if len(recorder.graphs) > compiled:
         changing = {"seconds": None, "share": None, "error": "later calls need new graphs, so steps are not alike"}
@@ -122,6 +123,7 @@ def study_step(
             {"graph": graph.number, "calls": dict(graph.calls), "break": graph.break_reason} for graph in graphs
         ],
         "parts": sorted(measured, key=rank),
+        "split_graphs": sorted(wholes, key=rank),
         "steps": steps,
     }
     executors = recorder.settings.get("executors")

@@ -34,14 +34,14 @@ def short_name(part: b.Json) -> str:
     return f"graph {part['graph']} {part['name']}"
 
 
-def ranking(parts: list[b.Json]) -> list[str]:
-    rows = [["ms a step", "now", "fastest", "calls", *EXECUTORS, "gain"]]
+def ranking(parts: list[b.Json], title: str) -> list[str]:
+    rows = [[title, "now", "fastest", "calls", *EXECUTORS, "gain"]]
     for part in parts:
         results = [part["executors"][name] for name in EXECUTORS]
         times = [ms(one["step_seconds"]) if one["status"] == "ok" else one["status"] for one in results]
         calls = "+".join(map(str, part["calls"].values()))
         rows.append([short_name(part), part["used"], part["fastest"] or "-", calls, *times, ms(part["gain_seconds"])])
-    return aligned(rows, 3)
+    return aligned(rows, 3) if parts else []
 
 
 def steps(found: b.Json) -> list[str]:
@@ -108,7 +108,7 @@ def doubts(part: b.Json) -> list[str]:
 
 def notes(result: b.Json) -> list[str]:
     found = [f"graph {one['graph']} ends at a graph break: {one['break']}" for one in result["graphs"] if one["break"]]
-    for part in result["parts"]:
+    for part in result["parts"] + result.get("split_graphs", []):
         name, results = short_name(part), part["executors"]
         found += [f"{name} goes to inductor: {reason}" for reason in part["split_reasons"][:3]]
         found += [f"{name} has {more} more reason(s), in --output."] if (more := len(part["split_reasons"][3:])) else []
@@ -128,5 +128,6 @@ def notes(result: b.Json) -> list[str]:
 def tables(result: b.Json, group_by: str) -> str:
     if group_by not in GROUPS:
         raise ValueError(f"group_by is {group_by!r}. Choose from {', '.join(GROUPS)}.")
-    blocks = [ranking(result["parts"]), steps(result["steps"]), details(result["parts"], group_by), notes(result)]
+    blocks = [ranking(result["parts"], "ms a step"), ranking(result.get("split_graphs", []), "split graphs")]
+    blocks += [steps(result["steps"]), details(result["parts"], group_by), notes(result)]
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)

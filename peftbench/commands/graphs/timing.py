@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,14 +63,26 @@ class Exercise:
     incoming: dict[int, Tensor]
 
     @staticmethod
-    def of(module: Callable[..., Any], call: Call, backward: bool) -> "Exercise":
+    def of(module: Callable[..., Any], call: Call, places: Iterable[int]) -> "Exercise":
         arguments, random = call.arguments(), torch.Generator().manual_seed(0)
         with call.modes():
-            outputs = dict(enumerate(tree_leaves(module(*arguments))))
-        made = {place: x for place, x in outputs.items() if backward and isinstance(x, Tensor) and x.grad_fn}
+            outputs = tree_leaves(module(*arguments))
         return Exercise(
-            call, {place: torch.randn(x.shape, generator=random).to(x.detach()) for place, x in made.items()}
+            call,
+            {at: torch.randn(outputs[at].shape, generator=random).to(outputs[at].detach()) for at in sorted(places)},
         )
+
+    def reference(self, module: Callable[..., Any]) -> list[list[Any]]:
+        """What `run` makes, with `...` for a gradient that is only rounding, such as that of a bias on keys.
+
+        Such a gradient does not follow when the incoming ones are scaled.
+        """
+        made = self.run(module)
+        scaled = Exercise(self.call, {place: 3 * x for place, x in self.incoming.items()}).run(module)
+        if self.incoming and worst_error(scaled[0], made[0]) < 0.01:  # With no random numbers.
+            pairs = zip(made[1], scaled[1], strict=True)
+            made[1] = [... if 0.3 < worst_error([again / 3], [x]) < math.inf else x for x, again in pairs]
+        return made
 
     def run(self, function: Callable[..., Any], note: Callable[[], Any] = lambda: None) -> list[list[Any]]:
         """Returns what each pass made. `note` is called before, between and after the passes."""
@@ -104,7 +116,7 @@ def worst_error(found: list[Any], wanted: list[Any]) -> float:
     worst = 0.0
     for one, other in zip(found, wanted, strict=True):
         if not isinstance(other, Tensor):
-            error = 0.0 if one == other else math.inf
+            error = 0.0 if other is ... or one == other else math.inf
         elif one.shape != other.shape:
             error = math.inf
         else:
