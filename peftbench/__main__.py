@@ -7,6 +7,9 @@ import sys
 COMMANDS = {
     "run": "one benchmark run; the same as benchmark-peft",
     "plan": "estimate, with no GPU, what fits and how it scales",
+    "sweep": "run a grid of configurations, here or on Slurm, or search for the fastest",
+    "compare": "compare results, with intervals that allow for noise; a gate for CI",
+    "report": "draw results as one HTML page, or as SVG or PNG",
     "graphs": "time each graph of a step under eager, inductor and Thunder",
     "peers": "the same job through transformers, Liger, Unsloth and our recipes",
 }

@@ -84,6 +84,13 @@ def traceable(job: b.Options) -> tuple[b.Options, list[str]]:
     return b.altered(job, **stand_ins), lacking
 
 
+def new_estimate(model: Any, config: b.Config, job: b.Options) -> Estimate:
+    ranks = b.job_size(job) if job.strategy == "fsdp2" and b.job_size(job) > 1 else None
+    estimate = Estimate(model, config, b.altered(traceable(job)[0], devices=1, simulate_world_size=ranks))
+    estimate.add(job.mbs, job.mbs + max(2, 4096 // job.seq_length))
+    return estimate
+
+
 def variant(job: b.Options, gpus: int, strategy: str, shard_size: int | None = None) -> b.Options:
     changes: b.Json = {"cuda_graphs": job.cuda_graphs and strategy == "auto"}
     if strategy == "fsdp2":
@@ -118,10 +125,7 @@ class Planner:
     def estimate(self, job: b.Options) -> Estimate:
         """The first job of each family is traced."""
         if family(job) not in self.estimates:
-            ranks = b.job_size(job) if job.strategy == "fsdp2" and b.job_size(job) > 1 else None
-            traced = b.altered(traceable(job)[0], devices=1, simulate_world_size=ranks)
-            self.estimates[family(job)] = Estimate(self.model, self.config, traced)
-            self.estimates[family(job)].add(job.mbs, job.mbs + max(2, 4096 // job.seq_length))
+            self.estimates[family(job)] = new_estimate(self.model, self.config, job)
         return self.estimates[family(job)]
 
     def fits(self, peak: int, job: b.Options) -> bool:

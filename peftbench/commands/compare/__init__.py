@@ -1,0 +1,82 @@
+"""Compare results, with intervals that allow for noise.
+
+  peftbench compare eager.json inductor.json
+  peftbench compare sweep-folder --price 2.50 --output table.md
+  peftbench compare before after --fail-if-slower 3%
+
+Runs with the same flags, hardware and software are repeats, unless they come from different folders. The first argument
+holds the baseline. Exit status: 0 done; 2 bad options or input, or a gate that cannot decide; 4 the gate failed.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import benchmark_peft as b
+
+from .. import stored
+from . import noise, tables
+from .findings import Settings, compare
+from .rows import gather
+
+GATE_STATUS = {"passed": 0, "undecided": 2, "failed": 4}
+
+
+def percentage(text: str) -> float:
+    """The sign is needed, since 0.03 could mean either."""
+    if not text.endswith("%") and text != "0":
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage, such as 3%")
+    return b.number(float, 0, 100)(text.removesuffix("%")) / 100
+
+
+def new_parser(name: str, description: str | None) -> b.Parser:
+    """With the flags that `compare` and `report` share."""
+    parser = b.Parser(name, description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="PATH", help="a result, a sweep's folder, or any folder of results")
+    add("--baseline", type=b.number(int, 1), metavar="ROW", help="hold every row against this one")
+    add("--price", type=b.number(float, 1e-9), metavar="X", help="of one GPU for an hour; adds the cost of tokens")
+    text = f"how much runs differ, assumed where neither side has repeats (default: {noise.RUN_NOISE:.0%}%)"
+    add("--run-noise", type=percentage, default=noise.RUN_NOISE, metavar="X%", help=text)
+    return parser
+
+
+def format_for(output: str | None) -> str:
+    suffix = Path(output or "").suffix.lower()
+    return next((name for name, known in tables.FORMATS.items() if known == suffix), "text")
+
+
+def show(comparison: b.Json, output: str | None, style: str) -> bool:
+    """The table goes to standard output, and also to a file if there is one. False if that could not be written."""
+    if output in (None, "-"):
+        print(tables.render(comparison, style), end="", flush=True)
+        if style == "csv":  # It has no place for some of them.
+            print(*tables.notes(comparison), sep="\n", file=sys.stderr)
+        return True
+    print(tables.as_text(comparison), end="", flush=True)
+    return b.write_text(tables.render(comparison, style), output)
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = new_parser("peftbench compare", __doc__)
+    add = parser.add_argument
+    add("--fail-if-slower", type=percentage, metavar="X%", help="exit with 4 on a clear loss of more than this")
+    add("--format", type=str.lower, choices=tables.FORMATS, help="(default: by the ending of --output, else text)")
+    add("--output", metavar="FILE", help="write the table there too")
+    own = parser.parse_intermixed_args(argv)
+    gating = own.fail_if_slower is not None
+    if gating and (len(own.paths) < 2 or own.baseline):
+        parser.error("--fail-if-slower takes the baseline as its first argument, then what to judge. No --baseline.")
+    b.set_up_logs(verbose=False)
+    try:
+        stored.require_output(own.output, [Path(path).resolve() for path in own.paths])
+        settings = Settings(own.baseline, own.price, own.run_noise, own.fail_if_slower)
+        comparison = compare(*gather(own.paths, gating), settings)
+    except b.InputError as error:
+        b.logger.error(tables.printable(str(error)))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    written = show(comparison, own.output, own.format or format_for(own.output))
+    return (GATE_STATUS[comparison["gate"]["status"]] if gating else 0) or int(not written)

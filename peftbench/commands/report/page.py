@@ -1,0 +1,30 @@
+"""Fills the HTML page. Jinja escapes all but the charts, whose text matplotlib escapes."""
+
+from importlib import resources
+
+import jinja2
+
+import benchmark_peft as b
+
+from ..compare import tables
+from . import charts
+
+
+def inline_svg(name: str, items: list[charts.Item]) -> str:
+    text = charts.image(name, items, "svg").decode()
+    return text[text.index("<svg") :]
+
+
+def render(items: list[charts.Item], comparison: b.Json) -> str:
+    jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    jinja.filters["printable"] = tables.printable
+    template = jinja.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    drawn = [(name, chart.title) for name, chart in charts.CHARTS.items() if any(map(chart.takes, items))]
+    return template.render(
+        charts=[(name, title, inline_svg(name, items)) for name, title in drawn],
+        rows=comparison["rows"],
+        grid=tables.grid(comparison),
+        heading=tables.heading(comparison),
+        notes=tables.notes(comparison),
+        tables=tables,
+    )

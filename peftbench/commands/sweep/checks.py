@@ -1,0 +1,108 @@
+"""Finds bad options before any trial starts, with the script's own tests. Nothing here takes GPU memory."""
+
+import contextlib
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import benchmark_peft as b
+
+from ..compare.rows import key_of
+from . import grid
+
+MODEL_OPTIONS = (
+    "model", "load_weights", "fixed_num_hidden_layers", "attn_implementation", "trust_remote_code", "dtype", "method",
+    "lora_targets", "lora_dropout", "fp8", "packing", "seq_length",
+)  # fmt: skip
+DATA_OPTIONS = ("model", "dataset", "dataset_column", "dataset_split", "tokenizer")
+SHOWN = 5  # Kinds of fault.
+
+
+def parsed(flags: Sequence[str]) -> b.Options:
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        try:
+            return b.parse_options(flags)
+        except SystemExit as error:
+            raise b.InputError(said.getvalue().removeprefix("Error: ").rpartition("\nSee --help")[0]) from error
+
+
+def quiet_report(options: b.Options) -> b.Report:
+    """The trials give these warnings themselves."""
+    return b.Report(b.new_report(options).result | {"steps": [None]})
+
+
+def try_model(o: b.Options) -> None:
+    model = b.meta_model(b.load_config(o)[0], o)
+    b.check_length(model, o.seq_length, quiet_report(o))
+
+
+def try_data(o: b.Options) -> None:
+    few = b.altered(o, max_steps=1, mbs=8, grad_acc_steps=1, devices=1, simulate_world_size=None, packing=False)
+    b.load_data(b.load_config(o)[0], few, quiet_report(o))
+
+
+@dataclass
+class Checker:
+    """`elsewhere` is for trials that run on other machines, whose GPUs and GPU packages this one may lack."""
+
+    elsewhere: bool = False
+    outcomes: dict[str, b.InputError | None] = field(default_factory=dict)
+
+    def once(self, test: Callable[[b.Options], Any], o: b.Options, names: Sequence[str]) -> None:
+        if (key := key_of(test.__name__, [vars(o)[name] for name in names])) not in self.outcomes:
+            self.outcomes[key] = None
+            try:
+                test(o)
+            except b.InputError as error:
+                self.outcomes[key] = error
+            except Exception as error:  # It is no fault of the options, so the trial will be a row that shows it.
+                b.logger.warning(f"{o.model} may fail: {type(error).__name__}: {b.first_line(error)}.")
+        if fault := self.outcomes[key]:
+            raise fault
+
+    def resolve(self, given: b.Json) -> b.Options:
+        """The options as a run would have them. Raises InputError if it would refuse them."""
+        flags = b.as_flags(grid.tidy(given))
+        b.logger.disable(b.__name__)
+        try:
+            o = b.resolve_options(parsed(flags), any_gpu=self.elsewhere)
+            self.once(try_model, o, MODEL_OPTIONS)
+            if o.dataset:
+                self.once(try_data, o, DATA_OPTIONS)
+            if o.resume and not Path(o.resume).is_dir() and o.resume != o.save_dir:
+                raise b.InputError(f"--resume {o.resume} is no folder. Name one that --save-dir wrote.")
+            if not self.elsewhere:
+                b.find_kernels(o.kernels, load=False)
+                if o.thunder_executors and "thunder_executors" in given:
+                    self.once(b.thunder_settings, o, ("thunder_executors", "device"))
+            return b.choose_fast(o, flags, any_gpu=self.elsewhere) if o.fast else o
+        finally:
+            b.logger.enable(b.__name__)
+
+    def resolve_all(self, points: Sequence[b.Json]) -> list[b.Options]:
+        found, faults = [], dict[str, list[b.Json]]()
+        for point in points:
+            try:
+                found.append(self.resolve(point))
+            except b.InputError as error:
+                faults.setdefault(str(error), []).append(point)
+        if not faults:
+            return found
+        lines = [f"{len(points) - len(found)} of {len(points)} configuration(s) cannot run, so none was started."]
+        for message, bad in list(faults.items())[:SHOWN]:
+            lines += [f"  {message}", *(f"    {line}" for line in remedy(bad, points))]
+        raise b.InputError("\n".join(lines + [f"  And {len(faults) - SHOWN} more fault(s)."] * (len(faults) > SHOWN)))
+
+
+def remedy(bad: list[b.Json], points: Sequence[b.Json]) -> list[str]:
+    """The exclusion that takes out the bad points, or failing that the first of them."""
+    if len(bad) == len(points):
+        return []
+    names = grid.varying(points)
+    common = {name: bad[0].get(name) for name in names if name not in grid.varying(bad)}
+    exclusion = {name: [value] for name, value in common.items()}
+    if not common or any(grid.excludes(exclusion, point) and point not in bad for point in points):
+        return [f"It goes for {len(bad)}, such as: {grid.as_pairs({name: bad[0].get(name) for name in names})}"]
+    return [f"To leave out those {len(bad)}, add: --exclude {grid.as_pairs(common)}"]

@@ -1,0 +1,52 @@
+"""What `peftbench plan` can tell --best about memory before a trial."""
+
+from dataclasses import dataclass, field
+
+import benchmark_peft as b
+
+from .. import plan
+from ..plan_memory import Estimate
+from .search import Point
+
+TRACED_FLOOR = 0.95  # plan's own target is 5%.
+UNTRACED_FLOOR = 0.6  # A compiler or Liger is taken to need at least this share of eager's activations.
+
+
+@dataclass
+class Estimates:
+    """plan traces eager and the fused kernels. For the rest it stands in with eager and a chunked loss."""
+
+    job: b.Options
+    traces: dict[tuple[str, str, bool], Estimate | None] = field(default_factory=dict)
+
+    def parts(self, point: Point) -> dict[str, int] | None:
+        kernels, _, loss = point.recipe
+        if kernels not in ("stock", *b.KERNEL_ADDONS) or self.job.var_seq_length or self.job.activation_offload:
+            return None
+        if not self.is_traced(point):
+            kernels, loss = "stock", "chunked"
+        changes = {"kernels": kernels, "loss": loss, "gradient_checkpointing": point.checkpointing, "device": "cuda"}
+        job = plan.traceable(b.altered(self.job, **changes, mbs=1, grad_acc_steps=1))[0]
+        if (key := (kernels, loss, point.checkpointing)) not in self.traces:
+            try:
+                config = b.load_config(job)[0]
+                self.traces[key] = plan.new_estimate(b.quantised(b.meta_model(config, job), job), config, job)
+            except b.InputError as error:
+                b.logger.warning(f"Only trials can tell what fits. {error}")
+                self.traces[key] = None
+        return trace.peak_of(job)(point.mbs) if (trace := self.traces[key]) else None
+
+    @staticmethod
+    def is_traced(point: Point) -> bool:
+        return point.recipe.jit_backend == "eager" and point.recipe.kernels != "liger"
+
+    def expected(self, point: Point) -> float:
+        """Peak allocated bytes; 0 if they are unknown."""
+        parts = self.parts(point) or {}
+        return sum(parts.values()) - parts.get("workspace_bytes", 0) * (self.job.device == "cpu")
+
+    def least(self, point: Point) -> float:
+        if self.is_traced(point):
+            return TRACED_FLOOR * self.expected(point)
+        weights = (self.parts(point) or {}).get("weights_bytes", 0)
+        return weights + UNTRACED_FLOOR * (self.expected(point) - weights)
