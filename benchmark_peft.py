@@ -3003,7 +3003,7 @@ def profile_run(trainer: Trainer, data: Data, world: World, report: Report) -> N
     report.enter("profiling")
     release_memory()
     o, start = data.options, time.perf_counter()
-    timed = [step for step in report.result["steps"] if not step["warmup"]][: 3 + PROFILED_STEPS]
+    timed = [step for step in report.result["steps"] if not step["warmup"]]
     files = trace_steps(trainer, data, world, [step["step"] for step in timed])
     mine: Json = {"rank": world.rank, "files": {kind: str(path) for kind, path in files.items()}}
     traces, problem = None, None
@@ -3017,7 +3017,10 @@ def profile_run(trainer: Trainer, data: Data, world: World, report: Report) -> N
         report.warn("profile_not_split", message)
     if traces and not problems:
         unprofiled = statistics.mean(timed[n % len(timed)]["seconds"] for n in range(3, 3 + PROFILED_STEPS))
-        profile |= traces.summarise(profile["ranks"], unprofiled, o, can_record=not why_no_graph(o))
+        waited = report.result["timing"]["data_wait_seconds"] / len(timed)
+        profile |= traces.summarise(profile["ranks"], unprofiled, o, not why_no_graph(o), waited)
+    if world.rank == 0 and (older := files["trace"].with_name(f"rank-{world.size}.trace.json")).exists():
+        logger.warning(f"{older} and the files of higher ranks are from another run.")
     report.result["timing"]["profile_seconds"] = time.perf_counter() - start
 
 

@@ -214,6 +214,45 @@ def test_only_outputs_that_the_step_differentiates_get_a_gradient(no_inductor):
     assert sorted(outputs[place].ndim for place in part.differentiated) == [0, 1]
 
 
+def test_a_part_that_only_writes_to_its_input_has_a_backward_pass(no_inductor):
+    def function(x, weight):
+        y = x * 2
+        torch._dynamo.graph_break()
+        y.add_(weight @ weight)
+        torch._dynamo.graph_break()
+        return y.sum()
+
+    x, weight = (torch.full((3, 3), 2.0, requires_grad=True) for _ in range(2))
+    part = graphs.measure(function, [x * 1, weight], seconds=0, thunder_executors=[]).parts[1]
+    assert part.calls == {"forward": 1, "backward": 1}
+    exercise = timing.Exercise.of(part.module, part.call, part.differentiated)
+    [incoming] = exercise.incoming.values()
+    wanted = torch.autograd.grad(weight @ weight, weight, incoming)[0]
+    assert any(torch.allclose(found, wanted) for found in exercise.run(part.module)[1])
+
+
+def test_parts_with_other_indices_are_not_alike(no_inductor):
+    def function(x, first, second, third):
+        one = x[first]
+        torch._dynamo.graph_break()
+        two = x[second]
+        torch._dynamo.graph_break()
+        return one, two, x[third]
+
+    indices = [torch.tensor([0, 1]), torch.tensor([1, 1]), torch.tensor([0, 1])]
+    study = graphs.measure(function, [torch.ones(3), *indices], seconds=0, thunder_executors=[])
+    assert [part.calls["forward"] for part in study.parts] == [2, 1]
+
+
+def test_a_step_that_leaves_the_measured_graphs_has_no_time(no_inductor):
+    def function(x):
+        return x + 1 if x.cos().sum() > 0.7 else x - 1  # Thunder's cos is wrong.
+
+    study = graphs.measure(function, [torch.zeros(1)], seconds=0, thunder_executors=[planted_executor()])
+    assert [step["seconds"] is None for step in study.result["steps"].values()] == [False, False, True]
+    assert "new graphs" in study.result["steps"]["thunder"]["error"]
+
+
 def test_a_gradient_that_is_only_rounding_is_no_error_and_hides_none():
     def attention(x, bias):
         return (x @ (x + bias).T).softmax(-1) @ x

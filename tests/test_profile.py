@@ -166,6 +166,15 @@ def test_a_hint_names_a_flag_that_the_run_can_take(flags, shares, unprofiled, wa
     assert all(words in hint["message"] for words, hint in zip(wanted, found, strict=True))
 
 
+@pytest.mark.parametrize(("data_wait", "parts"), [(0.2, ["data"]), (0.01, [])])
+def test_a_wait_for_batches_that_only_the_profiler_causes_gets_no_hint(data_wait, parts):
+    rank = {"step_seconds": 1, "phases": {"data_seconds": 0.2}, "device": {"idle_seconds": 0}}
+    found = trace_summary.summarise(
+        [rank | {"communication_hidden_seconds": 0}], 1, b.parse_options([]), False, data_wait
+    )
+    assert [hint["part"] for hint in found["hints"]] == parts
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("more", ["", "--fast", "--jit-backend inductor", "--strategy fsdp2 --packing", "--nvtx"])
 def test_a_gpus_profile_has_its_kernels_and_a_memory_snapshot(more, bench, tmp_path):

@@ -49,13 +49,14 @@ def remedies(o: Any, can_record: bool) -> dict[str, dict[str, Any]]:
     }
 
 
-def hints(split: dict[str, Any], options: Any, can_record: bool) -> list[dict[str, str]]:
-    """The profiler slows the host. What it adds to the step is taken off the idle time."""
+def hints(split: dict[str, Any], options: Any, can_record: bool, data_wait: float) -> list[dict[str, str]]:
+    """The profiler slows the host. What it adds is taken off the idle time, and off the wait for batches."""
     seconds = {
         key.removesuffix("_seconds"): value for key, value in (split["device"] | (split["phases"] or {})).items()
     }
     added = min(max(split["step_seconds"] - split["unprofiled_step_seconds"], 0), seconds["idle"])
     seconds["idle"] -= added
+    seconds["data"] = min(seconds.get("data", 0), data_wait)
     found = []
     for part, choices in remedies(options, can_record).items():
         (limit, subject), usable = STANDS_OUT[part], [remedy for remedy, applies in choices.items() if applies]

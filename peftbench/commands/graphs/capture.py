@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import benchmark_peft as b
 
@@ -29,10 +29,11 @@ def observe(module: Any, inputs: Sequence[Any], device: torch.device) -> tuple[C
     return Call(kept, device, grad, autocast, changed), outputs
 
 
-def watched(outputs: Any, places: set[int]) -> Any:
+def watched(outputs: Any, written: Sequence[Tensor], places: set[int]) -> Any:
     """Aliases of the outputs. A backward pass adds to `places` those that get a gradient from outside.
 
     Logits get one from a loss beside them in any case, so the hook is on the alias. A write in place bypasses it.
+    The inputs that were `written` to have the places after the outputs.
     """
 
     def watch(place: int, x: Tensor) -> Tensor:
@@ -43,6 +44,9 @@ def watched(outputs: Any, places: set[int]) -> Any:
 
     leaves, layout = tree_flatten(outputs)
     made = [watch(place, x) if isinstance(x, Tensor) and x.grad_fn else x for place, x in enumerate(leaves)]
+    for place, x in enumerate(written, len(leaves)):
+        if x.grad_fn:
+            x.register_hook(lambda _, place=place: places.add(place))
     return tree_unflatten(made, layout)
 
 
@@ -62,6 +66,12 @@ def structure(module: GraphModule) -> list[Any]:
         return structure(found) if isinstance(found, GraphModule) else id(found)
 
     return [(n.op, target(n), repr(map_arg((n.args, n.kwargs), lambda one: f"%{places[one]}"))) for n in places]
+
+
+def likeness(x: Tensor) -> tuple[Any, ...]:
+    """The values of indices and masks count, since they can change a kernel's speed."""
+    values = None if x.is_floating_point() or x.is_complex() else hash(x.cpu().numpy().tobytes())
+    return x.shape, x.stride(), x.dtype, x.device, x.requires_grad, values
 
 
 @dataclass
@@ -84,10 +94,7 @@ class Part:
         return f"GraphID[{self.graph}]-SplitModuleName[{self.name}]"
 
     def signature(self) -> list[Any]:
-        inputs = [
-            (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else x
-            for x in self.call.inputs
-        ]
+        inputs = [likeness(x) if isinstance(x, Tensor) else x for x in self.call.inputs]
         return [structure(self.module), inputs, self.call.grad, self.call.autocast, self.differentiated]
 
 
@@ -136,9 +143,9 @@ class Graph:
             self.call, outputs = observe(self.module, inputs, self.device)
         else:
             outputs = self.module(*inputs)
-        if made := [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn]:
+        if made := [x for x in self.call.made(outputs, inputs) if isinstance(x, Tensor) and x.grad_fn]:
             torch.autograd.graph.register_multi_grad_hook(made, lambda _: self.calls.update(["backward"]), mode="any")
-        return watched(outputs, self.differentiated)
+        return watched(outputs, self.call.made((), inputs), self.differentiated)
 
     @property
     def is_split(self) -> bool:
@@ -164,7 +171,7 @@ class Graph:
                     reasons = reasons_for(module, info.split_reasons)
                 call, outputs = observe(module, args, graph.device)
                 parts.append(part := Part(graph.number, name, module, call, jitted, reasons, Counter(), set()))
-                return watched(outputs, part.differentiated)
+                return watched(outputs, call.made((), args), part.differentiated)
 
         assert self.call is not None
         Exercise.of(self.module, self.call, self.differentiated).run(Watcher(split.split_graph_module).run)

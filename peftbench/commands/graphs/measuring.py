@@ -37,10 +37,6 @@ def failure_text(error: Exception) -> str:
     return f"{type(cause).__name__}: {b.first_line(cause)}"
 
 
-def random_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-
-
 def clock(device: torch.device) -> float:
     synchronize(device)
     return time.perf_counter()
@@ -130,10 +126,9 @@ def executor_of(part: str, backend: str) -> str:
 
 def measure_part(part: Part, baseline: str, seconds: float) -> b.Json:
     b.logger.info(f"Timing {part.label}")
-    exercise, before = Exercise.of(part.module, part.call, part.differentiated), random_state(part.call.device)
+    exercise = Exercise.of(part.module, part.call, part.differentiated)
     wanted = exercise.reference(part.module)
-    draws = not torch.equal(before, random_state(part.call.device))
-    trials = {name: Trial(part, name, exercise, None if draws else wanted) for name in EXECUTORS}
+    trials = {name: Trial(part, name, exercise, wanted) for name in EXECUTORS}
     working = [trial for trial in trials.values() if not trial.failure]
     for turn in range(TURNS):
         for trial in working[:: -1 if turn % 2 else 1]:
@@ -150,7 +145,7 @@ def measure_part(part: Part, baseline: str, seconds: float) -> b.Json:
         "operations": sum(node.op.startswith("call") for node in part.module.graph.nodes),
         "inputs": list(map(describe, part.call.inputs)),
         "split_reasons": part.reasons,
-        "draws_random_numbers": draws,
+        "draws_random_numbers": wanted is None,
         "calls": dict(part.calls),
         "used": used,
         "fastest": fastest,

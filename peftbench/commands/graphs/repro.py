@@ -20,7 +20,7 @@ from torch.package import sys_importer
 from benchmark_peft import InputError, first_line, import_thunder, mark, mend_thunder_cudnn, seconds_between
 
 from .capture import Part
-from .timing import Call, Exercise, flat_span, synchronize, worst_error
+from .timing import Call, Exercise, flat_span, random_state, synchronize, worst_error
 
 IMPORTS = """from __future__ import annotations
 
@@ -51,7 +51,10 @@ def compare(module: Any, call: Call, places: list[int], executors: list[str] | N
     """Time the part under the executors on the command line, or under all. Fails if one does."""
     exercise, status = Exercise.of(module, call, places), 0
     wanted = exercise.reference(module)
-    for name in sys.argv[1:] or ("eager", "inductor", "thunder"):
+    every = ["eager", "inductor", "thunder"]
+    if not set(names := [name.lower() for name in sys.argv[1:]] or every) <= set(every):
+        sys.exit(f"Name any of {', '.join(every)}, or none for all.")
+    for name in names:
         try:
             if name == "thunder":
                 thunder = import_thunder()
@@ -62,9 +65,10 @@ def compare(module: Any, call: Call, places: list[int], executors: list[str] | N
                 function = thunder.jit(module, **backend.thunder_options)
             else:
                 function = {"eager": module, "inductor": torch.compile(module, dynamic=False)}[name]
-            errors = map(worst_error, exercise.run(function), wanted)
+            made = exercise.run(function)
+            errors = [f"{worst_error(one, wanted[at]):.1e}" if wanted else "-" for at, one in enumerate(made)]
             for direction, seconds, error in zip(("forward", "backward"), exercise.time(function, 20), errors):  # noqa: B905
-                print(f"{name:<9}{direction:<9}{statistics.median(seconds) * 1e3:10.3f} ms  error {error:.1e}")
+                print(f"{name:<9}{direction:<9}{statistics.median(seconds) * 1e3:10.3f} ms  error {error}")
         except Exception:
             status = 1
             traceback.print_exc()
@@ -140,6 +144,7 @@ def script(part: Part, executors: list[str] | None) -> str:
         mark,
         seconds_between,
         synchronize,
+        random_state,
         InputError,
         first_line,
         import_thunder,

@@ -2,6 +2,7 @@
 
 import datetime
 import importlib.util
+import math
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import benchmark_peft as b
 
@@ -59,6 +60,8 @@ class Study:
         files = [Path(folder) / f"graph{part.graph}_{part.name}.py" for part in self.parts]
         for file, part in zip(files, self.parts, strict=True):
             file.write_text(repro.script(part, self.thunder_executors), encoding="utf-8")
+        if older := sorted(file.name for file in set(Path(folder).glob("graph*_*.py")) - set(files)):
+            b.logger.warning(f"{folder} also holds scripts that are not of this study: {', '.join(older)}")
         return files
 
 
@@ -102,13 +105,15 @@ def study_step(
             "dynamo captured no graph. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks "
             "shows other causes."
         )
-    compiled, parts = len(recorder.graphs), distinct_parts(graphs)
+    parts = distinct_parts(graphs)
     measured = [measure_part(part, baseline, seconds) for part in parts]
     wholes = [measure_part(graph.as_part(), baseline, seconds) for graph in graphs if graph.is_split]
-    steps = {name: measure_step(step, graphs, name, measured, counts) for name in EXECUTORS}
-    if len(recorder.graphs) > compiled:
-        changing = {"seconds": None, "share": None, "error": "later calls need new graphs, so steps are not alike"}
-        steps = {name: one | changing for name, one in steps.items()}
+    steps, strays = {}, lambda: sum(graph.calls["forward"] for graph in recorder.graphs if graph not in graphs)
+    for name in EXECUTORS:
+        before, steps[name] = strays(), measure_step(step, graphs, name, measured, counts)
+        if strays() > before:
+            error = "it needs new graphs, as when a value from .item() changes, so its steps are not alike"
+            steps[name] |= {"seconds": None, "share": None, "error": error}
     device = main_device(graph.device for graph in graphs)
     result = {
         "graphs_schema_version": 1,
@@ -154,14 +159,20 @@ def measure(
 ) -> Study:
     """Time the graphs of `function(*args, **kwargs)`, and of the backward pass if its outputs need gradients.
 
-    The function is called many times, and dynamo's caches are cleared. Gains are counted from the backend `baseline`.
-    Each executor has about `seconds` on each part. Thunder's executors are names or objects, in order of priority.
+    The backward pass ends at the arguments. The function is called many times, and dynamo's caches are cleared.
+    Gains are counted from the backend `baseline`. Each executor has about `seconds` on each part. Thunder's executors
+    are names or objects, in order of priority.
     """
     if baseline not in EXECUTORS:
         raise ValueError(f"baseline is {baseline!r}. Choose from {', '.join(EXECUTORS)}.")
     if isinstance(args, Tensor):
         raise TypeError("args is a tensor. Give a tuple of arguments, such as (x,).")
+    if isinstance(thunder_executors, str):
+        raise TypeError(f"thunder_executors is a string. Give a list, such as {thunder_executors.split(',')}.")
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds is {seconds}. Give 0 or more.")
     require_extra()
+    args, kwargs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_() if x.grad_fn else x, (args, kwargs))
     known = {str(executor.name): executor for executor in b.import_thunder().get_all_executors()}
     if unknown := [one for one in thunder_executors if isinstance(one, str) and one not in known]:
         raise ValueError(f"Thunder has no executor {unknown[0]}. Here it has {', '.join(sorted(known))}.")

@@ -12,6 +12,7 @@ GROUPS = ("part", "graph", "executor")
 TIMES = ("min", "max", "mean", "stddev", "median", "iqr")
 UNSTEADY = 0.1  # The IQR as a share of the median.
 HOST_BOUND = 0.8  # The host's time as a share of the passes' time.
+OVERFULL = 1.05  # The parts' sum as a share of the step.
 
 
 def ms(seconds: float | None) -> str:
@@ -122,6 +123,10 @@ def notes(result: b.Json) -> list[str]:
         found.append(
             "Inductor's cache shortened some compile times. TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 turns it off."
         )
+    if any((step["share"] or 0) > OVERFULL for step in result["steps"].values()):
+        found.append("The parts add up to more than a step. Small ones take longer when timed alone, as do noisy ones.")
+    if (result["config"] or {}).get("var_seq_length"):
+        found.append("Every step here is the first batch, so the figures are for its length alone.")
     return found
 
 

@@ -31,6 +31,10 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def random_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
 @dataclass
 class Call:
     """A part's inputs, and the modes that it runs in."""
@@ -54,10 +58,14 @@ class Call:
                 for place, x in enumerate(self.inputs)
             ]
 
+    def made(self, outputs: Any, arguments: Sequence[Any]) -> list[Any]:
+        """What a call returned, then what it wrote to."""
+        return tree_leaves(outputs) + [arguments[place] for place in self.changed]
+
 
 @dataclass
 class Exercise:
-    """A forward pass, and a backward pass if there are `incoming` gradients, which go by the outputs' places."""
+    """A forward pass, and a backward pass if there are `incoming` gradients, by their places in `Call.made`."""
 
     call: Call
     incoming: dict[int, Tensor]
@@ -66,20 +74,23 @@ class Exercise:
     def of(module: Callable[..., Any], call: Call, places: Iterable[int]) -> "Exercise":
         arguments, random = call.arguments(), torch.Generator().manual_seed(0)
         with call.modes():
-            outputs = tree_leaves(module(*arguments))
+            outputs = call.made(module(*arguments), arguments)
         return Exercise(
             call,
             {at: torch.randn(outputs[at].shape, generator=random).to(outputs[at].detach()) for at in sorted(places)},
         )
 
-    def reference(self, module: Callable[..., Any]) -> list[list[Any]]:
-        """What `run` makes, with `...` for a gradient that is only rounding, such as that of a bias on keys.
+    def reference(self, module: Callable[..., Any]) -> list[list[Any]] | None:
+        """What `run` makes, or None if it draws random numbers.
 
-        Such a gradient does not follow when the incoming ones are scaled.
+        A gradient that is only rounding, such as that of a bias on keys, is `...`. It is known by not following when
+        the incoming ones are scaled.
         """
-        made = self.run(module)
-        scaled = Exercise(self.call, {place: 3 * x for place, x in self.incoming.items()}).run(module)
-        if self.incoming and worst_error(scaled[0], made[0]) < 0.01:  # With no random numbers.
+        before, made = random_state(self.call.device), self.run(module)
+        if not torch.equal(before, random_state(self.call.device)):
+            return None
+        if self.incoming:
+            scaled = Exercise(self.call, {place: 3 * x for place, x in self.incoming.items()}).run(module)
             pairs = zip(made[1], scaled[1], strict=True)
             made[1] = [... if 0.3 < worst_error([again / 3], [x]) < math.inf else x for x, again in pairs]
         return made
@@ -92,10 +103,9 @@ class Exercise:
             note()
             outputs = function(*arguments)
             note()
-        outputs = tree_leaves(outputs)
-        made = [outputs + [arguments[place] for place in self.call.changed]]
+        made = [self.call.made(outputs, arguments)]
         if self.incoming:
-            ends = [outputs[place] for place in self.incoming]
+            ends = [made[0][place] for place in self.incoming]
             made.append(list(torch.autograd.grad(ends, leaves, list(self.incoming.values()), materialize_grads=True)))
             note()
         return [[x.detach() if isinstance(x, Tensor) else x for x in tensors] for tensors in made]
