@@ -52,3 +52,4 @@ def test_the_wheels_commands_run_outside_the_checkout(tmp_path):
     assert result["environment"]["script_sha256"] in output_of(["sha256sum", "benchmark_peft.py"], site)
     assert "--jit-backend" in output_of([site / "bin/peftbench", "run", "--help"], tmp_path, PYTHONPATH=str(site))
     assert (site / "peftbench/addons/fused/block.py").exists()
+    assert (site / "peftbench/commands/report/page.html").exists()

@@ -93,16 +93,18 @@ def failure_text(failure: b.Json, planned: int) -> str:
 
 
 def notes(comparison: b.Json) -> list[str]:
-    """Rows with the same failure or kind of warning share a line."""
-    lines: dict[str, tuple[str, list[int]]] = {}
+    """Rows with the same failure or kind of warning share a line, which has the first one's words."""
+    kinds: dict[str, dict[int, str]] = {}
     for row in comparison["rows"]:
         failures = [failure_text(one, row["runs_planned"]) for one in row["failures"] if one["status"] != "not_run"]
-        for text in failures:
-            lines.setdefault(text, (text, []))[1].append(row["row"])
-        for one in (one for one in row["warnings"] if one["code"] != "simulated"):
-            text = printable(f"{one['code']}. In row {row['row']}: {one['message']}")
-            lines.setdefault(one["code"], (text, []))[1].append(row["row"])
-    found = [f"{rows_text(numbers)}: {text}" for text, numbers in lines.values()] + own_warnings(comparison)
+        warnings = [(one["code"], one["message"]) for one in row["warnings"] if one["code"] != "simulated"]
+        for kind, text in [*zip(failures, failures, strict=True), *warnings]:
+            kinds.setdefault(kind, {})[row["row"]] = printable(text)
+    found = [
+        rows_text(list(texts)) + ", as in the first" * (len(set(texts.values())) > 1) + f": {texts[min(texts)]}"
+        for texts in kinds.values()
+    ]
+    found += own_warnings(comparison)
     if gate := comparison["gate"]:
         found += [*gate["messages"], f"Gate at {gate['limit'] * 100:g}%: {gate['status']}."]
     return found

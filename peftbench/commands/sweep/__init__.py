@@ -114,7 +114,7 @@ def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
     return 130 if interrupted else status_of(runs) or int(not written)
 
 
-def search(own: argparse.Namespace, asked: grid.Grid) -> int:
+def find_best(own: argparse.Namespace, asked: grid.Grid) -> int:
     hunt, space = best.prepare(own, asked, Folder(Path(own.out)))
     print(best.outline(hunt, space), file=sys.stdout if own.dry_run else sys.stderr, flush=True)
     if own.dry_run:
@@ -136,7 +136,7 @@ def main(argv: Sequence[str]) -> int:
     with b.stopping_on_sigterm():
         try:
             own, asked = parse(argv)
-            return (search if own.best else sweep)(own, asked)
+            return (find_best if own.best else sweep)(own, asked)
         except b.InputError as error:
             b.logger.error(str(error))
             return 2

@@ -94,6 +94,8 @@ def job_script(array_file: Path) -> str:
 def submit(folder: Folder, trials: Sequence[Trial], own: argparse.Namespace) -> list[str]:
     """Returns the arrays' job ids. Under a cap each array waits for those before it, so that the cap holds for all."""
     home, arrays = b.writable_folder(folder.path / "slurm", "--out").resolve(), arrays_of(trials, own)
+    if "\\" in str(home):
+        raise b.InputError(f"Slurm cannot write logs to {home}, which has a backslash. Change --out.")
     for options, _ in arrays:
         call(["sbatch", "--test-only", *options], "#!/bin/sh\n")
     numbers: list[str] = []
@@ -101,7 +103,7 @@ def submit(folder: Folder, trials: Sequence[Trial], own: argparse.Namespace) -> 
         array_file = home / f"peftbench-{uuid.uuid4().hex[:12]}.json"
         settings = {"timeout": own.timeout, "cold_caches": own.cold_caches, "folder": str(folder.path)}
         replace_file(array_file, settings | {"cwd": os.getcwd(), "trials": [trial.name for trial in some]})
-        ours = [f"--job-name={array_file.stem}", f"--chdir={home}", "--output=%A_%a.log", "--parsable"]
+        ours = [f"--job-name={array_file.stem}", f"--output={str(home).replace('%', '%%')}/%A_%a.log", "--parsable"]
         ours += [f"--dependency=afterany:{numbers[-1]}"] if own.max_jobs and numbers else []
         numbers.append(call(["sbatch", *options, *ours], job_script(array_file)).strip().partition(";")[0])
         b.logger.info(f"Submitted {len(some)} trial(s) as job {numbers[-1]}")
