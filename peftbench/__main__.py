@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 
 COMMANDS = {
@@ -21,6 +22,8 @@ def main() -> int:
     for name, text in COMMANDS.items():
         commands.add_parser(name, help=text)
     command = parser.parse_args(sys.argv[1:2]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A table can hold names that the locale lacks.
     return importlib.import_module(f"peftbench.commands.{command}").main(sys.argv[2:])
 
 

@@ -170,7 +170,7 @@ def test_a_file_has_cases_and_exclusions_and_the_command_line_wins(run, tmp_path
 @pytest.mark.parametrize(
     ("text", "words"),
     [("mbs = [1]", "go under [flags]"), ("[flags]\nmbs = [1", "not TOML"), ("[flags]\nmbs = []", "no values"),
-     ("[case]\nmbs = 1", "[[case]]"), ("[flags]\nmbs = true", "not a number")],
+     ("[case]\nmbs = 1", "[[case]]"), ("[flags]\nmbs = true", "not a number"), ("", "empty")],
 )  # fmt: skip
 def test_a_bad_file_is_named(text, words, run, tmp_path):
     (tmp_path / "grid.toml").write_text(text)

@@ -147,7 +147,8 @@ def read_file(path: str) -> tuple[Grid, b.Json]:
         except ImportError as error:
             raise b.InputError("On Python 3.10, TOML needs tomli. Run: pip install tomli") from error
     try:
-        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        if not (table := tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))):
+            raise b.InputError("it is empty. Put the script's flags under [flags].")
         lists = [table.pop(key, []) for key in ("case", "exclude")]
         cases, exclusions = (list(map(axes_of, one if isinstance(one, list) else [None])) for one in lists)
         return Grid(axes_of(table.pop("flags", {})), cases, exclusions), table
