@@ -99,6 +99,7 @@ def test_cost_payback_and_scaling(compared):
         ({"environment.device_name": "Other"}, {}, "unlike_hardware"),
         ({"environment.versions.torch": "2.10.0"}, {}, "unlike_versions"),
         ({}, {"seq_length": 64}, "unlike_work"),
+        ({}, {"packing": True}, "unlike_work"),
         ({"model.parameters_base": 5}, {}, "unlike_work"),
         ({}, {"simulate_world_size": 8}, "simulated"),
     ],
@@ -148,6 +149,16 @@ def test_the_gate_pairs_the_rows_of_two_sweeps_and_takes_loose_files(run, tmp_pa
     status, out, _ = run(before, after, "--fail-if-slower=3%")
     assert (status, "Row 3 is 15.0% slower than row 2." in out) == (4, True)
     assert run(f"{before}/0001.json", f"{before}/0000.json", "--fail-if-slower=3%")[0] == 4
+    changed = write(tmp_path / "changed", result(1000), result(500, mbs=2, max_steps=50))
+    assert run(before, changed, "--fail-if-slower=3%")[0] == 2
+
+
+def test_fast_is_one_name_and_a_note_says_what_it_chose(compared):
+    fused = {"fast": True, "kernels": "fused"}
+    found = compared(result(), result(**fused, cuda_graphs=True), result(**fused, model="other"))
+    assert [row["label"].split()[2:] for row in found["rows"][1:]] == [["--fast"]] * 2
+    notes = [one["message"] for one in found["warnings"] if one["code"] == "fast_recipe"]
+    assert [("--kernels fused" in note, "--cuda-graphs" in note) for note in notes] == [(True, True), (True, False)]
 
 
 @pytest.mark.parametrize(

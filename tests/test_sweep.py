@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from test_result import missing_keys
 
 import benchmark_peft as b
-from peftbench.commands import sweep
-from peftbench.commands.sweep import folder, grid, search, settings, slurm, slurm_job, trials
+from peftbench.commands import stored, sweep
+from peftbench.commands.sweep import best, folder, grid, search, settings, slurm, slurm_job, trials
 
 FORMATS = ROOT / "tests/formats"
 HOSTILE = "a b;$(touch pwned)'\"`x`%j"
@@ -195,6 +195,14 @@ def test_a_folder_of_format_1_is_completed(run):
     assert run.started("mbs") == [(2,)]
 
 
+def test_trials_on_a_gpu_are_not_taken_for_those_on_a_cpu(run):
+    assert run("--mbs 1") == 0
+    manifest = run.out / "sweep.json"
+    manifest.write_text('"device": "cuda"'.join(manifest.read_text().rsplit('"device": "cpu"', 1)))
+    for flags in ("--mbs 1", "--best"):
+        assert (run(flags), "Change --out" in run.stderr) == (2, True)
+
+
 # ---- --best ----
 
 
@@ -212,9 +220,22 @@ def test_best_agrees_with_trying_everything_and_passes_over_a_recipe_that_fails_
     assert {key: printed[key] for key in wanted} == wanted
     assert {mbs * each for mbs, each in run.started("mbs", "grad_acc_steps")} == {32}
     assert {("thunder", True), ("inductor", True)} <= set(run.started("jit_backend", "check"))
+    assert [one["status"] for one in found["failed"]] == ["check_failed"] * run.stdout.count("Passed over") != []
     assert count < len(everything)
     assert missing_keys(json.loads((FORMATS / "best-1.json").read_text()), found) == []
     assert (run(flags), len(run.started())) == (0, count)
+
+
+def test_on_a_gpu_best_tries_the_fused_kernels_as_fast_and_counts_reserved_memory(tmp_path):
+    job, point = b.parse_options(["--device=cuda"]), search.Point(search.Recipe("fused", "eager", "stock"), False, 1)
+    own = settings.parse(["--best", "--dry-run"])[0]
+    hunts = [best.Hunt(own, None, fixed, job, 10 * 2**30, None) for fixed in ({}, {"cuda_graphs": None})]
+    assert [hunt.given(point).get("fast") for hunt in hunts] == [True, None]
+    peaks = [{"memory.peak_allocated_bytes": 1, "memory.peak_reserved_bytes": gib * 2**30} for gib in (8, 9.9)]
+    runs = stored.read_all(
+        made_up.write(tmp_path, *(made_up.result(changes=one, check=False) for one in peaks)), True, []
+    )
+    assert [hunts[0].judge(one).too_big for one in runs] == [False, True]
 
 
 def test_best_starts_no_trial_that_plan_rules_out(run):

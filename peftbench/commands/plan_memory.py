@@ -200,6 +200,8 @@ def trace(config: b.Config, options: b.Options, batches: list[int], edge: int) -
             ledger.begin(("update", 0))
 
         if optimizer is not None:
+            for check in (name for name in dir(optimizer) if name.endswith("_graph_capture_health_check")):
+                setattr(optimizer, check, lambda: None)  # From torch 2.13 it takes GPU memory, which trials need.
             for weight in trainable:  # A first update makes the optimizer's state.
                 weight.grad = torch.zeros_like(weight)
             optimizer.step()

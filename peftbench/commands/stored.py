@@ -118,6 +118,7 @@ def figures_of(result: b.Json, ranks: int) -> dict[str, Any]:
         raise ValueError("it has a speed but no timed steps")
     low, high = maybe(speed, "ci95_low"), maybe(speed, "ci95_high")
     in_check = maybe(result["check"] or {}, "compile_seconds") or 0  # The check compiles first, and warms the cache.
+    compiling = number(compiled, "seconds")
     peaks = ("peak_allocated_bytes", "peak_reserved_bytes", "setup_peak_bytes", "host_peak_bytes")
     return {
         "rate": number(speed, "tokens_per_second_per_gpu", positive=True),
@@ -128,8 +129,8 @@ def figures_of(result: b.Json, ranks: int) -> dict[str, Any]:
         "parameters": tuple(maybe(result["model"], f"parameters_{kind}") for kind in ("base", "trainable")),
         "memory": {key: maybe(result["memory"], key) for key in peaks},
         "components": numbers(result["memory"]["by_component"]),
-        "compile_seconds": max(number(compiled, "seconds"), in_check),
-        "cached": bool(compiled.get("cache_hits")),
+        "compile_seconds": max(compiling, in_check),
+        "cached": bool(compiled.get("cache_hits")) and compiling >= in_check,
         "splits": {key: numbers(profile[key]) for key in ("phases", "device") if profile.get(key)},
     }
 

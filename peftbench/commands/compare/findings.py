@@ -25,7 +25,8 @@ def with_interval(name: str, found: noise.Estimate | None, prefix: str) -> b.Jso
 
 
 def unlike_work(row: Row, other: Row) -> list[str]:
-    found = [f"--{name.replace('_', '-')}" for name in WORK if row.values([name]) != other.values([name])]
+    names = WORK if row.options["dataset"] else (*WORK, "packing", "var_seq_length")  # They shorten random documents.
+    found = [f"--{name.replace('_', '-')}" for name in names if row.values([name]) != other.values([name])]
     return found or ["the number of parameters"] * (row.first.parameters != other.first.parameters)
 
 
@@ -111,6 +112,8 @@ def warnings_about(rows: list[Row], settings: Settings) -> list[b.Json]:
         messages = unlike(row, row.baseline) if row.baseline else {}
         if row.options["simulate_world_size"]:
             messages["simulated"] = "This is a simulated rank. Its speed, ratio and cost leave out communication."
+        if row.options["fast"]:
+            messages["fast_recipe"] = f"--fast chose {' '.join(b.recipe_flags(b.Options(**row.options)))}."
         if len(row.good) == 1:
             messages["one_run"] = "One run, so the speed's interval leaves out how runs differ. Add repeats."
             if row.baseline and len(row.baseline.good) == 1:
@@ -141,8 +144,12 @@ def gate(rows: list[Row], settings: Settings) -> b.Json:
         elif (found.low or 0) < 1 - max(3 * limit, 0.1):
             notes.append(f"{subject} is so noisy that a loss of {1 - (found.low or 0):.0%} could hide. Add repeats.")
     used = {baseline for _, baseline in pairs}
-    if alone := [row.number for row in rows if row.good and not row.baseline and row not in used]:
-        notes.append(f"Row(s) {', '.join(map(str, alone))} have no counterpart with a speed, and are not judged.")
+    if alone := [row for row in rows if row.good and not row.baseline and row not in used]:
+        text = f"Row(s) {', '.join(str(row.number) for row in alone)} have no counterpart with a speed"
+        if len({row.in_first_argument for row in alone}) > 1:
+            undecided.append(f"{text}, on both sides. Run both with the same flags.")
+        else:
+            notes.append(f"{text}, and are not judged.")
     if not pairs:
         undecided.append("Nothing can be held to the baseline. It needs a speed; with several rows, the same flags.")
     status = "failed" if failed else "undecided" if undecided else "passed"

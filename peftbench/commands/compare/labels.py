@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import benchmark_peft as b
 
 from .. import stored
-from .rows import RECIPE, WORK, Row, key_of
+from .rows import MODEL, RECIPE, Row, key_of
 
 ALWAYS_NAMED = ("model", "jit_backend", "method", "mbs", "seq_length", "devices")  # If they differ; even the default.
 
@@ -39,12 +39,12 @@ def surroundings(row: Row) -> b.Json:
 
 
 def label_rows(rows: list[Row]) -> list[tuple[str, str]]:
-    """For each row, the part of its name that is about the work, and the rest."""
+    """For each row, the part of its name that is about the model, and the rest."""
     names = differing([row.options for row in rows])
-    works = [flags_text(row.options, [name for name in names if name in WORK]) for row in rows]
+    models = [flags_text(row.options, [name for name in names if name in MODEL]) for row in rows]
 
     def rest(row: Row, spelled_out: bool) -> str:
-        hidden = (*WORK, *(RECIPE if row.options["fast"] and not spelled_out else ()))
+        hidden = (*MODEL, *(RECIPE if row.options["fast"] and not spelled_out else ()))
         return flags_text(row.options, [name for name in names if name not in hidden])
 
     rests = [rest(row, False) for row in rows]
@@ -53,12 +53,12 @@ def label_rows(rows: list[Row]) -> list[tuple[str, str]]:
     around, marks = [surroundings(row) for row in rows], [list[str]() for _ in rows]
     for name in dict.fromkeys(name for one in around for name in one):  # Each is named only if it tells rows apart.
         values: dict[str, set[str]] = {}
-        for work, text, found, one in zip(works, rests, marks, around, strict=True):
-            values.setdefault("" if name == "device" else key_of(work, text, found), set()).add(one.get(name) or "")
+        for model, text, found, one in zip(models, rests, marks, around, strict=True):
+            values.setdefault("" if name == "device" else key_of(model, text, found), set()).add(one.get(name) or "")
         if any(len(seen - {""}) > 1 for seen in values.values()):
             for found, one in zip(marks, around, strict=True):
                 found += filter(None, [one.get(name)])
     return [
-        (work, f"{text} [{', '.join(found)}]".strip() if found else text)
-        for work, text, found in zip(works, rests, marks, strict=True)
+        (model, f"{text} [{', '.join(found)}]".strip() if found else text)
+        for model, text, found in zip(models, rests, marks, strict=True)
     ]

@@ -39,11 +39,11 @@ STYLE: Any = {
 class Item:
     row: Row
     figures: b.Json  # Its entry in the comparison.
-    work: str
+    model: str
     recipe: str
 
-    def name(self, with_work: bool = True, length: int = 56) -> str:
-        text = shortened(f"{self.work * with_work} {self.recipe}".strip() or "(defaults)", length)
+    def name(self, with_model: bool = True, length: int = 56) -> str:
+        text = shortened(f"{self.model * with_model} {self.recipe}".strip() or "(defaults)", length)
         return f"#{self.row.number}  {text}" + " (simulated)" * self.figures["simulated"]
 
 
@@ -91,11 +91,11 @@ def panels(figure: Figure, bars: Sequence[int]) -> list[Axes]:
 
 
 def throughput(figure: Figure, items: list[Item]) -> None:
-    """A panel for each kind of work, since their tokens are not alike."""
-    groups, recipes = grouped(items, lambda item: item.work), list(grouped(items, lambda item: item.recipe))
+    """A panel for each model, since their tokens are not alike."""
+    groups, recipes = grouped(items, lambda item: item.model), list(grouped(items, lambda item: item.recipe))
     if len(groups) == len(items):
         groups = {"": items}
-    for axes, (work, group) in zip(panels(figure, list(map(len, groups.values()))), groups.items(), strict=True):
+    for axes, (model, group) in zip(panels(figure, list(map(len, groups.values()))), groups.items(), strict=True):
         fastest = max(item.figures[RATE] or 0 for item in group) or 1
         for place, item in enumerate(group):
             found, text = item.figures, tables.cells(item.figures, set())
@@ -108,10 +108,11 @@ def throughput(figure: Figure, items: list[Item]) -> None:
                 text["tokens/s/GPU"] + failures, (end, place), (5, 0), textcoords="offset points", va="center",
                 color="black" if found[RATE] else "#b00020", bbox={"color": "white", "pad": 1},
             )  # fmt: skip
-        name_bars(axes, [item.name(with_work=len(groups) == 1 and not work) for item in group])
-        axes.set(xlim=(0, 1.3 * fastest), title=shortened(work, 80))
+        name_bars(axes, [item.name(with_model=len(groups) == 1 and not model) for item in group])
+        axes.set(xlim=(0, 1.3 * fastest), title=shortened(model, 80))
         plain_numbers(axes.xaxis)
-    axes.set_xlabel("tokens/s/GPU, with 95% intervals")
+    single = any(item.figures["runs"] == 1 for item in items)
+    axes.set_xlabel("tokens/s/GPU, with 95% intervals" + " (a single run's leaves out how runs differ)" * single)
 
 
 def memory(figure: Figure, items: list[Item]) -> None:
@@ -119,14 +120,17 @@ def memory(figure: Figure, items: list[Item]) -> None:
     kinds = grouped(
         items, lambda item: "peak_allocated_bytes" if item.figures["peak_allocated_bytes"] else "host_peak_bytes"
     )
-    works = list(grouped(items, lambda item: item.work))
+    models = list(grouped(items, lambda item: item.model))
     figure.set_size_inches(WIDTH, 4.5)
     for axes, (key, kind) in zip(figure.subplots(1, len(kinds), squeeze=False)[0], kinds.items(), strict=True):
-        for work, group in grouped(kind, lambda item: item.work).items():
+        for model, group in grouped(kind, lambda item: item.model).items():
             for item in group:
-                point, label = (item.figures[key] / 2**30, item.figures[RATE]), shortened(work, 50) * (item is group[0])
+                point, label = (
+                    (item.figures[key] / 2**30, item.figures[RATE]),
+                    shortened(model, 50) * (item is group[0]),
+                )
                 style = {
-                    "color": colour(works.index(work)),
+                    "color": colour(models.index(model)),
                     "fillstyle": "none" if item.figures["simulated"] else "full",
                 }
                 axes.errorbar(*point, whiskers(item.figures, RATE), fmt="o", label=label, **style)
@@ -136,7 +140,7 @@ def memory(figure: Figure, items: list[Item]) -> None:
         axes.set_xlim(0, 1.1 * max(item.figures[key] for item in kind) / 2**30)
         axes.set_ylim(0, 1.15 * max(rates))
         plain_numbers(axes.yaxis)
-    if len(works) > 1:
+    if len(models) > 1:
         figure.legend(loc="outside lower center", ncols=2)
 
 

@@ -12,7 +12,7 @@ memory, 4 check failed, 1 anything else.
 import argparse
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import benchmark_peft as b
@@ -46,8 +46,8 @@ def plan_trials(folder: Folder, points: list[b.Json], jobs: list[b.Options], rep
     return [Trial(one, repeat) for one, repeat in order if repeat <= one.repeats]
 
 
-def warn_about_changes(folder: Folder, planned: list[Trial]) -> None:
-    done = [run for run in folder.runs(planned) if run.status == "ok"]
+def warn_about_changes(folder: Folder, runs: Iterable[stored.Run]) -> None:
+    done = [run for run in runs if run.status == "ok"]
     now = stored.software_of(b.new_report(b.parse_options([])).result["environment"])
     if changed := sorted({name for run in done for name in now if run.software.get(name, now[name]) != now[name]}):
         b.logger.warning(f"{', '.join(changed)} changed since results in {folder.path} were made. They are not redone.")
@@ -78,7 +78,7 @@ def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
     points = [] if asked == grid.Grid() and folder.configurations else asked.points()
     jobs = Checker(elsewhere=own.slurm).resolve_all(points)
     todo = missing(folder, planned := plan_trials(folder, points, jobs, own.repeats), own)
-    warn_about_changes(folder, planned)
+    warn_about_changes(folder, folder.runs(planned))
     if own.slurm:
         slurm.arrays_of(todo, own)  # It refuses ranks that do not fill nodes.
     if own.dry_run:
@@ -123,6 +123,7 @@ def find_best(own: argparse.Namespace, asked: grid.Grid) -> int:
         hunt.folder.save()
         stored.require_output(own.output)
         status, comparison, ending = best.find(hunt, space)
+    warn_about_changes(hunt.folder, hunt.seen.values())
     if not comparison:
         b.logger.error(ending)
         return status

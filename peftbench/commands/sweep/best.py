@@ -5,13 +5,14 @@ import importlib.util
 import math
 import statistics
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 import benchmark_peft as b
 
 from .. import plan, stored
-from ..compare import findings, rows
+from ..compare import findings, rows, tables
 from . import grid, trials
 from .checks import Checker
 from .estimates import Estimates
@@ -72,13 +73,14 @@ class Hunt:
     checker: Checker
     started: int = 0  # Trials.
     capped: bool = False
+    seen: dict[Path, stored.Run] = field(default_factory=dict)
     finals: dict[Point, list[stored.Run]] = field(default_factory=dict)
 
     def given(self, point: Point, passes: int | None = None) -> b.Json:
         """A trial times about `passes` micro-batches, unless the steps are given."""
         found = self.fixed | point.recipe._asdict()
-        if point.recipe[:2] == ("fused", "eager") and self.job.device == "cuda":  # It adds a CUDA graph where it can.
-            found = self.fixed | {"kernels": "fused", "fast": True}
+        if point.recipe[:2] == ("fused", "eager") and self.job.device == "cuda" and "cuda_graphs" not in found:
+            found = self.fixed | {"kernels": "fused", "fast": True}  # It adds a CUDA graph where it can.
         each = (self.own.global_batch or 0) // (point.mbs * self.job.devices) or self.job.grad_acc_steps
         found |= {"gradient_checkpointing": point.checkpointing or None, "mbs": point.mbs, "grad_acc_steps": each}
         if passes and "max_steps" not in found:
@@ -92,7 +94,7 @@ class Hunt:
         known = self.folder.configurations.get(rows.key_of(grid.tidy(given)))
         found = self.folder.outcome(Trial(known, repeat)) if known else None
         if found and not (found.failed and self.own.retry_failed):
-            return found
+            return self.seen.setdefault(found.path, found)
         if self.own.max_trials and self.started + spare >= self.own.max_trials:
             self.capped = True
             return None
@@ -102,6 +104,7 @@ class Hunt:
         self.started += 1
         if not (found := self.folder.outcome(trial)):
             raise KeyboardInterrupt
+        self.seen[found.path] = found
         return found
 
     def judge(self, run: stored.Run | None) -> Outcome:
@@ -128,7 +131,7 @@ class Hunt:
                     return [one for one in finalists if self.finals.get(one)]
                 runs.append(run)
                 if not self.judge(run).rate:
-                    search.banned.add(point.recipe if run.status == "check_failed" else point)
+                    search.banned.add(point if self.judge(run).too_big else point.recipe)
                     break
             else:
                 return finalists
@@ -146,11 +149,15 @@ def prepare(own: argparse.Namespace, asked: grid.Grid, folder: Folder) -> tuple[
         what = "[[case]]" if asked.cases else f"several values of --{wide[0].replace('_', '-')}"
         raise b.InputError(f"--best searches one job, so it cannot take {what}. Run it once for each.")
     fixed = {name: values[0] for name, values in (asked.flags | asked.overrides).items() if name not in SEARCHED}
-    fixed = {name: value for name, value in fixed.items() if value is not None and name != "check"}
+    fixed = {
+        name: value for name, value in fixed.items() if name != "check" and (value is not None or name == "cuda_graphs")
+    }
     if fixed.get("fast"):
         raise b.InputError("--best tries the recipes of --fast among others. Drop --fast.")
     checker = Checker()
     job = checker.resolve(fixed | {"check": True, "jit_backend": "thunder" if "thunder_executors" in fixed else None})
+    if any(one.config["device"] != job.device for one in folder.configurations.values()):
+        raise b.InputError(f"{folder.path} holds trials that are not for {job.device}. Change --out.")
     budget = own.memory_budget * 2**30 if own.memory_budget else whole_memory(job)
     hunt, estimates = Hunt(own, folder, fixed, job, budget, checker), Estimates(job)
     sizes, recipes, faults = sizes_of(axes, job, own.global_batch), [], []
@@ -212,6 +219,8 @@ def find(hunt: Hunt, search: Search) -> tuple[int, b.Json | None, str]:
     pruned = [{"given": grid.tidy(hunt.given(point)), "reason": reason} for point, reason in search.pruned.items()]
     record: b.Json = {"best_schema_version": 1, "memory_budget_bytes": round(hunt.budget), "complete": not hunt.capped}
     record |= {"command": None, "config": None, "memory_need_bytes": None, "finalists": None, "pruned": pruned}
+    failed = [run for run in hunt.seen.values() if run.failed and run.status != "oom"]
+    record["failed"] = [{"command": run.command, "status": run.status, "error": run.error} for run in failed]
     if not finalists:
         replace_file(hunt.folder.path / "best.json", record)
         status, ending = why_none(hunt, search)
@@ -225,6 +234,7 @@ def find(hunt: Hunt, search: Search) -> tuple[int, b.Json | None, str]:
     lines = [
         f"Row 1 is the fastest found. It passed --check, and needs {b.size_text(need)} of {b.size_text(hunt.budget)}.",
         f"{len(search.outcomes) - len(pruned)} configuration(s) were tried, and {len(pruned)} ruled out by memory.",
+        *(tables.printable(f"Passed over {run.path.stem}, which failed: {run.error}") for run in failed),
         *["--max-trials cut the search short. Run it again to go on."] * hunt.capped,
     ]
     return 0, comparison, "\n".join([*lines, "", str(record["command"])])

@@ -82,6 +82,10 @@ class Folder:
         given = grid.tidy(given)
         new = Configuration(new_name(given, varying), given, vars(options), b.repeat_command(options), repeats)
         found = self.configurations.setdefault(key_of(given), new)
+        if (device := found.config["device"]) != options.device:
+            raise b.InputError(
+                f"{self.path} holds trials for {device}, and these are for {options.device}. Change --out."
+            )
         found.repeats = max(found.repeats, repeats)
         return found
 
