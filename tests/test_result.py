@@ -59,7 +59,7 @@ def test_standard_output_holds_only_the_json(capfd):
 
 @pytest.mark.parametrize("failing", ["write_text", "replace"])
 def test_a_failed_write_keeps_the_old_file_and_prints_the_result(failing, tmp_path, capsys, monkeypatch):
-    def full_disk(*_):
+    def full_disk(*_, **__):
         raise OSError(28, "No space left on device")
 
     (tmp_path / "result.json").write_text("old")

@@ -103,7 +103,7 @@ class Trial:
         hosts = list(map(statistics.median, zip(*self.launches, strict=True))) or [None] * len(self.passes)
         for figures, seconds, first, host in zip(self.passes.values(), self.seconds, self.first, hosts, strict=True):
             figures |= {"stats": statistics_of(seconds), "host_seconds": host}
-            figures["compile_seconds"] = max(first - statistics.median(seconds), 0) * self.compiles
+            figures["compile_seconds"] = max(first - statistics.median(seconds), 0.0) * self.compiles
         worst = max(figures["error"] or 0 for figures in self.passes.values())
         return {
             "status": "wrong" if worst > tolerance else "ok",
