@@ -201,7 +201,7 @@ def trace(config: b.Config, options: b.Options, batches: list[int], edge: int) -
 
         if optimizer is not None:
             for check in (name for name in dir(optimizer) if name.endswith("_graph_capture_health_check")):
-                setattr(optimizer, check, lambda: None)  # From torch 2.13 it takes GPU memory, which trials need.
+                setattr(optimizer, check, lambda: None)  # From torch 2.13 it can open a CUDA context.
             for weight in trainable:  # A first update makes the optimizer's state.
                 weight.grad = torch.zeros_like(weight)
             optimizer.step()

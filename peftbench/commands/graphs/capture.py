@@ -145,7 +145,7 @@ class Graph:
             outputs = self.module(*inputs)
         if made := [x for x in self.call.made(outputs, inputs) if isinstance(x, Tensor) and x.grad_fn]:
             torch.autograd.graph.register_multi_grad_hook(made, lambda _: self.calls.update(["backward"]), mode="any")
-        return watched(outputs, self.call.made((), inputs), self.differentiated)
+        return watched(outputs, self.call.written(inputs), self.differentiated)
 
     @property
     def is_split(self) -> bool:
@@ -171,7 +171,7 @@ class Graph:
                     reasons = reasons_for(module, info.split_reasons)
                 call, outputs = observe(module, args, graph.device)
                 parts.append(part := Part(graph.number, name, module, call, jitted, reasons, Counter(), set()))
-                return watched(outputs, call.made((), args), part.differentiated)
+                return watched(outputs, call.written(args), part.differentiated)
 
         assert self.call is not None
         Exercise.of(self.module, self.call, self.differentiated).run(Watcher(split.split_graph_module).run)

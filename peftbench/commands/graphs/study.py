@@ -108,10 +108,15 @@ def study_step(
     parts = distinct_parts(graphs)
     measured = [measure_part(part, baseline, seconds) for part in parts]
     wholes = [measure_part(graph.as_part(), baseline, seconds) for graph in graphs if graph.is_split]
-    steps, strays = {}, lambda: sum(graph.calls["forward"] for graph in recorder.graphs if graph not in graphs)
+
+    def other_calls() -> int:
+        return sum(graph.calls["forward"] for graph in recorder.graphs if graph not in graphs)
+
+    steps = {}
     for name in EXECUTORS:
-        before, steps[name] = strays(), measure_step(step, graphs, name, measured, counts)
-        if strays() > before:
+        before = other_calls()
+        steps[name] = measure_step(step, graphs, name, measured, counts)
+        if other_calls() > before:
             error = "it needs new graphs, as when a value from .item() changes, so its steps are not alike"
             steps[name] |= {"seconds": None, "share": None, "error": error}
     device = main_device(graph.device for graph in graphs)

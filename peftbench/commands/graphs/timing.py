@@ -58,9 +58,11 @@ class Call:
                 for place, x in enumerate(self.inputs)
             ]
 
+    def written(self, arguments: Sequence[Any]) -> list[Any]:
+        return [arguments[place] for place in self.changed]
+
     def made(self, outputs: Any, arguments: Sequence[Any]) -> list[Any]:
-        """What a call returned, then what it wrote to."""
-        return tree_leaves(outputs) + [arguments[place] for place in self.changed]
+        return tree_leaves(outputs) + self.written(arguments)
 
 
 @dataclass

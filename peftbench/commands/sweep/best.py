@@ -156,8 +156,7 @@ def prepare(own: argparse.Namespace, asked: grid.Grid, folder: Folder) -> tuple[
         raise b.InputError("--best tries the recipes of --fast among others. Drop --fast.")
     checker = Checker()
     job = checker.resolve(fixed | {"check": True, "jit_backend": "thunder" if "thunder_executors" in fixed else None})
-    if any(one.config["device"] != job.device for one in folder.configurations.values()):
-        raise b.InputError(f"{folder.path} holds trials that are not for {job.device}. Change --out.")
+    folder.require_device(job.device, folder.configurations.values())
     budget = own.memory_budget * 2**30 if own.memory_budget else whole_memory(job)
     hunt, estimates = Hunt(own, folder, fixed, job, budget, checker), Estimates(job)
     sizes, recipes, faults = sizes_of(axes, job, own.global_batch), [], []

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,14 +78,15 @@ class Folder:
             self.read()
             yield
 
+    def require_device(self, device: str, among: Iterable[Configuration]) -> None:
+        if any(one.config["device"] != device for one in among):
+            raise b.InputError(f"{self.path} holds trials that are not for {device}. Change --out.")
+
     def add(self, given: b.Json, options: b.Options, repeats: int, varying: Sequence[str]) -> Configuration:
         given = grid.tidy(given)
         new = Configuration(new_name(given, varying), given, vars(options), b.repeat_command(options), repeats)
         found = self.configurations.setdefault(key_of(given), new)
-        if (device := found.config["device"]) != options.device:
-            raise b.InputError(
-                f"{self.path} holds trials for {device}, and these are for {options.device}. Change --out."
-            )
+        self.require_device(options.device, [found])
         found.repeats = max(found.repeats, repeats)
         return found
 
