@@ -19,6 +19,7 @@ import benchmark_peft as b
 
 from .. import compare, stored
 from ..compare import findings, rows
+from ..compare.labels import differing
 from . import best, grid, slurm, trials
 from .checks import Checker
 from .folder import Folder, Trial, run_order
@@ -37,7 +38,7 @@ def confirm(count: int) -> None:
 
 def plan_trials(folder: Folder, points: list[b.Json], jobs: list[b.Options], repeats: int | None) -> list[Trial]:
     """In the order that they run in. With no points, those that the folder is to hold."""
-    varying = grid.varying(points)
+    varying = differing(points)
     wanted = [folder.add(point, job, repeats or 1, varying) for point, job in zip(points, jobs, strict=True)]
     wanted = wanted or list(folder.configurations.values())
     for one in wanted:

@@ -9,6 +9,7 @@ from typing import Any
 
 import benchmark_peft as b
 
+from ..compare.labels import differing
 from ..compare.rows import key_of
 from . import grid
 
@@ -100,8 +101,8 @@ def remedy(bad: list[b.Json], points: Sequence[b.Json]) -> list[str]:
     """The exclusion that takes out the bad points, or failing that the first of them."""
     if len(bad) == len(points):
         return []
-    names = grid.varying(points)
-    common = {name: bad[0].get(name) for name in names if name not in grid.varying(bad)}
+    names = differing(points)
+    common = {name: bad[0].get(name) for name in names if name not in differing(bad)}
     exclusion = {name: [value] for name, value in common.items()}
     if not common or any(grid.excludes(exclusion, point) and point not in bad for point in points):
         return [f"It goes for {len(bad)}, such as: {grid.as_pairs({name: bad[0].get(name) for name in names})}"]

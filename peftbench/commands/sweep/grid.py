@@ -132,11 +132,6 @@ class Grid:
         return list({key_of(tidy(point)): point for point in kept}.values())
 
 
-def varying(points: Sequence[b.Json]) -> list[str]:
-    names = dict.fromkeys(name for point in points for name in point)
-    return [name for name in names if len({key_of(point.get(name)) for point in points}) > 1]
-
-
 def read_file(path: str) -> tuple[Grid, b.Json]:
     """The file's grid, and its settings for the sweep itself."""
     try:
