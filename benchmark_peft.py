@@ -74,7 +74,7 @@ EXTRAS = {"fused": "[fused]", "liger": "[liger]", "quantise": "[qlora]", "fp8": 
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
 UNSHARDED: Json = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
 THUNDER_EXECUTOR_PACKAGES = {
-    "cudnn": "nvidia-cudnn-frontend",
+    "cudnn": "nvidia-cudnn-frontend<1.27",
     "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
     "transformer_engine": "transformer-engine[pytorch]",
 }
@@ -1214,6 +1214,11 @@ def import_thunder() -> Any:
 def mend_thunder_cudnn() -> None:
     """lightning-thunder 0.2.7 tells cuDNN that attention's output gradient is contiguous. Ours is transposed."""
     sdpa = importlib.import_module("thunder.executors.cudnn_sdpa")
+    if not hasattr(sdpa.cudnn.pygraph, "scaled_dot_product_flash_attention"):
+        raise InputError(
+            f"Thunder's cudnn executor calls a method that nvidia-cudnn-frontend {sdpa.cudnn.__version__} lacks. "
+            f"Run: pip install '{THUNDER_EXECUTOR_PACKAGES['cudnn']}'"
+        )
 
     def backward(gradient: Tensor, *args: Any, **kwargs: Any) -> Any:
         return sdpa._cudnn_sdpa_bwd_impl(gradient.contiguous(), *args, **kwargs)
@@ -1285,8 +1290,15 @@ def keep_attention_maskless(stack: contextlib.ExitStack) -> None:
 
 
 def keep_attention_in_thunder(stack: contextlib.ExitStack) -> None:
-    """The SDPA of lightning-thunder 0.2.7 takes no `enable_gqa`, so have transformers repeat the KV heads."""
+    """The SDPA of lightning-thunder 0.2.7 takes no `enable_gqa`, so have transformers repeat the KV heads.
+
+    Its splitter tries each operation on the default executors, not on ours. If cuDNN's is installed and fails there,
+    attention goes to inductor.
+    """
     stack.enter_context(patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_: False))
+    extend = import_thunder().extend
+    others = [executor for executor in extend.get_default_executors() if executor.name != "cudnn"]
+    stack.enter_context(patch.object(extend, "_default_executors", others))
 
 
 def skip_hub_kernel_routing(model: nn.Module) -> None:
@@ -1312,6 +1324,12 @@ def call_checkpointed(function: Callable[..., Any], *args: Any, **kwargs: Any) -
 def thunder_backend(settings: Json) -> Any:
     """A dynamo backend with its own copies of the settings' lists."""
     return import_thunder().dynamo.ThunderCompiler(**{key: list(value) for key, value in settings.items()})
+
+
+def split_reason_text(reason: Any) -> str:
+    """Why Thunder's splitter gave an operation to inductor."""
+    text = re.sub(r" at 0x\w+|, see exception field", "", reason.info)
+    return f"{text} ({str(reason.exception).strip().splitlines()[0]})" if reason.exception else text
 
 
 class Compiler:
@@ -1347,7 +1365,7 @@ class Compiler:
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
             compiled = backend(graph, inputs)
         self.jitted += backend.subgraph_infos[0].thunder_compiled_fns
-        self.fallbacks += [f"to inductor: {reason.info}" for reason in backend.subgraph_infos[0].split_reasons]
+        self.fallbacks += [f"to inductor: {split_reason_text(r)}" for r in backend.subgraph_infos[0].split_reasons]
         return compiled
 
     def thunder_entries(self) -> list[Any]:

@@ -136,6 +136,21 @@ def test_what_thunder_hands_to_inductor_is_named(bench):
     assert "sinc" in result["compile"]["fallbacks"][0]
 
 
+@pytest.mark.parametrize("name", ["cudnn", "other"])
+def test_a_broken_default_executor_is_named_unless_it_is_cudnns_which_is_left_out(name, bench, monkeypatch):
+    thunder = b.import_thunder()
+
+    def checker(*args, **kwargs):
+        raise AttributeError("no such method")
+
+    broken = thunder.extend.OperatorExecutor(name)
+    broken.register_implementation(thunder.torch.scaled_dot_product_attention, thunder.torch.abs, checker=checker)
+    monkeypatch.setattr(thunder.extend, "_default_executors", [broken, *thunder.extend.get_default_executors()])
+    result = bench(f"--jit-backend {BACKENDS[2]} --fixed-num-hidden-layers 1")
+    fallbacks = result["compile"]["fallbacks"]
+    assert [text.endswith("(no such method)") for text in fallbacks] == [True] * (name == "other")
+
+
 def test_an_executor_that_took_nothing_is_reported(bench):
     result = bench("--jit-backend thunder --thunder-executors torchcompile_cat,torch --forward-only")
     assert result["compile"]["executors"] == ["torch"]
@@ -178,7 +193,11 @@ def test_thunders_cudnn_attention_gets_a_contiguous_gradient(monkeypatch):
     executor = thunder.extend.OperatorExecutor("stand_in")
     sdpa = SimpleNamespace(cudnn_ex=executor, _cudnn_sdpa_bwd_meta=lambda x: thunder.TensorProxy(like=x))
     sdpa._cudnn_sdpa_bwd_impl = lambda x: x.as_strided((2, 3), (3, 1))
+    sdpa.cudnn = SimpleNamespace(pygraph=SimpleNamespace(), __version__="1.35.1")
     monkeypatch.setitem(sys.modules, "thunder.executors.cudnn_sdpa", sdpa)
+    with pytest.raises(b.InputError, match=r"1\.35\.1 lacks\. Run: pip install 'nvidia-cudnn-frontend<1\.27'"):
+        b.mend_thunder_cudnn.__wrapped__()
+    sdpa.cudnn.pygraph.scaled_dot_product_flash_attention = None
     b.mend_thunder_cudnn.__wrapped__()
     gradient, operator = torch.arange(6.0).view(3, 2).T, sdpa.cudnn_sdpa_bwd
     assert torch.equal(thunder.jit(lambda x: operator(x), executors=[executor])(gradient), gradient)

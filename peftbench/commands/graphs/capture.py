@@ -109,11 +109,7 @@ def break_reason(module: Any) -> str | None:
 def reasons_for(module: GraphModule, reasons: list[Any]) -> list[str]:
     """Thunder lists reasons for a whole graph. Each names its node."""
     names = {node.name for inner in module.modules() for node in inner.graph.nodes if node.op.startswith("call")}  # type: ignore[union-attr]
-    found = []
-    for reason in reasons:
-        if names & set(re.findall(r"name:? (\w+)", reason.info)):
-            cause = f" ({str(reason.exception).strip().splitlines()[0]})" if reason.exception else ""
-            found.append(re.sub(r" at 0x\w+", "", reason.info) + cause)
+    found = [b.split_reason_text(r) for r in reasons if names & set(re.findall(r"name:? (\w+)", r.info))]
     return found or ["Thunder gives no reason."]
 
 
