@@ -210,3 +210,10 @@ def test_a_sweep_of_format_1_opens_whole(run):
     found, old = json.loads(run(FORMATS / "sweep-1", "--format=json")[1]), FORMATS / "compare-1.json"
     assert [(row["status"], row["runs"]) for row in found["rows"]] == [("ok", 1), ("not_run", 0)]
     assert missing_keys(json.loads(old.read_text()), found) == []
+
+
+@pytest.mark.parametrize("cold", [False, True])
+def test_a_hit_in_a_cache_that_started_empty_is_not_called_cached(cold, compared):
+    found = result(1000, jit_backend="thunder") | {"trial": {"name": "a", "status": "ok", "cold_caches": cold}}
+    found["compile"] = found["compile"] | {"seconds": 9.0, "cache_hits": 1}
+    assert compared(found)["rows"][0]["compile_cached"] is not cold

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import time
-from collections import Counter
 
 import made_up
 import psutil
@@ -76,6 +75,7 @@ def test_a_grid_runs_in_fresh_processes_there_and_back_and_only_once(run):
     once = [(1, False), (1, True), (2, True)]
     assert run.started("mbs", "gradient_checkpointing") == once + once[::-1]
     assert len(set(run.started("pid"))) == len(set(run.started("cache"))) == 6
+    assert [json.loads(path.read_text())["trial"]["cold_caches"] for path in run.out.glob("results/*")] == [True] * 6
 
 
 @given(st.integers(1, 9), st.integers(1, 4))
@@ -177,10 +177,18 @@ def test_a_bad_file_is_named(text, words, run, tmp_path):
     assert (run("", "grid.toml"), "grid.toml" in run.stderr, words in run.stderr) == (2, True, True)
 
 
-def test_the_reference_sweep_is_valid():
+def test_the_reference_table_is_the_kept_results_of_the_reference_sweep():
     points = settings.parse([str(ROOT / "docs/reference/sweep.toml"), "--dry-run"])[1].points()
-    jobs = [b.resolve_options(b.parse_options(b.as_flags(grid.tidy(point))), any_gpu=True) for point in points]
-    assert list(Counter(job.model for job in jobs if job.method == "lora").values()) == [4] * 5
+    kept = json.loads((ROOT / "docs/reference/h100/sweep.json").read_text())["configurations"]
+    assert [grid.tidy(point) for point in points] == [one["given"] for one in kept]
+    table = (ROOT / "docs/reference.md").read_text().splitlines()
+    for one in kept:
+        given, path = one["given"], ROOT / f"docs/reference/h100/results/{one['name']}.1.json"
+        found = stored.read_run(path)
+        recipe = given.get("method") or ("fast" if given.get("fast") else given.get("jit_backend", "eager"))
+        (row,) = (line.split("|")[2:] for line in table if line.startswith(f"| {given['model'].split('/')[1]} |"))
+        cell = row[["eager", "inductor", "thunder", "fast", "full"].index(recipe)]
+        assert cell == f" {found.rate:,.0f} / {found.memory['peak_allocated_bytes'] / 2**30:.1f} "
 
 
 @given(st.text())

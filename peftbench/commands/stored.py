@@ -119,6 +119,7 @@ def figures_of(result: b.Json, ranks: int) -> dict[str, Any]:
     low, high = maybe(speed, "ci95_low"), maybe(speed, "ci95_high")
     in_check = maybe(result["check"] or {}, "compile_seconds") or 0  # The check compiles first, and warms the cache.
     compiling = number(compiled, "seconds")
+    cold = (result.get("trial") or {}).get("cold_caches")  # A hit is then on the run's own work.
     peaks = ("peak_allocated_bytes", "peak_reserved_bytes", "setup_peak_bytes", "host_peak_bytes")
     return {
         "rate": number(speed, "tokens_per_second_per_gpu", positive=True),
@@ -130,7 +131,7 @@ def figures_of(result: b.Json, ranks: int) -> dict[str, Any]:
         "memory": {key: maybe(result["memory"], key) for key in peaks},
         "components": numbers(result["memory"]["by_component"]),
         "compile_seconds": max(compiling, in_check),
-        "cached": bool(compiled.get("cache_hits")) and compiling >= in_check,
+        "cached": bool(compiled.get("cache_hits")) and compiling >= in_check and not cold,
         "splits": {key: numbers(profile[key]) for key in ("phases", "device") if profile.get(key)},
     }
 

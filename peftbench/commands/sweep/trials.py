@@ -116,7 +116,8 @@ def run(folder: Folder, trial: Trial, conditions: Conditions, tick: Callable[[st
         status, result = "crashed", failure(trial, f"{cause} Its log, {log}, ends: {last_line(log)}")
     elif (status := result["status"]) == "interrupted":
         return None
-    result["trial"] = {"name": trial.name, "status": status, "seconds": time.monotonic() - start}
+    seconds = time.monotonic() - start
+    result["trial"] = {"name": trial.name, "status": status, "seconds": seconds, "cold_caches": conditions.cold_caches}
     replace_file(path, result)
     return stored.read_run(path)
 
