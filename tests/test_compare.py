@@ -75,6 +75,12 @@ def test_single_runs_allow_for_noise_that_they_cannot_show(rate, margin, flags, 
     assert compared(result(), result(rate, margin, mbs=2), flags=flags)["rows"][1]["verdict"] == verdict
 
 
+@given(st.floats(0, 0.2), st.floats(0, 0.05), st.floats(0.001, 0.05))
+def test_more_assumed_noise_never_narrows_an_interval(margin, less, step):
+    run, steady = (noise.Speeds([1], (1 - one, 1 + one), 12) for one in (margin, 0.001))
+    assert noise.ratio(run, steady, less).high < noise.ratio(run, steady, less + step).high
+
+
 @pytest.mark.parametrize("scenario", gate_simulation.SCENARIOS[:5], ids=str)
 def test_the_gate_keeps_its_error_rates(scenario):
     found = gate_simulation.shares(scenario, 600)
@@ -133,6 +139,9 @@ def test_a_copy_is_not_a_repeat_and_a_failure_is_not_a_speed(compared):
         ([result(rate) for rate in (979, 980, 982)], 0, "passed"),
         ([result(rate) for rate in (899, 900, 902)], 4, "10.0% slower"),
         ([result(rate) for rate in (700, 900, 1200)], 0, "noise could do that"),
+        ([result(rate) for rate in (800, 801, 300)], 4, "even the fastest is slower"),
+        ([result(rate) for rate in (990, 991, 300)], 0, "noise could do that"),
+        ([result(4000, changes={"model.parameters_base": 7})], 2, "another model"),
         ([result(changes=OOM)], 4, "fails, where row 1 runs"),
         ([result(changes={"status": "interrupted"})], 2, "has not run"),
     ],
@@ -151,6 +160,19 @@ def test_the_gate_pairs_the_rows_of_two_sweeps_and_takes_loose_files(run, tmp_pa
     assert run(f"{before}/0001.json", f"{before}/0000.json", "--fail-if-slower=3%")[0] == 4
     changed = write(tmp_path / "changed", result(1000), result(500, mbs=2, max_steps=50))
     assert run(before, changed, "--fail-if-slower=3%")[0] == 2
+
+
+def test_the_gate_does_not_take_the_baselines_repeats_for_runs_to_judge(run, tmp_path):
+    write(tmp_path, *(result(rate) for rate in (1000, 1001, 1002, 900, 901, 902)))
+    status, _, said = run(*sorted(tmp_path.glob("*.json")), "--fail-if-slower=3%")
+    assert (status, "Put each side in a folder" in said) == (2, True)
+
+
+def test_pooled_folders_and_an_unknown_ending_are_named(run, tmp_path):
+    folders = [write(tmp_path / name, result()) for name in ("before", "after")]
+    assert ["several folders" in run(*given)[1] for given in ([tmp_path], folders)] == [True, False]
+    said = [run(*folders, "--output", tmp_path / name)[2] for name in ("table.html", "table.txt")]
+    assert ["gets plain text" in one for one in said] == [True, False]
 
 
 def test_fast_is_one_name_and_a_note_says_what_it_chose(compared):

@@ -1,3 +1,4 @@
+import importlib
 import os
 import shlex
 import subprocess
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from reference import small_config
 
 import benchmark_peft as b
+from peftbench.__main__ import COMMANDS
 
 
 def refusal(flags, capsys):
@@ -132,6 +134,13 @@ def test_devices_must_agree_with_the_launcher(monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert b.parse_options([]).devices == 4
     assert "launcher started 4" in refusal("--devices 2", capsys)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_prints_its_help(command, capsys):
+    with pytest.raises(SystemExit) as ending:
+        importlib.import_module(f"peftbench.commands.{command}").main(["--help"])
+    assert (ending.value.code, capsys.readouterr().out.startswith("usage:")) == (0, True)
 
 
 @pytest.mark.parametrize(("flags", "status", "words"), [("--help", 0, "--jit-backend"), ("--mbs=0", 2, "--mbs")])

@@ -4,8 +4,9 @@
   peftbench compare sweep-folder --price 2.50 --output table.md
   peftbench compare before after --fail-if-slower 3%
 
-Runs with the same flags, hardware and software are repeats, unless they come from different folders. The first argument
-holds the baseline. Exit status: 0 done; 2 bad options or input, or a gate that cannot decide; 4 the gate failed.
+Runs with the same flags, hardware and software are repeats, unless they come from different arguments' folders. The
+first argument holds the baseline.
+Exit status: 0 done; 2 bad options or input, or a gate that cannot decide; 4 the gate failed.
 """
 
 import argparse
@@ -38,12 +39,16 @@ def new_parser(name: str, description: str | None) -> b.Parser:
     add("--baseline", type=b.number(int, 1), metavar="ROW", help="hold every row against this one")
     add("--price", type=b.number(float, 1e-9), metavar="X", help="of one GPU for an hour; adds the cost of tokens")
     text = f"how much runs differ, assumed where neither side has repeats (default: {noise.RUN_NOISE:.0%}%)"
-    add("--run-noise", type=percentage, default=noise.RUN_NOISE, metavar="X%", help=text)
+    add("--run-noise", type=percentage, default=noise.RUN_NOISE, metavar="PERCENT", help=text)
     return parser
 
 
 def format_for(output: str | None) -> str:
     suffix = Path(output or "").suffix.lower()
+    if suffix and suffix not in tables.FORMATS.values():
+        b.logger.warning(
+            f"{output} gets plain text. The other formats are .md, .csv and .json, and `peftbench report`."
+        )
     return next((name for name, known in tables.FORMATS.items() if known == suffix), "text")
 
 
@@ -61,7 +66,7 @@ def show(comparison: b.Json, output: str | None, style: str) -> bool:
 def main(argv: Sequence[str]) -> int:
     parser = new_parser("peftbench compare", __doc__)
     add = parser.add_argument
-    add("--fail-if-slower", type=percentage, metavar="X%", help="exit with 4 on a clear loss of more than this")
+    add("--fail-if-slower", type=percentage, metavar="PERCENT", help="exit with 4 on a clear loss above it, as 3%%")
     add("--format", type=str.lower, choices=tables.FORMATS, help="(default: by the ending of --output, else text)")
     add("--output", metavar="FILE", help="write the table there too")
     own = parser.parse_intermixed_args(argv)

@@ -114,6 +114,8 @@ def warnings_about(rows: list[Row], settings: Settings) -> list[b.Json]:
             messages["simulated"] = "This is a simulated rank. Its speed, ratio and cost leave out communication."
         if row.options["fast"]:
             messages["fast_recipe"] = f"--fast chose {' '.join(b.recipe_flags(b.Options(**row.options)))}."
+        if len({run.path.parent for run in row.good}) > 1:
+            messages["pooled_folders"] = "Runs from several folders count as repeats. To compare those, name each."
         if len(row.good) == 1:
             messages["one_run"] = "One run, so the speed's interval leaves out how runs differ. Add repeats."
             if row.baseline and len(row.baseline.good) == 1:
@@ -135,10 +137,14 @@ def gate(rows: list[Row], settings: Settings) -> b.Json:
             failed.append(f"{subject} fails, where row {baseline.number} runs.")
         elif not row.good:
             undecided.append(f"{subject} has not run. Finish its sweep.")
+        elif row.first.parameters[:1] != baseline.first.parameters[:1]:
+            undecided.append(f"{subject} is another model than row {baseline.number}. Run both with the same one.")
         elif (found := noise.ratio(row.speeds, baseline.speeds, settings.run_noise, tail)).high is None:
             undecided.append(f"{subject} has no interval. Time {b.STEPS_FOR_INTERVAL} steps or more, or add repeats.")
         elif found.value < 1 - limit and found.high < 1:
             failed.append(f"{subject} is {1 - found.value:.1%} slower than row {baseline.number}.")
+        elif noise.all_slower(row.speeds, baseline.speeds, limit, tail):
+            failed.append(f"{subject}'s runs differ much, but even the fastest is slower than row {baseline.number}.")
         elif found.value < 1 - limit:
             notes.append(f"{subject} measured {1 - found.value:.1%} slower, but noise could do that. Add repeats.")
         elif (found.low or 0) < 1 - max(3 * limit, 0.1):

@@ -91,13 +91,24 @@ def ratio(runs: Speeds, baseline: Speeds, run_noise: float = RUN_NOISE, tail: fl
     if counts == (1, 1):
         parts = [part for one in (runs, baseline) if (part := one.within_run())]
         assumed = Variance(2 * run_noise**2, MOST_FREEDOM)
-        return around(value, margin([*parts, assumed], tail)) if len(parts) == 2 else Estimate(value)
+        if len(parts) < 2:
+            return Estimate(value)
+        # Apart, or the assumed noise would lend its degrees of freedom to the steps, and narrow the interval.
+        return around(value, math.hypot(margin(parts, tail), margin([assumed], tail)))
     freedom = sum(counts) - 2
     pooled = (runs.squares + baseline.squares) / freedom * sum(1 / count for count in counts)
     widths = [margin([Variance(pooled, freedom)], tail)]
     if min(counts) > 1:  # Welch's allows for unlike spreads, but is too narrow when one side has two or three runs.
         widths.append(margin([runs.between_runs(), baseline.between_runs()], tail))
     return around(value, max(widths))
+
+
+def all_slower(runs: Speeds, baseline: Speeds, limit: float, tail: float) -> bool:
+    """Whether even the fastest run is clearly slower. One very slow run widens `ratio`'s interval, but not this."""
+    if len(baseline.rates) == 1:
+        return False
+    fastest = ratio(Speeds([max(runs.rates)]), baseline, tail=tail)
+    return fastest.value < 1 - limit and verdict(fastest) == "slower"
 
 
 def verdict(found: Estimate) -> str:

@@ -115,7 +115,13 @@ def gather(arguments: Sequence[str], gating: bool) -> tuple[list[Row], list[str]
                 sourced.append((source, place == 0, run))
             elif seen[fingerprint].resolve() != run.path.resolve():
                 skipped.append(f"{run.path} is a copy of {seen[fingerprint]}, not a repeat.")
-    return group(sourced), skipped
+    rows, first = group(sourced), Path(arguments[0])
+    if gating and first.is_file() and any(row.source == str(first.parent) and len(row.runs) > 1 for row in rows):
+        raise b.InputError(
+            f"Only {first} is the baseline, and the files beside it may be its repeats or the runs to judge. "
+            "Put each side in a folder of its own, and name the folders."
+        )
+    return rows, skipped
 
 
 def assign(rows: list[Row], candidates: list[Row], keys: Sequence[Callable[[Row], Any]]) -> None:
