@@ -1,6 +1,7 @@
 """The charts. Each function draws one from the comparison's rows, and says which rows it needs."""
 
 import io
+import re
 import statistics
 import textwrap
 import warnings
@@ -43,7 +44,8 @@ class Item:
     recipe: str
 
     def name(self, with_model: bool = True, length: int = 56) -> str:
-        text = shortened(f"{self.model * with_model} {self.recipe}".strip() or "(defaults)", length)
+        model = re.sub(r"^--model (\S*/(?=\S))?", "", self.model) * with_model  # Its owner would crowd out its name.
+        text = shortened(f"{model} {self.recipe}".strip() or "(defaults)", length + len(model[:40]))
         return f"#{self.row.number}  {text}" + " (simulated)" * self.figures["simulated"]
 
 
@@ -62,6 +64,12 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> dict[Any, list
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
+
+
+def by_model(items: list[Item]) -> dict[str, list[Item]]:
+    """Models' tokens are not alike, so each gets a panel; unless each has only one row."""
+    groups = grouped(items, lambda item: item.model)
+    return {"": items} if len(groups) == len(items) else groups
 
 
 def colour(number: int) -> str:
@@ -91,10 +99,7 @@ def panels(figure: Figure, bars: Sequence[int]) -> list[Axes]:
 
 
 def throughput(figure: Figure, items: list[Item]) -> None:
-    """A panel for each model, since their tokens are not alike."""
-    groups, recipes = grouped(items, lambda item: item.model), list(grouped(items, lambda item: item.recipe))
-    if len(groups) == len(items):
-        groups = {"": items}
+    groups, recipes = by_model(items), list(grouped(items, lambda item: item.recipe))
     for axes, (model, group) in zip(panels(figure, list(map(len, groups.values()))), groups.items(), strict=True):
         fastest = max(item.figures[RATE] or 0 for item in group) or 1
         for place, item in enumerate(group):
@@ -116,32 +121,29 @@ def throughput(figure: Figure, items: list[Item]) -> None:
 
 
 def memory(figure: Figure, items: list[Item]) -> None:
-    """Where some rows ran on a GPU, those on a CPU get a panel of their own."""
-    kinds = grouped(
-        items, lambda item: "peak_allocated_bytes" if item.figures["peak_allocated_bytes"] else "host_peak_bytes"
-    )
-    models = list(grouped(items, lambda item: item.model))
-    figure.set_size_inches(WIDTH, 4.5)
-    for axes, (key, kind) in zip(figure.subplots(1, len(kinds), squeeze=False)[0], kinds.items(), strict=True):
-        for model, group in grouped(kind, lambda item: item.model).items():
-            for item in group:
-                point, label = (
-                    (item.figures[key] / 2**30, item.figures[RATE]),
-                    shortened(model, 50) * (item is group[0]),
-                )
-                style = {
-                    "color": colour(models.index(model)),
-                    "fillstyle": "none" if item.figures["simulated"] else "full",
-                }
-                axes.errorbar(*point, whiskers(item.figures, RATE), fmt="o", label=label, **style)
-                axes.annotate(f"#{item.row.number}", point, (5, 3), textcoords="offset points")
-        rates = [item.figures[RATE] for item in kind]
-        axes.set(xlabel=f"{'host peak' if 'host' in key else 'peak allocated'}, GiB", ylabel="tokens/s/GPU")
-        axes.set_xlim(0, 1.1 * max(item.figures[key] for item in kind) / 2**30)
-        axes.set_ylim(0, 1.15 * max(rates))
+    """A panel for each model. Where some rows ran on a GPU, those on a CPU get panels of their own."""
+    groups = {
+        (model, key): group
+        for model, alike in by_model(items).items()
+        for key, group in grouped(alike, peak_key).items()
+    }
+    columns = min(len(groups), 2)
+    lines = -(-len(groups) // columns)
+    figure.set_size_inches(WIDTH, 1.5 + 3 * lines)
+    for number, ((model, key), group) in enumerate(groups.items(), 1):
+        axes = figure.add_subplot(lines, columns, number)
+        for item in group:
+            point, fill = (item.figures[key] / 2**30, item.figures[RATE]), "none" if item.figures["simulated"] else None
+            axes.errorbar(*point, whiskers(item.figures, RATE), fmt="o", color=colour(0), fillstyle=fill)
+            axes.annotate(f"#{item.row.number}", point, (5, 3), textcoords="offset points")
+        axes.set(xlabel=f"{'host peak' if 'host' in key else 'peak allocated'}, GiB", title=shortened(model, 55))
+        axes.set_xlim(0, 1.15 * max(item.figures[key] for item in group) / 2**30)
+        axes.set(ylabel="tokens/s/GPU", ylim=(0, 1.15 * max(item.figures[RATE] for item in group)))
         plain_numbers(axes.yaxis)
-    if len(models) > 1:
-        figure.legend(loc="outside lower center", ncols=2)
+
+
+def peak_key(item: Item) -> str:
+    return "peak_allocated_bytes" if item.figures["peak_allocated_bytes"] else "host_peak_bytes"
 
 
 def stack(axes: Axes, items: list[Item], parts: list[dict[str, float]]) -> None:
@@ -242,7 +244,7 @@ CHARTS = {
     "memory": Chart(
         "Throughput against memory",
         memory,
-        lambda item: item.figures["peak_allocated_bytes"] or item.figures["host_peak_bytes"],
+        lambda item: item.figures[peak_key(item)],
         "a run that ended well",
     ),
     "components": Chart(
