@@ -1008,6 +1008,19 @@ def find_kernels(spec: str, load: bool = True) -> Any:
     return found
 
 
+def source_hash(files: Sequence[Path]) -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+def own_kernels_hash(spec: str) -> dict[str, str]:
+    """Of the module or package that --kernels names, so that runs before and after an edit are no repeats."""
+    with patch.object(sys, "path", [*sys.path, os.getcwd()]), contextlib.suppress(ValueError, OSError):
+        if ":" in spec and (found := importlib.util.find_spec(spec.partition(":")[0].partition(".")[0])):
+            inside = [file for home in found.submodule_search_locations or () for file in Path(home).rglob("*.py")]
+            return {"kernels_sha256": source_hash(sorted(inside) or [Path(str(found.origin))])}
+    return {}  # It has no source file.
+
+
 def apply_kernels(model: Any, options: Options) -> list[str]:
     """Let qlora, --packing and --kernels change the meta model. Returns what --kernels says it changed."""
     changes = []
@@ -3469,7 +3482,7 @@ def new_report(options: Options) -> Report:
         return dict.fromkeys(keys.split())
 
     environment = {"device_name": None, "world_size": options.devices, "cpu_threads": torch.get_num_threads()}
-    environment |= {"versions": versions(), "script_sha256": hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}
+    environment |= {"versions": versions(), "script_sha256": source_hash([Path(__file__)])}
     return Report(
         {
             "schema_version": 1,
@@ -3594,7 +3607,7 @@ def summary(result: Json) -> str:
         allocated, reserved = size_text(memory["peak_allocated_bytes"]), size_text(memory["peak_reserved_bytes"])
         peak = f"{allocated} allocated, {reserved} reserved; {peak}"
     parts = {key.removesuffix("_bytes"): size for key, size in memory["by_component"].items() if size is not None}
-    compilation = f"{compiled['seconds']:.1f} s, by Triton" if compiled["seconds"] else "none"
+    compilation = f"{compiled['seconds']:.1f} s, by Triton" if compiled["seconds"] and o.device == "cuda" else "none"
     if warmup := result["timing"].get("length_warmup_seconds"):
         compilation = f"{warmup:.1f} s for a first pass at each length, which a real job also pays"
     if o.jit_backend != "eager":
@@ -4076,7 +4089,8 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
     if options.kernels == "fused":
         folders = [Path(load_addon(name, "--kernels fused").__file__).parent for name in ("fused", "fp8")]
         files = [file for folder in folders[: 1 + options.fp8] for file in sorted(folder.glob("*.py"))]
-        report.result["environment"]["fused_sha256"] = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+        report.result["environment"]["fused_sha256"] = source_hash(files)
+    report.result["environment"] |= own_kernels_hash(options.kernels)
     if options.cuda_graphs:
         load_addon("cuda_graph", "--cuda-graphs")
     if options.profile:

@@ -170,7 +170,8 @@ def test_a_file_has_cases_and_exclusions_and_the_command_line_wins(run, tmp_path
 @pytest.mark.parametrize(
     ("text", "words"),
     [("mbs = [1]", "go under [flags]"), ("[flags]\nmbs = [1", "not TOML"), ("[flags]\nmbs = []", "no values"),
-     ("[case]\nmbs = 1", "[[case]]"), ("[flags]\nmbs = true", "not a number"), ("", "empty")],
+     ("[case]\nmbs = 1", "[[case]]"), ("[flags]\nmbs = true", "not a number"), ("", "empty"),
+     ("[flags]\nrepeats = 3", "at the top")],
 )  # fmt: skip
 def test_a_bad_file_is_named(text, words, run, tmp_path):
     (tmp_path / "grid.toml").write_text(text)
@@ -209,6 +210,23 @@ def test_trials_on_a_gpu_are_not_taken_for_those_on_a_cpu(run):
     manifest.write_text('"device": "cuda"'.join(manifest.read_text().rsplit('"device": "cpu"', 1)))
     for flags in ("--mbs 1", "--best"):
         assert (run(flags), "Change --out" in run.stderr) == (2, True)
+    assert [sweep.main(["--out", str(run.out), f"--repeats={count}"]) for count in (1, 2)] == [0, 2]
+
+
+def test_a_folder_goes_on_without_what_is_excluded_and_on_its_own_device(run):
+    out = ["--out", str(run.out)]
+    assert sweep.main([*out, "--mbs", "2", "3"]) == sweep.main([*out, "--exclude", "mbs=3", "--repeats=2"]) == 0
+    assert run.started("mbs") == [(2,), (3,), (2,)]
+    assert all(argv[argv.index("--device") + 1] == device for argv, device in run.started("argv", "device"))
+
+
+def test_runs_before_and_after_an_edit_to_the_kernels_are_no_repeats(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(trials, "SCRIPT", SCRIPT)
+    flags = "--seq-length 8 --max-steps 3 --kernels edited:apply --output table.json"
+    for repeats in (1, 2):
+        (tmp_path / "edited.py").write_text(f"def apply(model):\n    return {['nothing'] * repeats}\n")
+        assert (run(f"{flags} --repeats {repeats}"), "kernels changed since" in run.stderr) == (0, repeats == 2)
+    assert [row["runs"] for row in json.loads((tmp_path / "table.json").read_text())["rows"]] == [1, 1]
 
 
 # ---- --best ----

@@ -36,11 +36,15 @@ def confirm(count: int) -> None:
         raise b.InputError("Nothing was run. --dry-run lists the trials.")
 
 
-def plan_trials(folder: Folder, points: list[b.Json], jobs: list[b.Options], repeats: int | None) -> list[Trial]:
+def plan_trials(
+    folder: Folder, asked: grid.Grid, points: list[b.Json], jobs: list[b.Options], repeats: int | None
+) -> list[Trial]:
     """In the order that they run in. With no points, those that the folder is to hold."""
     varying = differing(points)
     wanted = [folder.add(point, job, repeats or 1, varying) for point, job in zip(points, jobs, strict=True)]
-    wanted = wanted or list(folder.configurations.values())
+    if not points:
+        kept = asked.without_excluded([one.given for one in folder.configurations.values()])
+        wanted = [folder.configurations[rows.key_of(given)] for given in kept]
     for one in wanted:
         one.repeats = max(one.repeats, repeats or 1)
     order = run_order(wanted, (points and repeats) or max(one.repeats for one in wanted))
@@ -49,9 +53,13 @@ def plan_trials(folder: Folder, points: list[b.Json], jobs: list[b.Options], rep
 
 def warn_about_changes(folder: Folder, runs: Iterable[stored.Run]) -> None:
     done = [run for run in runs if run.status == "ok"]
-    now = stored.software_of(b.new_report(b.parse_options([])).result["environment"])
-    if changed := sorted({name for run in done for name in now if run.software.get(name, now[name]) != now[name]}):
-        b.logger.warning(f"{', '.join(changed)} changed since results in {folder.path} were made. They are not redone.")
+    environment, changed = b.new_report(b.parse_options([])).result["environment"], set[str]()
+    for kernels in {run.config["kernels"] for run in done}:
+        now = stored.software_of(environment | b.own_kernels_hash(kernels))
+        alike = [run.software for run in done if run.config["kernels"] == kernels]
+        changed |= {name for then in alike for name in now if then.get(name, now[name]) != now[name]}
+    if names := ", ".join(sorted(changed)):
+        b.logger.warning(f"{names} changed since results in {folder.path} were made. They are not redone.")
 
 
 def missing(folder: Folder, planned: list[Trial], own: argparse.Namespace) -> list[Trial]:
@@ -76,9 +84,14 @@ def status_of(runs: list[stored.Run]) -> int:
 
 def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
     folder = Folder(Path(own.out))
-    points = [] if asked == grid.Grid() and folder.configurations else asked.points()
-    jobs = Checker(elsewhere=own.slurm).resolve_all(points)
-    todo = missing(folder, planned := plan_trials(folder, points, jobs, own.repeats), own)
+    points = [] if folder.configurations and asked == grid.Grid(exclusions=asked.exclusions) else asked.points()
+    checker = Checker(elsewhere=own.slurm)
+    jobs = checker.resolve_all(points)
+    todo = missing(folder, planned := plan_trials(folder, asked, points, jobs, own.repeats), own)
+    if not points:  # They may have been checked on another machine.
+        left_to_run = list({trial.configuration.name: trial.configuration for trial in todo}.values())
+        for one, job in zip(left_to_run, checker.resolve_all([one.given for one in left_to_run]), strict=True):
+            folder.require_device(job.device, [one])
     warn_about_changes(folder, folder.runs(planned))
     if own.slurm:
         slurm.arrays_of(todo, own)  # It refuses ranks that do not fill nodes.
@@ -89,7 +102,7 @@ def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
         confirm(len(todo))
     interrupted = False
     with folder.held():
-        todo = missing(folder, planned := plan_trials(folder, points, jobs, own.repeats), own)
+        todo = missing(folder, planned := plan_trials(folder, asked, points, jobs, own.repeats), own)
         folder.save()
         stored.require_output(own.output)
         b.logger.info(f"{len(todo)} of {len(planned)} trial(s) to run, into {folder.path}")

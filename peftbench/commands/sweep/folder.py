@@ -79,8 +79,11 @@ class Folder:
             yield
 
     def require_device(self, device: str, among: Iterable[Configuration]) -> None:
-        if any(one.config["device"] != device for one in among):
-            raise b.InputError(f"{self.path} holds trials that are not for {device}. Change --out.")
+        if other := next((one.config["device"] for one in among if one.config["device"] != device), None):
+            raise b.InputError(
+                f"{self.path} holds trials for {other}, and these would run on {device}. "
+                "Change --out, or go on as the sweep began: on such a machine, or with its --slurm flags."
+            )
 
     def add(self, given: b.Json, options: b.Options, repeats: int, varying: Sequence[str]) -> Configuration:
         given = grid.tidy(given)

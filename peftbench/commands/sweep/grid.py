@@ -31,8 +31,9 @@ def script_flags() -> dict[str, argparse.Action]:
 def find_flag(name: str) -> argparse.Action:
     if action := script_flags().get(flag := "--" + name.lstrip("-").replace("_", "-")):
         return action
-    close = "".join(f" Did you mean {one[2:]}?" for one in difflib.get_close_matches(flag, script_flags(), 1))
-    raise b.InputError(f"{name!r} is no flag that a sweep can vary.{close}")
+    close = "".join(f" Did you mean {one[2:]}?" for one in difflib.get_close_matches(flag, script_flags(), 1, 0.75))
+    hint = close or " The sweep's own settings, such as repeats, go at the top of its file."
+    raise b.InputError(f"{name!r} is no flag that a sweep can vary.{hint}")
 
 
 def value_of(action: argparse.Action, given: Any) -> Any:
@@ -122,6 +123,9 @@ class Grid:
         if (size := sum(math.prod(map(len, table.values())) for table in tables)) > LARGEST:
             raise b.InputError(f"The grid has {size:,} configurations, and a sweep takes {LARGEST:,}. Vary less.")
         points = [dict(zip(table, one, strict=True)) for table in tables for one in itertools.product(*table.values())]
+        return list({key_of(tidy(point)): point for point in self.without_excluded(points)}.values())
+
+    def without_excluded(self, points: list[b.Json]) -> list[b.Json]:
         for exclusion in self.exclusions:
             if not any(excludes(exclusion, point) for point in points):
                 pairs = " ".join(as_pairs({name: one}) for name, values in exclusion.items() for one in values)
@@ -129,7 +133,7 @@ class Grid:
         kept = [point for point in points if not any(excludes(exclusion, point) for exclusion in self.exclusions)]
         if not kept:
             raise b.InputError("The exclusions leave no configuration. Drop one.")
-        return list({key_of(tidy(point)): point for point in kept}.values())
+        return kept
 
 
 def read_file(path: str) -> tuple[Grid, b.Json]:

@@ -102,15 +102,16 @@ def run(folder: Folder, trial: Trial, conditions: Conditions, tick: Callable[[st
         apart["resume"] = apart["save_dir"]
     draft.unlink(missing_ok=True)
     try:
-        flags = b.as_flags(given | apart | {"output": str(draft)})
+        device = trial.configuration.config["device"]  # A node whose GPU is gone must fail, not use its CPU.
+        flags = b.as_flags(given | apart | {"device": device, "output": str(draft)})
         code = supervise([*conditions.launcher, SCRIPT, *flags], log, draft, conditions, tick)
         result = json.loads(draft.read_bytes()) if draft.exists() else None
     finally:
         draft.unlink(missing_ok=True)
     if code is None:
         where = f" ({result['error']})" if result and result["error"] else ""
-        status, message = "timeout", f"No result within {conditions.timeout:g} s{where}. Raise --timeout, or see {log}."
-        result = failure(trial, message)
+        remedy = f"Raise --timeout and add --retry-failed, or see {log}."
+        status, result = "timeout", failure(trial, f"No result within {conditions.timeout:g} s{where}. {remedy}")
     elif result is None:
         cause = b.death_text(code).partition(" Look above")[0]
         status, result = "crashed", failure(trial, f"{cause} Its log, {log}, ends: {last_line(log)}")
