@@ -60,6 +60,8 @@ def table(events: Any, options: b.Options) -> str:
 
 def main() -> None:
     options = b.resolve_options(b.parse_options(["--kernels=fused", *sys.argv[1:]]))
+    if options.device != "cuda":
+        sys.exit("This lists CUDA kernels, so it needs a GPU. On a CPU, use benchmark_peft.py --profile.")
     b.set_up_logs(verbose=False)
     world = b.join_world(options)
     plan, data, _ = b.prepare(options, world, b.new_report(options))
