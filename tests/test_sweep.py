@@ -198,6 +198,11 @@ def test_any_value_makes_a_plain_file_name(value):
     assert name.isascii() and all(one.isalnum() or one in "=.+_-" for one in name) and len(name) < 120
 
 
+def test_a_mistyped_folder_does_not_start_the_default_job(run, capfd):
+    assert (sweep.main(["--out", "typo"]), os.listdir()) == (2, [])
+    assert "typo holds no sweep" in capfd.readouterr().err
+
+
 def test_a_folder_of_format_1_is_completed(run):
     shutil.copytree(FORMATS / "sweep-1", run.out)
     assert sweep.main(["--out", str(run.out)]) == 0

@@ -84,7 +84,10 @@ def status_of(runs: list[stored.Run]) -> int:
 
 def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
     folder = Folder(Path(own.out))
-    points = [] if folder.configurations and asked == grid.Grid(exclusions=asked.exclusions) else asked.points()
+    goes_on = asked == grid.Grid(exclusions=asked.exclusions)
+    if goes_on and not folder.configurations:
+        raise b.InputError(f"{own.out} holds no sweep to go on with. Correct --out, or give a grid, such as --mbs 1 2.")
+    points = [] if goes_on else asked.points()
     checker = Checker(elsewhere=own.slurm)
     jobs = checker.resolve_all(points)
     todo = missing(folder, planned := plan_trials(folder, asked, points, jobs, own.repeats), own)
