@@ -70,7 +70,7 @@ def entry(row: Row, name: tuple[str, str], varying: list[str], found: b.Json) ->
     warnings = dict(warning for run in row.runs for warning in run.warnings)  # One of each kind.
     return {
         "row": row.number,
-        "label": " ".join(filter(None, name)) or "(defaults)",
+        "label": " ".join(filter(None, name)) or labels.UNNAMED,
         "options": {option: row.options.get(option) for option in varying},
         "status": "ok" if row.good else worst.status,
         "runs": len(row.good),

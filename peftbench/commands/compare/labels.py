@@ -9,6 +9,7 @@ from .. import stored
 from .rows import MODEL, RECIPE, Row, key_of
 
 ALWAYS_NAMED = ("model", "jit_backend", "method", "mbs", "seq_length", "devices")  # If they differ; even the default.
+UNNAMED = "(no other flags)"  # Than those of all rows.
 
 
 def differing(records: Sequence[b.Json]) -> list[str]:

@@ -45,7 +45,7 @@ class Item:
 
     def name(self, with_model: bool = True, length: int = 56) -> str:
         model = re.sub(r"^--model (\S*/(?=\S))?", "", self.model) * with_model  # Its owner would crowd out its name.
-        text = shortened(f"{model} {self.recipe}".strip() or "(defaults)", length + len(model[:40]))
+        text = shortened(f"{model} {self.recipe}".strip() or labels.UNNAMED, length + len(model[:40]))
         return f"#{self.row.number}  {text}" + " (simulated)" * self.figures["simulated"]
 
 
