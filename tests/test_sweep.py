@@ -288,6 +288,24 @@ def test_the_search_never_tries_more_than_what_did_not_fit(room, full_size):
     assert [point.mbs for point in found[:1]] == [size for size in sizes if size <= room][-1:]
 
 
+def test_a_rival_recipe_is_a_finalist_before_a_batch_size_that_was_beaten_twice():
+    rates = {"eager": {1: 100, 2: 102.1, 4: 104.3}, "inductor": {1: 99.5, 2: 90}}
+    recipes = [search.Recipe("stock", backend, "stock") for backend in rates]
+
+    def measure(point):
+        return search.Outcome(rates[point.recipe.jit_backend][point.mbs])
+
+    found = search.Search(recipes, [False], [1, 2, 4], 1, measure, lambda _: True, lambda _: True).finalists()
+    assert [(point.recipe.jit_backend, point.mbs) for point in found] == [("eager", 4), ("eager", 2), ("inductor", 1)]
+
+
+@pytest.mark.parametrize(("mbs", "timed"), [(1, 24), (4, 12), (16, 8)])
+def test_a_finalist_with_a_large_batch_takes_fewer_steps_and_is_still_measured_anew(mbs, timed, run):
+    assert run(f"--best --seq-length 2048 --mbs {mbs} --jit-backend eager --loss chunked --memory-budget 999") == 0
+    steps = [(total - warmup, check) for total, warmup, check in run.started("max_steps", "skip_iters", "check")]
+    assert steps == [(8, False), (timed, True), (timed, False), (timed, False)]
+
+
 # ---- Slurm ----
 
 

@@ -116,6 +116,11 @@ class Hunt:
     def screen(self, point: Point) -> Outcome:
         return self.judge(self.run(self.given(point, SCREEN_PASSES), 1, spare=self.own.repeats))
 
+    def final_passes(self, point: Point) -> int:
+        """Fewer of a larger micro-batch, so that finalists are timed for about equally long."""
+        tokens = max(point.mbs * self.job.seq_length, FULL_TOKENS)
+        return max(FINAL_PASSES * FULL_TOKENS // tokens, SCREEN_PASSES)
+
     def final_round(self, search: Search) -> list[Point]:
         """New runs, since the screen's fastest is also its luckiest. A finalist that fails one makes way for others."""
         while finalists := search.finalists():
@@ -125,7 +130,7 @@ class Hunt:
             for point, repeat in run_order(finalists, self.own.repeats):
                 if len(runs := self.finals.setdefault(point, [])) >= repeat:
                     continue
-                given = self.given(point, FINAL_PASSES) | ({"check": True} if repeat == 1 else {})
+                given = self.given(point, self.final_passes(point)) | ({"check": True} if repeat == 1 else {})
                 screened = given == self.given(point, SCREEN_PASSES)
                 if not (run := self.run(given, max(repeat - 1 + screened, 1))):
                     return [one for one in finalists if self.finals.get(one)]

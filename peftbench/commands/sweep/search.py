@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 CONTENDS = 0.9  # A recipe that is within this share of the leader at its first batch size is tried at others.
 GAIN = 1.02  # Less than this from one batch size to the next ends a climb.
-FINAL_SHARE, FINALISTS = 0.95, 3
+FINAL_SHARE, FINALISTS, FINALISTS_A_RECIPE = 0.95, 3, 2
 
 
 class Recipe(NamedTuple):
@@ -105,4 +105,8 @@ class Search:
                 if self.rate(other := best._replace(recipe=recipe)) > self.rate(best):
                     self.climb(other)
         ranked = sorted(filter(self.rate, list(self.outcomes)), key=self.rate, reverse=True)
-        return [point for point in ranked[:FINALISTS] if self.rate(point) >= FINAL_SHARE * self.rate(ranked[0])]
+        found: list[Point] = []
+        for point in (point for point in ranked if self.rate(point) >= FINAL_SHARE * self.rate(ranked[0])):
+            if sum(one.recipe == point.recipe for one in found) < FINALISTS_A_RECIPE:
+                found.append(point)
+        return found[:FINALISTS]
