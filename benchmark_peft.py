@@ -74,7 +74,7 @@ EXTRAS = {"fused": "[fused]", "liger": "[liger]", "quantise": "[qlora]", "fp8": 
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
 UNSHARDED: Json = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
 THUNDER_EXECUTOR_PACKAGES = {
-    "cudnn": "nvidia-cudnn-frontend<1.27",
+    "cudnn": "nvidia-cudnn-frontend<1.23",
     "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
     "transformer_engine": "transformer-engine[pytorch]",
 }
