@@ -10,7 +10,7 @@ from reference import small_config
 
 pytest.importorskip("triton")
 from peftbench.addons import fused
-from peftbench.addons.fused import functions, head, low_rank
+from peftbench.addons.fused import functions, head, low_rank, window
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ODD = {"hidden_size": 48, "intermediate_size": 72, "vocab_size": 251}
@@ -67,7 +67,7 @@ FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 20},
-    "mistral": {"sliding_window": 4},
+    "mistral": {"sliding_window": None},
     "phi3": {},
 }
 
@@ -140,10 +140,38 @@ def test_other_adapters_take_the_slower_route_and_say_so(family, lora, why):
     ],
     ids=["left padding", "packing", "a trainer's inputs"],
 )
-def test_other_inputs(more):
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 4})])
+def test_other_inputs(more, family, changes):
     inputs = batch()
     inputs["labels"][1, :5] = -100
-    assert_like_stock(lora_model(), inputs | more(inputs["input_ids"]))
+    assert_like_stock(lora_model(family, **changes), inputs | more(inputs["input_ids"]))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "masks"),
+    [
+        ("phi3", {"sliding_window": 4}, [4, 4]),
+        ("mistral", {"sliding_window": 10}, [10, 10]),
+        ("mistral", {"sliding_window": 11}, [None, None]),
+        ("qwen2", {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1}, [None, 4]),
+    ],
+)
+def test_a_sliding_window_reaches_the_blocks_as_a_number(family, changes, masks):
+    model, seen = lora_model(family, **changes), []
+    assert_like_stock(model)
+    for layer in model.get_base_model().model.layers:
+        layer.register_forward_pre_hook(lambda _, __, given: seen.append(given["attention_mask"]), with_kwargs=True)
+    model(**batch(), attention_mask=torch.ones(2, 11, device=DEVICE))
+    assert seen == masks
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_keeps_its_sliding_window(cache):
+    stock, model = (lora_model("mistral", sliding_window=4).eval() for _ in range(2))
+    fused.apply(model)
+    how = {"input_ids": batch()["input_ids"], "max_new_tokens": 3, "cache_implementation": cache, "do_sample": False}
+    how |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    torch.testing.assert_close(model.generate(**how).logits, stock.generate(**how).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_checkpointing_by_transformers():
@@ -234,6 +262,23 @@ def test_bfloat16_is_within_twice_the_error_of_stock_bfloat16(family, rank, leng
     assert fused.apply(model) == ALL_FUSED
     for name, error in errors(outcome(model, inputs), wanted).items():
         assert error < (1e-3 if name == "loss" else 2 * stock[name]), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "shared_heads"), [(2, 2), (5, 4), (200, 1)])
+def test_flash_attention_sees_exactly_the_window(size, shared_heads):
+    torch.manual_seed(0)
+    heads = [torch.randn(2, n, 333, 96, device=DEVICE).half().requires_grad_() for n in (4, shared_heads, shared_heads)]
+    assert window.suits_flash(*heads)
+    query, key, value = (x.float().repeat_interleave(4 // x.shape[1], 1) for x in heads)
+    distance = torch.arange(333, device=DEVICE)[:, None] - torch.arange(333, device=DEVICE)
+    weights = (0.2 * query @ key.mT).masked_fill((distance < 0) | (distance >= size), -torch.inf).softmax(-1)
+    outs = window.attention(None, *heads, size, scaling=0.2)[0].float(), (weights @ value).transpose(1, 2)
+    d_out = torch.randn_like(outs[0])
+    found, wanted = (
+        dict(enumerate([out, *map(torch.Tensor.float, torch.autograd.grad(out, heads, d_out))])) for out in outs
+    )
+    assert max(errors(found, wanted).values()) < 3e-3
 
 
 def test_a_small_adapter_is_not_rounded_away_beside_a_large_residual():

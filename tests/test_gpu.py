@@ -156,6 +156,15 @@ def test_packing_qlora_and_offloading_pass_the_check(flags, feature, llama, benc
 
 
 @pytest.mark.parametrize(
+    "more", ["", "--cuda-graphs", "--strategy fsdp2 --gradient-checkpointing", "--sdpa-backend cudnn"]
+)
+def test_the_fused_kernels_keep_a_sliding_window(more, tmp_path, bench):
+    small_config("mistral", sliding_window=8).save_pretrained(tmp_path)
+    result = bench(f"--device cuda --model {tmp_path} --mbs 2 --seq-length 256 --check --kernels fused {more}")
+    assert result["exit"] == 0, result["error"]
+
+
+@pytest.mark.parametrize(
     ("family", "changes", "flags"),
     [
         ("phi3", {"sliding_window": 8}, ""),

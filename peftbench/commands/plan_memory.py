@@ -129,6 +129,9 @@ def as_on_a_gpu(options: b.Options) -> Iterator[None]:
                 return stock_attention(query, *args, **how)
         return stock_attention(query, *args, **how | {"dropout_p": 0.0})  # A GPU's kernels drop out with no mask.
 
+    def suits_flash(query: Tensor, *_: Tensor) -> bool:
+        return options.sdpa_backend in ("auto", "flash") and query.dtype != torch.float32
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(patch.multiple(F, dropout=dropout, scaled_dot_product_attention=attention))
         b.keep_attention_maskless(stack)
@@ -137,6 +140,7 @@ def as_on_a_gpu(options: b.Options) -> Iterator[None]:
                 patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None)
             )
             stack.enter_context(patch("peftbench.addons.fused.block.INTERPRETED", True))
+            stack.enter_context(patch("peftbench.addons.fused.window.suits_flash", suits_flash))
             stack.enter_context(patch("peftbench.addons.fp8.matmuls.on_gpu", lambda _: True))
         yield
 

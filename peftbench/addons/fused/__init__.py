@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from .. import base_of
-from . import block, head, recognise
+from . import block, head, recognise, window
 
 
 def apply(model: Any, loss: bool = True) -> list[str]:
@@ -31,6 +31,8 @@ def apply(model: Any, loss: bool = True) -> list[str]:
         raise ValueError(f"No block of {type(base).__name__} can be fused ({found})")
     for one in known:
         one.block.forward = functools.partial(block.forward, one)
+    if len(known) == len(base.base_model.layers) and window.install(base.config):
+        changes.append("sliding window: on flash attention where it can be")
     norm = getattr(base.base_model, "norm", None)
     if type(norm) is type(known[0].block.input_layernorm) and block.is_plain(norm):
         vars(norm)["forward"] = functools.partial(block.final_norm, norm)
