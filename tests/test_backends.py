@@ -195,7 +195,7 @@ def test_thunders_cudnn_attention_gets_a_contiguous_gradient(monkeypatch):
     sdpa._cudnn_sdpa_bwd_impl = lambda x: x.as_strided((2, 3), (3, 1))
     sdpa.cudnn = SimpleNamespace(pygraph=SimpleNamespace(), __version__="1.35.1")
     monkeypatch.setitem(sys.modules, "thunder.executors.cudnn_sdpa", sdpa)
-    with pytest.raises(b.InputError, match=r"1\.35\.1 lacks\. Run: pip install 'nvidia-cudnn-frontend<1\.27'"):
+    with pytest.raises(b.InputError, match=r"1\.35\.1 lacks\. Run: pip install 'nvidia-cudnn-frontend<1\.23'"):
         b.mend_thunder_cudnn.__wrapped__()
     sdpa.cudnn.pygraph.scaled_dot_product_flash_attention = None
     b.mend_thunder_cudnn.__wrapped__()
