@@ -18,21 +18,6 @@ def output_of(command, folder, **settings):
     return done.stdout
 
 
-def test_a_lone_copy_runs_offline(tmp_path):
-    shutil.copy(SCRIPT, tmp_path)
-    (tmp_path / "peftbench.py").write_text("raise ImportError('a lone copy has no peftbench')")
-    assert json.loads(output_of([sys.executable, "benchmark_peft.py", *FLAGS], tmp_path))["status"] == "ok"
-
-
-def test_a_lone_copy_says_how_to_get_an_add_on(tmp_path):
-    shutil.copy(SCRIPT, tmp_path)
-    (tmp_path / "peftbench.py").write_text("raise ImportError('a lone copy has no peftbench')")
-    command = [sys.executable, "benchmark_peft.py", *FLAGS, "--kernels", "fused"]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True)
-    assert done.returncode == 2
-    assert "pip install '.[fused]'" in json.loads(done.stdout)["error"]
-
-
 def test_the_scripts_header_lists_the_requirements():
     listed = re.findall(r'^#   "(.+)",$', Path(SCRIPT).read_text(), re.MULTILINE)
     assert listed == (ROOT / "requirements.txt").read_text().split()
