@@ -22,8 +22,55 @@
 Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 130 interrupted, 1 anything else.
 """
 
-from __future__ import annotations
+# Generated from peftbench/core/ by scripts/bundle. Edit the modules there, and not this file.
+#
+# Contents. A banner with its path begins each module.
+#   run.py                    Run.
+#   options.py                Measure the speed and memory of LoRA fine-tuning on a Hugging Face causal LM.
+#   startup.py                The start of a run as a program: the options are read before the libraries are.
+#   result.py                 Result.
+#   advice.py                 Advice.
+#   errors.py                 Errors.
+#   addon_loader.py           Addon loader.
+#   model/structure.py        Structure.
+#   data/packed_attention.py  Packed attention.
+#   model/config.py           Config.
+#   model/build.py            Build.
+#   compile.py                Compile.
+#   loss.py                   Loss.
+#   parallel/world.py         World.
+#   data/batches.py           Batches.
+#   parallel/sharding.py      Sharding.
+#   model/weights.py          Weights.
+#   model/kernels.py          Kernels.
+#   trainer.py                Trainer.
+#   warmup.py                 Warmup.
+#   check.py                  Check.
+#   provenance.py             Provenance.
+#   environment.py            Environment.
+#   memory.py                 Memory.
+#   stats.py                  Stats.
+#   summary.py                Summary.
+#   output.py                 Output.
+#   failures.py               Failures.
+#   hardware.py               Hardware.
+#   model/flops.py            Flops.
+#   clock.py                  Clock.
+#   parallel/links.py         Links.
+#   figures.py                Figures.
+#   gpu_watch.py              Gpu watch.
+#   data/documents.py         Documents.
+#   saving.py                 Saving.
+#   signals.py                Signals.
+#   steps.py                  Steps.
+#   measure.py                Measure.
+#   resolve.py                Resolve.
+#   parallel/launch.py        Launch.
+#   parallel/watchdog.py      Watchdog.
+#   prepare.py                Prepare.
+#   profile.py                Profile.
 
+from __future__ import annotations
 import argparse
 import atexit
 import contextlib
@@ -63,16 +110,130 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
 
-# ---- Options ---------------------------------------------------------------------------------------------------------
+
+# ---- run.py ----------------------------------------------------------------------------------------------------------
+# Run.
+
+
+def run(options: Options, world: World, report: Report, started: float) -> None:
+    """One run, from resolved options to a filled-in report."""
+    result, foreign_bytes = report.result, 0
+    result["environment"]["device_name"] = " + ".join(sorted(set(world.gather(device_name(world.device)))))
+    if world.device.type == "cuda" and world.size == 1:  # With more ranks, NCCL's buffers would count as foreign.
+        free, total = torch.cuda.mem_get_info()
+        foreign_bytes = total - free - torch.cuda.memory_reserved()
+    plan, data, flops = prepare(options, world, report)
+    require_one_job(options, result["model"], world)
+    groups = weight_groups(quantised(meta_model(plan.config, options), options)) if job_size(options) > 1 else []
+    if options.simulate_world_size:
+        result["simulation"] = describe_simulation(groups, options, report)
+    elif world.size > 1:
+        report.enter("the link probe")
+        result["link"] = probe_links(groups, options, world)
+        forget_peaks(world.device)
+    if options.check:
+        logger.info("Checking against stock eager in float32")
+        check = result["check"] = run_check(plan, data, world, report)
+        if not check["passed"]:
+            found = f"{check_text(check)}, worst in {check['worst_tensor']}"
+            advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
+            advice += " Then drop --fp8, whose rounding can send a router's tokens to other experts." * options.fp8
+            result.update(status="check_failed", error=f"The check failed: {found}. {advice}")
+            return
+        forget_peaks(world.device)
+    with compiler_settings(options):
+        logger.info(
+            f"Building {options.model}"
+            + f" and compiling with {options.jit_backend}" * (options.jit_backend != "eager")
+        )
+        report.enter("building the model")
+        trainer = build_trainer(plan, world)
+        result["model"]["kernel_changes"] = trainer.kernel_changes
+        report.enter("compilation and the first pass")
+        result["compile"]["seconds"] = max(world.gather(compile_ahead(trainer, data, world)))
+        if options.device == "cuda" and not data.widths:
+            result["timing"]["length_warmup_seconds"] = warm_lengths(trainer, data, world)
+        release_memory()
+        with watch_gpu(world, foreign_bytes, report):
+            result["timing"]["setup_seconds"] = time.perf_counter() - started
+            failed_save = measure(trainer, data, world, report)
+        result["compile"].update(trainer.compiler.describe())
+        warn_about_executors(report, options)
+        if timed := [step for step in result["steps"] if not step["warmup"]]:
+            result["throughput"] = throughput_figures(timed, flops, data, result["environment"]["device_name"])
+            warn_about_steps(report, options)
+            if result["link"]:
+                judge_links(groups, options, report)
+            if options.profile and result["status"] == "ok" and not failed_save:
+                profile_run(trainer, data, world, report)
+    if failed_save:
+        raise failed_save
+
+
+def run_and_publish(options: Options, argv: Sequence[str], started: float) -> int:
+    report, world, watchdog = new_report(options), None, None
+    with contextlib.ExitStack() as stack:
+        try:
+            with stdout_to_stderr():
+                options = resolve_options(options)
+            if options.devices > 1 and not under_launcher():
+                return launch_ranks(options.devices, argv)
+            report = new_report(options)
+            with stdout_to_stderr():
+                if options.fast:
+                    report = new_report(options := choose_fast(options, argv))
+                    logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
+                world = join_world(options)
+            if world.size > 1:
+                watchdog = stack.enter_context(Watchdog(world, report))
+            with stdout_to_stderr():
+                run(options, world, report, started)
+        except (Exception, KeyboardInterrupt, SystemExit) as error:
+            if watchdog is not None:
+                watchdog.leaving.set()
+            elif dist.is_initialized() and world is not None and world.store is not None:
+                dist.destroy_process_group()
+            return report_failure(error, report, world)
+    status = EXIT_STATUS[report.result["status"]]
+    if world.rank == 0:
+        if report.result["error"]:
+            logger.error(report.result["error"])
+        status = status if publish(report.result, options.output) else 1
+    if world.store is not None:
+        world.synchronize()  # No rank may exit before the result is written.
+        dist.destroy_process_group()
+    return status if world.rank or report_to_trackers(options, report.result) else status or 1
+
+
+def main(argv: Sequence[str] | None = None, started: float | None = None) -> int:
+    """Run the benchmark with these flags, and return the exit status."""
+    started = started or time.perf_counter()
+    argv = sys.argv[1:] if argv is None else argv
+    options = parse_options(argv)
+    set_up_logs(options.verbose)
+    alone = options.devices == 1 and threading.current_thread() is threading.main_thread()
+    with stopping_on_sigterm() if alone else contextlib.nullcontext():  # Several ranks have the watchdog.
+        return run_and_publish(options, argv, started)
+
+
+# ---- options.py ------------------------------------------------------------------------------------------------------
+
 
 Json = dict[str, Any]
 
+
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
+
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
+
 KERNEL_ADDONS = ("fused", "liger")
+
 EXTRAS = {"fused": "[fused]", "liger": "[liger]", "quantise": "[qlora]", "fp8": "[fp8]"}  # What an add-on needs.
+
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
+
 UNSHARDED: Json = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
+
 THUNDER_EXECUTOR_PACKAGES = {
     "cudnn": "nvidia-cudnn-frontend<1.23",
     "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
@@ -96,14 +257,6 @@ class Options(argparse.Namespace):
 
 def altered(options: Options, **changes: Any) -> Options:
     return Options(**vars(options) | changes)
-
-
-class InputError(Exception):
-    """The options or the input cannot be used. The message gives the cause and the remedy."""
-
-
-class CompileError(RuntimeError):
-    """The backend did not compile all that it should have. The message gives the cause and the remedy."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -374,12 +527,73 @@ def under_launcher() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-STARTED = time.perf_counter()
-if __name__ == "__main__":
-    parse_options()  # --help and bad options answer now, not after several seconds of imports.
-    gc.disable()  # The imports leave little garbage, and looking for it slows them.
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
 
-try:
+
+def ranks_here(options: Options) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_launcher() else options.devices
+
+
+def changed_options(options: Options) -> Json:
+    defaults = vars(build_parser().parse_args([])) | {"devices": 1, "adapter_dtype": options.dtype}
+    return {name: value for name, value in vars(options).items() if value != defaults[name]}
+
+
+def repeat_command(options: Options, per_node: int | None = None) -> str:
+    """The command for this run. --fast is spelled out, so that a change of recipe does not change the run."""
+    changed = changed_options(options)
+    for name in ("fast", "output", "profile", "verbose", "save_dir", "save_every"):
+        changed.pop(name, None)
+    here = per_node or ranks_here(options)
+    starter = (
+        "python" if here == options.devices else f"torchrun --nnodes={options.devices // here} --nproc_per_node={here}"
+    )
+    return f"{starter} benchmark_peft.py {shlex.join(as_flags(changed))}"
+
+
+def uses_varlen(options: Options) -> bool:
+    """Other kinds of attention get their masks from transformers, which finds the documents by their positions."""
+    return options.packing and options.attn_implementation == "sdpa"
+
+
+def rows_per_step(options: Options) -> int:
+    return options.mbs * options.grad_acc_steps * options.devices
+
+
+def recipe_flags(options: Options) -> list[str]:
+    return as_flags({key: value for key in (*FUSED_RECIPE, "cuda_graphs") if (value := vars(options)[key])})
+
+
+# ---- startup.py ------------------------------------------------------------------------------------------------------
+# The start of a run as a program: the options are read before the libraries are.
+
+
+STARTED = time.perf_counter()
+
+
+@contextlib.contextmanager
+def importing_libraries(as_program: bool) -> Iterator[None]:
+    """Goes around the imports of torch and the rest, which take several seconds."""
+    if not as_program:
+        yield
+        return
+    parse_options()  # --help and bad options answer now.
+    gc.disable()  # The imports leave little garbage, and looking for it slows them.
+    try:
+        yield
+    except ModuleNotFoundError as missing:
+        print(f"Error: {missing}. Run: pip install -r requirements.txt", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        gc.freeze()  # Nor need later collections search the modules.
+        gc.enable()
+        atexit.register(gc.unfreeze)  # Triton reports what is never collected as leaks.
+
+
+with importing_libraries(as_program=__name__ == "__main__"):
     import numpy as np
     import peft
     import psutil
@@ -398,80 +612,10 @@ try:
     from tqdm import tqdm
     from transformers import conversion_mapping, core_model_loading
     from transformers.pytorch_utils import Conv1D
-except ModuleNotFoundError as missing:
-    if __name__ != "__main__":
-        raise
-    print(f"Error: {missing}. Run: pip install -r requirements.txt", file=sys.stderr)
-    sys.exit(2)
-except KeyboardInterrupt:
-    if __name__ != "__main__":
-        raise
-    sys.exit(130)
-
-Config = transformers.PreTrainedConfig
 
 
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
-
-
-def ranks_here(options: Options) -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_launcher() else options.devices
-
-
-def resolve_options(options: Options, any_gpu: bool = False) -> Options:
-    """Fill in the choices that depend on the machine. `any_gpu` takes it to have the recent GPUs that the run needs."""
-    o = altered(options)
-    if o.device == "auto":
-        o.device = "cuda" if any_gpu or torch.cuda.is_available() else "cpu"
-    on_gpu = o.device == "cuda"
-    if on_gpu and not any_gpu and (needed := ranks_here(o)) > (gpus := torch.cuda.device_count()):
-        raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {gpus}. Use fewer, or --device cpu.")
-    if o.dtype == "auto":
-        o.dtype = "bfloat16" if on_gpu else "float32"
-    if o.adapter_dtype == "auto":
-        o.adapter_dtype = o.dtype
-    if o.model is None:
-        o.model = "meta-llama/Llama-3.2-1B" if on_gpu else "tiny"
-        if not on_gpu and (under_launcher() or o.devices == 1):
-            logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
-    if o.fp8 and o.dtype != "bfloat16":
-        raise InputError("--fp8 runs between bfloat16 activations. Add --dtype bfloat16.")
-    if o.fp8 and on_gpu and not any_gpu and torch.cuda.get_device_capability(local_rank()) < (8, 9):
-        raise InputError("--fp8 needs an Ada, Hopper or later GPU. Drop it.")
-    if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
-        raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
-    interpreted = o.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
-    if interpreted and not on_gpu and o.dtype != "float32":
-        raise InputError("Triton's interpreter computes bfloat16 wrongly. Unset TRITON_INTERPRET, or use float32.")
-    if not on_gpu and (o.cuda_graphs or o.nvtx or (o.kernels in KERNEL_ADDONS and not interpreted)):
-        flag = "--cuda-graphs" if o.cuda_graphs else "--nvtx" if o.nvtx else f"--kernels {o.kernels}"
-        raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
-    if not on_gpu and o.attn_implementation == "flex_attention" and not o.forward_only:
-        raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
-    if "thunder" in o.jit_backend:
-        asked = [name.lower() for name in o.thunder_executors or []]
-        # Without these two Thunder spells attention out in matmuls and fuses nothing. `torch` closes the list.
-        rest = [] if "torch" in asked else ["sdpa"] if "nvfuser" in asked else ["sdpa", "torchcompile"]
-        o.thunder_executors = list(dict.fromkeys(asked + rest))
-    return o
-
-
-def changed_options(options: Options) -> Json:
-    defaults = vars(build_parser().parse_args([])) | {"devices": 1, "adapter_dtype": options.dtype}
-    return {name: value for name, value in vars(options).items() if value != defaults[name]}
-
-
-def repeat_command(options: Options, per_node: int | None = None) -> str:
-    """The command for this run. --fast is spelled out, so that a change of recipe does not change the run."""
-    changed = changed_options(options)
-    for name in ("fast", "output", "profile", "verbose", "save_dir", "save_every"):
-        changed.pop(name, None)
-    here = per_node or ranks_here(options)
-    starter = (
-        "python" if here == options.devices else f"torchrun --nnodes={options.devices // here} --nproc_per_node={here}"
-    )
-    return f"{starter} benchmark_peft.py {shlex.join(as_flags(changed))}"
+# ---- result.py -------------------------------------------------------------------------------------------------------
+# Result.
 
 
 @dataclass
@@ -494,6 +638,95 @@ class Report:
         logger.debug(f"Starting {phase}")
 
 
+EXIT_STATUS = {"ok": 0, "error": 1, "oom": 3, "check_failed": 4, "interrupted": 130}
+
+
+# ---- advice.py -------------------------------------------------------------------------------------------------------
+# Advice.
+
+
+def warn_about_executors(report: Report, options: Options) -> None:
+    ran = report.result["compile"]["executors"]
+    no_use_for_sdpa = (
+        options.device == "cpu" or options.packing or options.attn_implementation != "sdpa" or "cudnn" in ran
+    )
+    for name in options.thunder_executors or ():
+        if name not in (*ran, "torch") and not (name == "sdpa" and no_use_for_sdpa):
+            message = f"Thunder's {name} executor took no operation, so the figures say nothing about it."
+            report.warn("executor_unused", f"{message} Check --dtype, and its place in --thunder-executors.")
+
+
+def warn_about_steps(report: Report, options: Options) -> None:
+    result = report.result
+    timed = [step for step in result["steps"] if not step["warmup"]]
+    seconds, slots = np.array([step["seconds"] for step in timed]), np.array([step["slots"] for step in timed])
+    expected = np.polyval(np.polyfit(slots, seconds, 1), slots) if np.ptp(slots) else seconds.mean()
+    if (spread := np.std(seconds - expected) / seconds.mean()) > 0.1:
+        report.warn(
+            "unsteady_steps",
+            f"Step times vary by {spread:.0%} (slowest: step {timed[seconds.argmax()]['step']}). If the first steps "
+            "are the slow ones, raise --skip-iters; otherwise stop other work on this machine, or raise --max-steps.",
+        )
+    if recompiles := result["compile"]["recompiles_while_timed"]:
+        report.warn(
+            "recompiled_while_timed",
+            f"{recompiles} graph(s) were compiled during the timed steps, so the speed is understated. "
+            "Raise --skip-iters; TORCH_LOGS=recompiles shows the cause.",
+        )
+    if (padding := 1 - sum(step["tokens"] for step in timed) / slots.sum()) > 0.5:
+        remedy = "Lower --mbs" if options.var_seq_length else "Use --packing or --var-seq-length"
+        report.warn(
+            "mostly_padding",
+            f"{padding:.0%} of the slots are padding, which is timed but not counted. {remedy}, or lower --seq-length.",
+        )
+    if bad := [s["step"] for s in result["steps"] if not math.isfinite(s["loss"] + (s["grad_norm"] or 0))]:
+        report.warn(
+            "loss_not_finite",
+            f"The loss or gradient is not finite from step {bad[0]}, and such values run at another speed. "
+            "Lower --lr, or run --check.",
+        )
+    wall = result["timing"]["timed_wall_seconds"]
+    if result["status"] == "ok" and abs(wall - seconds.sum()) > 0.02 * wall + 0.02:
+        report.warn(
+            "clocks_disagree",
+            f"The steps add up to {seconds.sum():.3f} s, but the wall clock says {wall:.3f} s. Distrust this run; "
+            "repeat it on an idle machine.",
+        )
+
+
+def warn_about_idle_flags(o: Options, report: Report) -> None:
+    """A warning and not a refusal, so that one command line can serve a comparison of methods or backends."""
+    changed, tokenizer = changed_options(o), (report.result["data"] or {}).get("tokenizer")
+    for when, applies, names in (
+        ("with --method full", o.method == "full", "lora_rank lora_alpha lora_dropout lora_targets adapter_dtype"),
+        ("with --forward-only", o.forward_only, "lr lora_dropout"),
+        ("without a compiler", o.jit_backend == "eager", "compile_scope"),
+        ("without FSDP2", o.strategy != "fsdp2", "prefetch"),
+        ("with no gradients to reduce", o.strategy == "auto" or o.forward_only, "reduce_dtype"),
+        ("on one rank", o.devices == 1, "stall_timeout"),
+        ("on a CPU", o.device == "cpu", "cpu_offload"),
+        ("on token ids", tokenizer is None, "tokenizer"),
+    ):
+        for name in names.split():
+            if applies and name in changed:
+                report.warn("flag_unused", f"--{name.replace('_', '-')} has no effect {when}. Drop it.")
+    if o.kernels == "fused" and o.adapter_dtype != o.dtype:
+        message = f"The adapters are kept in {o.adapter_dtype}, but the fused route computes them in {o.dtype}."
+        report.warn("adapters_cast", f"{message} Drop --adapter-dtype or --kernels fused.")
+
+
+# ---- errors.py -------------------------------------------------------------------------------------------------------
+# Errors.
+
+
+class InputError(Exception):
+    """The options or the input cannot be used. The message gives the cause and the remedy."""
+
+
+class CompileError(RuntimeError):
+    """The backend did not compile all that it should have. The message gives the cause and the remedy."""
+
+
 def first_line(error: BaseException) -> str:
     first, *rest = str(error).strip().splitlines() or [type(error).__name__]
     if first.rstrip().endswith((":", "(")):  # The sentence goes on.
@@ -501,161 +734,281 @@ def first_line(error: BaseException) -> str:
     return first.rstrip(". ")[:400]
 
 
-def size_text(count: float) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 / 10 else f"{count / 2**20:.2f} MiB"
+def explain_source_error(error: BaseException) -> str:
+    kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
+    if "trust_remote_code" in str(error):
+        return "it needs code from its own repository. Read that code, then pass --trust-remote-code."
+    if re.search("JSON parse error|JSON document stream", str(error)):
+        return "it is not valid JSON Lines. Each line must be one whole object, with no comment or trailing comma."
+    if "GatedRepoError" in kinds:
+        return "it is gated. Accept its licence on the hub, and log in with `hf auth login`."
+    if re.search("RepositoryNotFoundError|DatasetNotFoundError", kinds):
+        return "it is neither a local path nor on the hub. Check the spelling; if it is private, run `hf auth login`."
+    if re.search("LocalEntryNotFoundError|ConnectError|ConnectionError|OfflineMode|Timeout", kinds):
+        return "it is not cached, and the hub cannot be reached. Check the network and HF_HUB_OFFLINE, or give a path."
+    return f"{first_line(error)}. Check the name and the files."
 
 
-# ---- Process group ---------------------------------------------------------------------------------------------------
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
 
-HANDOVER = "PEFTBENCH_HANDOVER"  # Names the file in which a failed run tells `launch_ranks` how it ended.
+
+# Where peftbench is installed, its commands raise these too. One `except` must catch both theirs and this file's.
+with contextlib.suppress(ImportError):
+    from peftbench.core.errors import CompileError, InputError
 
 
-@dataclass(frozen=True)
-class World:
-    rank: int
-    size: int
-    device: torch.device
-    store: dist.Store | None = None
-    hosts: Any = None  # A gloo group: the ranks talk through it without waiting for their GPUs.
-    patience: timedelta = timedelta(minutes=30)  # torch's own time-outs, which come after the watchdog's.
-    meshes: dict[int, Any] = field(default_factory=dict)
+# ---- addon_loader.py -------------------------------------------------------------------------------------------------
+# Addon loader.
 
-    def mesh(self, shards: int) -> Any:
-        """The ranks as replicas by shards. Neighbours share a replica, so its gathers can stay inside a node."""
-        if shards not in self.meshes:
-            replicas = dist.get_world_size() // shards
-            shape = {"replica": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
-            self.meshes[shards] = dist.device_mesh.init_device_mesh(
-                self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
+
+def load_addon(name: str, flag: str) -> Any:
+    try:
+        return importlib.import_module(f"peftbench.addons.{name}")
+    except ImportError as error:
+        extra = EXTRAS.get(name, "")
+        raise InputError(
+            f"{flag} needs an add-on: {error}. In peftbench's folder, run: pip install '.{extra}'"
+        ) from error
+
+
+@contextlib.contextmanager
+def addon_errors(kind: type[Exception]) -> Iterator[None]:
+    """An add-on has an exception of its own for bad input, whose message is ready for the user."""
+    try:
+        yield
+    except kind as error:
+        raise InputError(str(error)) from error
+
+
+# ---- model/structure.py ----------------------------------------------------------------------------------------------
+# Structure.
+
+
+def has_attention(module: nn.Module) -> bool:
+    return any(re.search("Attention|MLA$", type(part).__name__) for part in module.modules())
+
+
+def idle_towers(model: Any) -> dict[str, nn.Module]:
+    """The parts of a multimodal model that text does not train: those beside its decoder, and models inside it."""
+    base, found = base_of(model), {}
+    text = base.config.get_text_config()
+    others = [part for key in base.config.sub_configs if (part := getattr(base.config, key, None)) and part is not text]
+    if text is base.config and not others:
+        return {}
+    decoder = base if text is base.config else base.get_decoder()
+    used = {decoder, base.get_input_embeddings(), base.get_output_embeddings()}
+
+    def is_other(module: nn.Module) -> bool:
+        return isinstance(module, transformers.PreTrainedModel) and any(module.config is part for part in others)
+
+    def search(module: nn.Module, path: str, inside: bool) -> None:
+        for name, child in module.named_children():
+            if not used.isdisjoint(child.modules()):
+                search(child, f"{path}{name}.", inside or child is decoder)
+            elif list(child.parameters()) and (not inside or any(map(is_other, child.modules()))):
+                found[path + name] = child
+
+    search(base, "", base is decoder)
+    return found
+
+
+def idle_modules(model: Any) -> set[nn.Module]:
+    return {module for tower in idle_towers(model).values() for module in tower.modules()}
+
+
+@functools.cache
+def code_of(kind: type) -> str:
+    """The source of a module's methods, less torch's and those that initialise."""
+    found = ""
+    for name, function in inspect.getmembers(kind, inspect.isfunction):
+        if "init" not in name and not function.__module__.startswith("torch."):
+            with contextlib.suppress(OSError):
+                found += inspect.getsource(function)
+    return found
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def is_original(name: str) -> bool:
+    """Whether the model had this tensor before LoRA and --fp8."""
+    return not is_adapter(name) and not name.endswith(".weight_scale")
+
+
+def base_name(name: str) -> str:
+    """A tensor's name in the model without peft."""
+    return name.removeprefix("base_model.model.").replace(".base_layer", "")
+
+
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+def find_blocks(model: Any) -> list[nn.Module]:
+    """The repeated layers: the unit of checkpointing, compilation, sharding and initialisation."""
+    base = base_of(model)
+    layers, whole = base.config.get_text_config().num_hidden_layers, base._no_split_modules or ()
+    idle = idle_modules(model)
+
+    def search(module: nn.Module) -> list[nn.Module]:
+        if isinstance(module, nn.ModuleList) and (
+            len(module) == layers or any(type(m).__name__ in whole for m in module)
+        ):
+            return list(module)
+        return [block for child in module.children() if child not in idle for block in search(child)]
+
+    if not (blocks := search(base)):
+        raise InputError(
+            f"{type(base).__name__} has no list of repeated layers to shard or compile. Try another model."
+        )
+    return blocks
+
+
+def attention_windows(model: Any) -> list[int | None] | None:
+    """Each layer's sliding window, if the config gives every layer plain or sliding attention."""
+    text = model.config.get_text_config()
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+    windows = {"full_attention": None, "sliding_attention": getattr(text, "sliding_window", None)}
+    return None if set(kinds) - set(windows) else [windows[kind] for kind in kinds]
+
+
+def check_length(model: Any, length: int, report: Report) -> None:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(limit, int) or not 0 < limit < length:
+        return
+    words = model.get_input_embeddings().weight
+    modules = set(model.modules()) - idle_modules(model)
+    tables = [m.weight for m in modules if isinstance(m, nn.Embedding) and m.weight is not words]
+    tables += [buffer for buffer in model.buffers() if buffer.ndim > 1]
+    if any(limit <= len(table) <= limit + 2 for table in tables):  # Some tables begin with two spare rows.
+        raise InputError(
+            f"--seq-length {length} is beyond this model's table of {limit} positions. Use {limit} or less."
+        )
+    report.warn(
+        "beyond_trained_length",
+        f"--seq-length {length} is beyond the {limit} positions that this model was made for. Speed and memory hold; "
+        f"for a loss that means something, use {limit} or less.",
+    )
+
+
+# ---- data/packed_attention.py ----------------------------------------------------------------------------------------
+# Packed attention.
+
+
+VARLEN = "peftbench_varlen"
+
+DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
+
+
+def by_document(starts: Tensor, window: int, *tensors: Tensor) -> Iterator[tuple[list[Tensor], Json]]:
+    """For a CPU, which has no varlen kernel: each document's part of the tensors as a batch of one, and its mask."""
+    for start, end in itertools.pairwise(starts.unique_consecutive().tolist()):
+        mask = tensors[0].new_full([end - start] * 2, -math.inf).tril(-window) if 0 < window < end - start else None
+        yield [x[None, start:end].transpose(1, 2) for x in tensors], {"attn_mask": mask}
+
+
+def flash_window(window: int) -> Json:
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+
+
+@torch.library.custom_op("peftbench::varlen", mutates_args=())
+def varlen(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, scale: float, window: int
+) -> tuple[Tensor, Tensor]:
+    """Causal attention inside each document, and its log-sum-exp. Tensors are tokens x heads x head size."""
+    if q.is_cuda:
+        how = (starts, starts, longest, longest, 0.0, True, False)
+        out, sums, *_ = torch.ops.aten._flash_attention_forward(q, k, v, *how, scale=scale, **flash_window(window))
+        return out.contiguous(), sums.contiguous()
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    parts = [attend(*xs, 0.0, True, scale=scale, **mask) for xs, mask in by_document(starts, window, q, k, v)]
+    out, sums = (torch.cat(column, 2)[0] for column in zip(*parts, strict=True))
+    return out.transpose(0, 1).contiguous(), sums.contiguous()
+
+
+@torch.library.custom_op("peftbench::varlen_backward", mutates_args=())
+def varlen_backward(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, starts: Tensor, longest: int,
+    scale: float, window: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    tensors = (d_out.contiguous(), q, k, v, out)
+    if q.is_cuda:
+        idle = q.new_empty(2, dtype=torch.uint64)  # For dropout's state.
+        how = (sums, starts, starts, longest, longest, 0.0, True, idle, idle[0])
+        found = torch.ops.aten._flash_attention_backward(*tensors, *how, scale=scale, **flash_window(window))
+    else:
+        back = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        documents = by_document(starts, window, *tensors, sums.T)
+        parts = [back(*xs, 0.0, True, scale=scale, **mask) for xs, mask in documents]
+        found = [torch.cat(column, 2)[0].transpose(0, 1) for column in zip(*parts, strict=True)]
+    return tuple(gradient.contiguous() for gradient in found)
+
+
+def keep_for_varlen(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
+    ctx.numbers = inputs[4:]
+
+
+varlen.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)))
+
+varlen_backward.register_fake(lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+
+varlen.register_autograd(
+    lambda ctx, d_out, _: (*varlen_backward(d_out, *ctx.saved_tensors, *ctx.numbers), *[None] * 4),
+    setup_context=keep_for_varlen,
+)
+
+
+def varlen_attention(_module: Any, q: Tensor, k: Tensor, v: Tensor, *_mask: Any, **how: Any) -> tuple[Tensor, None]:
+    """An attention function for transformers. The documents' starts count through all the rows."""
+    for name, feature in {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}.items():
+        if how.get(name) is not None:
+            raise InputError(
+                f"This model's attention has {feature}, and the kernel of --packing has not. {DENSE_REMEDY}"
             )
-            for group in self.meshes[shards].get_all_groups() if replicas > 1 and self.hosts else ():
-                dist.distributed_c10d._set_pg_timeout(self.patience, group)  # A new group has torch's default.
-        return self.meshes[shards]
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.hosts)
-        return values
-
-    def synchronize(self) -> None:
-        """Wait until every rank's device is idle."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        if self.size > 1:
-            dist.barrier(group=self.hosts)
+    if how.get("dropout"):
+        raise InputError("The kernel of --packing has no attention dropout. Use --attn-implementation eager.")
+    (rows, heads, length, size), width, starts = q.shape, v.shape[3], how.get("cu_seq_lens_q")
+    if starts is None:
+        starts = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
+    flat = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, F.pad(v, (0, size - width)) if width < size else v)]
+    numbers = (length, how.get("scaling") or size**-0.5, how.get("sliding_window") or 0)
+    out = torch.ops.peftbench.varlen(*flat, starts, *numbers)[0]
+    return out.view(rows, length, heads, size)[..., :width], None
 
 
-def join_world(options: Options) -> World:
-    device = torch.device("cpu")
-    if options.device == "cuda":
-        device = torch.device("cuda", local_rank())
-        torch.cuda.set_device(device)
-    if options.strategy == "auto":
-        return World(0, 1, device)
-    if options.simulate_world_size:
-        fake = importlib.import_module("torch.testing._internal.distributed.fake_pg")
-        dist.init_process_group("fake", store=fake.FakeStore(), rank=0, world_size=options.simulate_world_size)
-        return World(0, 1, device, dist.HashStore())
-    wait = timedelta(seconds=options.stall_timeout + 60)
-    store, rank, size = next(dist.rendezvous("env://", timeout=wait)) if under_launcher() else (dist.HashStore(), 0, 1)
-    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)  # It outlives a restart.
-    backend: Json = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
-    dist.init_process_group(store=store, rank=rank, world_size=size, timeout=wait, **backend)
-    return World(rank, size, device, store, dist.new_group(backend="gloo", timeout=wait) if size > 1 else None, wait)
+def use_varlen_attention(model: Any, options: Options) -> None:
+    base = base_of(model)
+    if not has_attention(base):
+        raise InputError(f"{type(base).__name__} is recurrent, so it cannot keep documents apart. Drop --packing.")
+    if options.device == "cuda" and options.dtype == "float32":
+        raise InputError(f"On a GPU, the kernel of --packing needs --dtype bfloat16. {DENSE_REMEDY}")
+    if not (base._supports_flash_attn and base._can_set_attn_implementation()):  # Then it may need its mask.
+        raise InputError(f"{type(base).__name__} cannot use the kernel of --packing. {DENSE_REMEDY}")
+    window = min(filter(None, attention_windows(base) or ()), default=math.inf)
+    kinds: set[Any] = {type(part) for block in find_blocks(base) for part in block.modules()}
+    if window < options.seq_length and not any("sliding_window" in code_of(kind) for kind in kinds):
+        raise InputError(f"{type(base).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")
+    transformers.AttentionInterface.register(VARLEN, varlen_attention)
+    base.config.get_text_config()._attn_implementation = VARLEN
 
 
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+# ---- model/config.py -------------------------------------------------------------------------------------------------
+# Config.
 
 
-def free_host_bytes() -> int:
-    """This rank's share of its node's free memory."""
-    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+Config = transformers.PreTrainedConfig
 
-
-def free_bytes(world: World) -> int:
-    release_memory()
-    world.synchronize()
-    if world.device.type == "cuda":
-        return min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
-    return min(world.gather(free_host_bytes()))
-
-
-@contextlib.contextmanager
-def on_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
-    previous = signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-
-
-@contextlib.contextmanager
-def stopping_on_sigterm() -> Iterator[None]:
-    """A scheduler's SIGTERM acts as Ctrl-C, and ends the process once the result is safe. A second ends it at once."""
-    came = []
-
-    def stop(*_: Any) -> None:
-        came.append(signal.signal(signal.SIGTERM, previous))
-        handler = signal.getsignal(signal.SIGINT)
-        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
-
-    previous = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-        if came:
-            signal.raise_signal(signal.SIGTERM)
-
-
-def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
-    """Run this script under torchrun, and return the ranks' own exit status where torchrun would give 1."""
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
-    launcher = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    launcher.append("--signals-to-handle=SIGTERM,SIGHUP,SIGQUIT")  # On Ctrl-C it would kill the ranks after 30 s.
-    pressed: list[bool] = []
-
-    def pass_on(*_: Any) -> None:
-        pressed.append(True)
-        for child in (children := psutil.Process().children()):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.send_signal(signal.SIGINT if len(pressed) == 1 else signal.SIGKILL)
-        if len(pressed) > 1 or not children:
-            raise SignalException("Ctrl-C", signal.SIGTERM)
-        os.write(2, b"Stopping. Ctrl-C again ends the run at once, with no result.\n")
-
-    with tempfile.NamedTemporaryFile("r") as handover, patch.dict(os.environ, {HANDOVER: handover.name}):
-        try:
-            with on_ctrl_c(pass_on):
-                torchrun.run(torchrun.parse_args([*launcher, "--", __file__, *argv]))
-        except SignalException as stop:
-            return 130 if pressed else 128 + stop.sigval
-        except ChildFailedError as failed:
-            codes = {rank: failure.exitcode for rank, failure in failed.failures.items()}
-            if found := json.loads(handover.read() or "{}"):
-                return report_death(found["result"], codes) if found["result"] else found["status"]
-            known = [code for code in codes.values() if code in (2, 3, 4, 130)] + [130] * len(pressed)
-            if known or min(codes.values()) > 0:
-                return known[0] if known else 1
-            result = new_report(resolve_options(parse_options(argv))).result  # No rank lived to say anything.
-            return report_death(result | {"failed_rank": min(codes, key=codes.__getitem__)}, codes)
-    return 0
-
-
-# ---- Config ----------------------------------------------------------------------------------------------------------
 
 SHAPE_KEYS = (
     "model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
     "vocab_size", "max_position_embeddings", "tie_word_embeddings", "sliding_window",
 )  # fmt: skip
+
 SHAPES: dict[str, tuple[Any, ...]] = {
     "tiny": ("llama", 64, 128, 2, 4, 2, 256, 131072, False),
     "meta-llama/Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 128256, 131072, True),
@@ -721,27 +1074,6 @@ def model_home(options: Options) -> str:
     return str(Path(options.model).parent) if Path(options.model).is_file() else options.model
 
 
-def explain_source_error(error: BaseException) -> str:
-    kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
-    if "trust_remote_code" in str(error):
-        return "it needs code from its own repository. Read that code, then pass --trust-remote-code."
-    if re.search("JSON parse error|JSON document stream", str(error)):
-        return "it is not valid JSON Lines. Each line must be one whole object, with no comment or trailing comma."
-    if "GatedRepoError" in kinds:
-        return "it is gated. Accept its licence on the hub, and log in with `hf auth login`."
-    if re.search("RepositoryNotFoundError|DatasetNotFoundError", kinds):
-        return "it is neither a local path nor on the hub. Check the spelling; if it is private, run `hf auth login`."
-    if re.search("LocalEntryNotFoundError|ConnectError|ConnectionError|OfflineMode|Timeout", kinds):
-        return "it is not cached, and the hub cannot be reached. Check the network and HF_HUB_OFFLINE, or give a path."
-    return f"{first_line(error)}. Check the name and the files."
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
 def with_layers(config: Config, layers: int | None) -> Config:
     """A copy with that many layers. Per-layer lists such as `layer_types` are cut or repeated to match."""
     config = copy.deepcopy(config)
@@ -754,7 +1086,8 @@ def with_layers(config: Config, layers: int | None) -> Config:
     return config
 
 
-# ---- Meta model, LoRA and kernels ------------------------------------------------------------------------------------
+# ---- model/build.py --------------------------------------------------------------------------------------------------
+# Build.
 
 
 def construct(config: Config, options: Options) -> Any:
@@ -777,38 +1110,6 @@ def construct(config: Config, options: Options) -> Any:
         raise InputError(f"Cannot build {options.model} as a causal LM: {explain_source_error(error)}") from error
 
 
-def has_attention(module: nn.Module) -> bool:
-    return any(re.search("Attention|MLA$", type(part).__name__) for part in module.modules())
-
-
-def idle_towers(model: Any) -> dict[str, nn.Module]:
-    """The parts of a multimodal model that text does not train: those beside its decoder, and models inside it."""
-    base, found = base_of(model), {}
-    text = base.config.get_text_config()
-    others = [part for key in base.config.sub_configs if (part := getattr(base.config, key, None)) and part is not text]
-    if text is base.config and not others:
-        return {}
-    decoder = base if text is base.config else base.get_decoder()
-    used = {decoder, base.get_input_embeddings(), base.get_output_embeddings()}
-
-    def is_other(module: nn.Module) -> bool:
-        return isinstance(module, transformers.PreTrainedModel) and any(module.config is part for part in others)
-
-    def search(module: nn.Module, path: str, inside: bool) -> None:
-        for name, child in module.named_children():
-            if not used.isdisjoint(child.modules()):
-                search(child, f"{path}{name}.", inside or child is decoder)
-            elif list(child.parameters()) and (not inside or any(map(is_other, child.modules()))):
-                found[path + name] = child
-
-    search(base, "", base is decoder)
-    return found
-
-
-def idle_modules(model: Any) -> set[nn.Module]:
-    return {module for tower in idle_towers(model).values() for module in tower.modules()}
-
-
 def meta_model(config: Config, options: Options) -> Any:
     """The model with its adapters, on the meta device."""
     with torch.device("meta"):
@@ -823,17 +1124,6 @@ def meta_model(config: Config, options: Options) -> Any:
         except ValueError as error:
             raise InputError(f"--fp8 does not suit. {error}. Drop it.") from error
     return model.train(not options.forward_only)
-
-
-@functools.cache
-def code_of(kind: type) -> str:
-    """The source of a module's methods, less torch's and those that initialise."""
-    found = ""
-    for name, function in inspect.getmembers(kind, inspect.isfunction):
-        if "init" not in name and not function.__module__.startswith("torch."):
-            with contextlib.suppress(OSError):
-                found += inspect.getsource(function)
-    return found
 
 
 def takes_no_adapter(model: Any, path: str) -> bool:
@@ -904,248 +1194,8 @@ def quantised(model: Any, options: Options) -> Any:
     return model
 
 
-def is_adapter(name: str) -> bool:
-    return ".lora_" in name
-
-
-def is_original(name: str) -> bool:
-    """Whether the model had this tensor before LoRA and --fp8."""
-    return not is_adapter(name) and not name.endswith(".weight_scale")
-
-
-def base_name(name: str) -> str:
-    """A tensor's name in the model without peft."""
-    return name.removeprefix("base_model.model.").replace(".base_layer", "")
-
-
-def base_of(model: Any) -> Any:
-    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
-
-
-def find_blocks(model: Any) -> list[nn.Module]:
-    """The repeated layers: the unit of checkpointing, compilation, sharding and initialisation."""
-    base = base_of(model)
-    layers, whole = base.config.get_text_config().num_hidden_layers, base._no_split_modules or ()
-    idle = idle_modules(model)
-
-    def search(module: nn.Module) -> list[nn.Module]:
-        if isinstance(module, nn.ModuleList) and (
-            len(module) == layers or any(type(m).__name__ in whole for m in module)
-        ):
-            return list(module)
-        return [block for child in module.children() if child not in idle for block in search(child)]
-
-    if not (blocks := search(base)):
-        raise InputError(
-            f"{type(base).__name__} has no list of repeated layers to shard or compile. Try another model."
-        )
-    return blocks
-
-
-def attention_windows(model: Any) -> list[int | None] | None:
-    """Each layer's sliding window, if the config gives every layer plain or sliding attention."""
-    text = model.config.get_text_config()
-    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
-    windows = {"full_attention": None, "sliding_attention": getattr(text, "sliding_window", None)}
-    return None if set(kinds) - set(windows) else [windows[kind] for kind in kinds]
-
-
-def check_length(model: Any, length: int, report: Report) -> None:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if not isinstance(limit, int) or not 0 < limit < length:
-        return
-    words = model.get_input_embeddings().weight
-    modules = set(model.modules()) - idle_modules(model)
-    tables = [m.weight for m in modules if isinstance(m, nn.Embedding) and m.weight is not words]
-    tables += [buffer for buffer in model.buffers() if buffer.ndim > 1]
-    if any(limit <= len(table) <= limit + 2 for table in tables):  # Some tables begin with two spare rows.
-        raise InputError(
-            f"--seq-length {length} is beyond this model's table of {limit} positions. Use {limit} or less."
-        )
-    report.warn(
-        "beyond_trained_length",
-        f"--seq-length {length} is beyond the {limit} positions that this model was made for. Speed and memory hold; "
-        f"for a loss that means something, use {limit} or less.",
-    )
-
-
-def load_addon(name: str, flag: str) -> Any:
-    try:
-        return importlib.import_module(f"peftbench.addons.{name}")
-    except ImportError as error:
-        extra = EXTRAS.get(name, "")
-        raise InputError(
-            f"{flag} needs an add-on: {error}. In peftbench's folder, run: pip install '.{extra}'"
-        ) from error
-
-
-@contextlib.contextmanager
-def addon_errors(kind: type[Exception]) -> Iterator[None]:
-    """An add-on has an exception of its own for bad input, whose message is ready for the user."""
-    try:
-        yield
-    except kind as error:
-        raise InputError(str(error)) from error
-
-
-def find_kernels(spec: str, load: bool = True) -> Any:
-    """The --kernels function. Without `load`, only look for its package, whose import may already patch classes."""
-    if spec == "stock":
-        return None
-    if spec in KERNEL_ADDONS:
-        return load_addon(spec, f"--kernels {spec}").apply
-    module, _, function = spec.partition(":")
-    try:
-        with patch.object(sys, "path", [*sys.path, os.getcwd()]):
-            if not load and importlib.util.find_spec(module.partition(".")[0]):
-                return None
-            found = getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError) as error:
-        remedy = "Drop the .py" if module.endswith(".py") else "Install it, or put it on PYTHONPATH"
-        raise InputError(f"Cannot load --kernels {spec}: {error}. {remedy}.") from error
-    if not callable(found):
-        raise InputError(f"--kernels {spec} is a {type(found).__name__}. Name a function that takes the model.")
-    return found
-
-
-def source_hash(files: Sequence[Path]) -> str:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-
-
-def own_kernels_hash(spec: str) -> dict[str, str]:
-    """Of the module or package that --kernels names, so that runs before and after an edit are no repeats."""
-    with patch.object(sys, "path", [*sys.path, os.getcwd()]), contextlib.suppress(ValueError, OSError):
-        if ":" in spec and (found := importlib.util.find_spec(spec.partition(":")[0].partition(".")[0])):
-            inside = [file for home in found.submodule_search_locations or () for file in Path(home).rglob("*.py")]
-            return {"kernels_sha256": source_hash(sorted(inside) or [Path(str(found.origin))])}
-    return {}  # It has no source file.
-
-
-def apply_kernels(model: Any, options: Options) -> list[str]:
-    """Let qlora, --packing and --kernels change the meta model. Returns what --kernels says it changed."""
-    changes = []
-    quantised(model, options)
-    if uses_varlen(options):
-        use_varlen_attention(model, options)
-    if kernels := find_kernels(options.kernels):
-        loss_is_idle = options.kernels == "fused" and (options.forward_only or options.loss == "chunked")
-        try:
-            changes = kernels(model, loss=False) if loss_is_idle else kernels(model)
-        except ValueError as error:
-            if options.kernels not in KERNEL_ADDONS:
-                raise
-            raise InputError(f"--kernels {options.kernels} does not suit. {error}. Use --kernels stock.") from error
-        if not isinstance(changes, list) or not changes:
-            raise InputError(
-                f"--kernels {options.kernels} returned {changes!r:.60}, so this run would be stock under another name. "
-                "It must change the model in place, and return a list of what it changed."
-            )
-    strays = [name for name, p in model.named_parameters() if p.requires_grad and not is_adapter(name)]
-    if options.method != "full" and strays:
-        raise InputError(f"{strays[0]} is trainable, but is not an adapter. Freeze it, or use --method full.")
-    return [str(change) for change in changes]
-
-
-# ---- Attention for packed rows ---------------------------------------------------------------------------------------
-
-VARLEN = "peftbench_varlen"
-DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
-
-
-def uses_varlen(options: Options) -> bool:
-    """Other kinds of attention get their masks from transformers, which finds the documents by their positions."""
-    return options.packing and options.attn_implementation == "sdpa"
-
-
-def by_document(starts: Tensor, window: int, *tensors: Tensor) -> Iterator[tuple[list[Tensor], Json]]:
-    """For a CPU, which has no varlen kernel: each document's part of the tensors as a batch of one, and its mask."""
-    for start, end in itertools.pairwise(starts.unique_consecutive().tolist()):
-        mask = tensors[0].new_full([end - start] * 2, -math.inf).tril(-window) if 0 < window < end - start else None
-        yield [x[None, start:end].transpose(1, 2) for x in tensors], {"attn_mask": mask}
-
-
-def flash_window(window: int) -> Json:
-    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-
-
-@torch.library.custom_op("peftbench::varlen", mutates_args=())
-def varlen(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, scale: float, window: int
-) -> tuple[Tensor, Tensor]:
-    """Causal attention inside each document, and its log-sum-exp. Tensors are tokens x heads x head size."""
-    if q.is_cuda:
-        how = (starts, starts, longest, longest, 0.0, True, False)
-        out, sums, *_ = torch.ops.aten._flash_attention_forward(q, k, v, *how, scale=scale, **flash_window(window))
-        return out.contiguous(), sums.contiguous()
-    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    parts = [attend(*xs, 0.0, True, scale=scale, **mask) for xs, mask in by_document(starts, window, q, k, v)]
-    out, sums = (torch.cat(column, 2)[0] for column in zip(*parts, strict=True))
-    return out.transpose(0, 1).contiguous(), sums.contiguous()
-
-
-@torch.library.custom_op("peftbench::varlen_backward", mutates_args=())
-def varlen_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, starts: Tensor, longest: int,
-    scale: float, window: int,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    tensors = (d_out.contiguous(), q, k, v, out)
-    if q.is_cuda:
-        idle = q.new_empty(2, dtype=torch.uint64)  # For dropout's state.
-        how = (sums, starts, starts, longest, longest, 0.0, True, idle, idle[0])
-        found = torch.ops.aten._flash_attention_backward(*tensors, *how, scale=scale, **flash_window(window))
-    else:
-        back = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        documents = by_document(starts, window, *tensors, sums.T)
-        parts = [back(*xs, 0.0, True, scale=scale, **mask) for xs, mask in documents]
-        found = [torch.cat(column, 2)[0].transpose(0, 1) for column in zip(*parts, strict=True)]
-    return tuple(gradient.contiguous() for gradient in found)
-
-
-def keep_for_varlen(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
-    ctx.numbers = inputs[4:]
-
-
-varlen.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)))
-varlen_backward.register_fake(lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)))
-varlen.register_autograd(
-    lambda ctx, d_out, _: (*varlen_backward(d_out, *ctx.saved_tensors, *ctx.numbers), *[None] * 4),
-    setup_context=keep_for_varlen,
-)
-
-
-def varlen_attention(_module: Any, q: Tensor, k: Tensor, v: Tensor, *_mask: Any, **how: Any) -> tuple[Tensor, None]:
-    """An attention function for transformers. The documents' starts count through all the rows."""
-    for name, feature in {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}.items():
-        if how.get(name) is not None:
-            raise InputError(
-                f"This model's attention has {feature}, and the kernel of --packing has not. {DENSE_REMEDY}"
-            )
-    if how.get("dropout"):
-        raise InputError("The kernel of --packing has no attention dropout. Use --attn-implementation eager.")
-    (rows, heads, length, size), width, starts = q.shape, v.shape[3], how.get("cu_seq_lens_q")
-    if starts is None:
-        starts = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
-    flat = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, F.pad(v, (0, size - width)) if width < size else v)]
-    numbers = (length, how.get("scaling") or size**-0.5, how.get("sliding_window") or 0)
-    out = torch.ops.peftbench.varlen(*flat, starts, *numbers)[0]
-    return out.view(rows, length, heads, size)[..., :width], None
-
-
-def use_varlen_attention(model: Any, options: Options) -> None:
-    base = base_of(model)
-    if not has_attention(base):
-        raise InputError(f"{type(base).__name__} is recurrent, so it cannot keep documents apart. Drop --packing.")
-    if options.device == "cuda" and options.dtype == "float32":
-        raise InputError(f"On a GPU, the kernel of --packing needs --dtype bfloat16. {DENSE_REMEDY}")
-    if not (base._supports_flash_attn and base._can_set_attn_implementation()):  # Then it may need its mask.
-        raise InputError(f"{type(base).__name__} cannot use the kernel of --packing. {DENSE_REMEDY}")
-    window = min(filter(None, attention_windows(base) or ()), default=math.inf)
-    kinds: set[Any] = {type(part) for block in find_blocks(base) for part in block.modules()}
-    if window < options.seq_length and not any("sliding_window" in code_of(kind) for kind in kinds):
-        raise InputError(f"{type(base).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")
-    transformers.AttentionInterface.register(VARLEN, varlen_attention)
-    base.config.get_text_config()._attn_implementation = VARLEN
+# ---- compile.py ------------------------------------------------------------------------------------------------------
+# Compile.
 
 
 @functools.cache
@@ -1161,43 +1211,8 @@ def teach_thunder_varlen() -> None:
     rules.register_backward(forward.id)(lambda *kept: (*backward(kept[-2], *kept[:-2]), None))
 
 
-def require_separate_documents(trainer: Trainer, data: Data, world: World) -> None:
-    """The second document of a row must start as it would alone, and send no gradient at all to the first."""
-    model, text, seen = trainer.model, trainer.model.config.get_text_config(), list[Tensor]()
-    size = max(2, min(4, data.options.seq_length // 2))
-    first, second = (np.arange(start, start + size) % data.vocabulary for start in (3, 11))
-    probe = replace(data, widths=[2 * size])
-    packed, alone = (probe.collate([row], size, world.device) for row in ([~first, second], [second]))
-
-    def keep(_block: nn.Module, inputs: Any, named: Json) -> None:
-        seen.append(inputs[0] if inputs else named["hidden_states"])
-        seen[-1].requires_grad_().retain_grad()
-
-    hook = find_blocks(model)[0].register_forward_pre_hook(keep, with_kwargs=True, prepend=True)
-    routers = patch.object(text, "output_router_logits", False, create=True)  # Their loss joins all tokens.
-    with hook, routers, torch.enable_grad():
-        model.eval()
-        try:
-            trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
-        except ValueError as error:
-            raise InputError(f"This model cannot run packed rows: {first_line(error)}. Drop --packing.") from error
-        with torch.no_grad():
-            trainer.root(alone.input_ids, alone.labels, alone.mask)
-    trainer.reshard()  # The gradients are on the shards.
-    model.train(not data.options.forward_only).zero_grad()
-    beside, apart = seen[0][0], seen[-1][0]
-    if seen[0].grad is None or seen[0].grad[0, :size].any():
-        raise InputError(
-            f"{type(base_of(model)).__name__} lets a document see the one before it, as recurrent and convolution "
-            "layers do, and attention that ignores position ids. Use --var-seq-length instead of --packing."
-        )
-    if not torch.allclose(beside[size:], apart[:size], rtol=0.01, atol=1e-5):
-        raise InputError("This model's positions do not start anew with each document. Drop --packing.")
-
-
-# ---- Checkpointing and compilation -----------------------------------------------------------------------------------
-
 BUCKETS = 4  # With --var-seq-length, a compiled backend sees at most this many lengths.
+
 GRAPHS_PER_SHAPE = 8  # dynamo's own limit, here granted for each length.
 
 
@@ -1428,9 +1443,12 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
         base_of(model).forward = compiler.compile(base_of(model).forward)
 
 
-# ---- Loss ------------------------------------------------------------------------------------------------------------
+# ---- loss.py ---------------------------------------------------------------------------------------------------------
+# Loss.
+
 
 IGNORED = -100  # The label of padding.
+
 CHUNK_TOKENS = 1024
 
 
@@ -1560,19 +1578,228 @@ class ChunkedLoss(nn.Module):
         return output.loss
 
 
-# ---- FSDP2, weights and DDP ------------------------------------------------------------------------------------------
-
-DDP_BUCKET_BYTES = 25 * 2**20
-Recipe = Callable[[Callable[[str, str], Any]], Any]  # Makes a tensor, given a way to read a key from a file.
+# ---- parallel/world.py -----------------------------------------------------------------------------------------------
+# World.
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Everything that a model is built from."""
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    store: dist.Store | None = None
+    hosts: Any = None  # A gloo group: the ranks talk through it without waiting for their GPUs.
+    patience: timedelta = timedelta(minutes=30)  # torch's own time-outs, which come after the watchdog's.
+    meshes: dict[int, Any] = field(default_factory=dict)
+
+    def mesh(self, shards: int) -> Any:
+        """The ranks as replicas by shards. Neighbours share a replica, so its gathers can stay inside a node."""
+        if shards not in self.meshes:
+            replicas = dist.get_world_size() // shards
+            shape = {"replica": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
+            self.meshes[shards] = dist.device_mesh.init_device_mesh(
+                self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
+            )
+            for group in self.meshes[shards].get_all_groups() if replicas > 1 and self.hosts else ():
+                dist.distributed_c10d._set_pg_timeout(self.patience, group)  # A new group has torch's default.
+        return self.meshes[shards]
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def synchronize(self) -> None:
+        """Wait until every rank's device is idle."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        if self.size > 1:
+            dist.barrier(group=self.hosts)
+
+
+def join_world(options: Options) -> World:
+    device = torch.device("cpu")
+    if options.device == "cuda":
+        device = torch.device("cuda", local_rank())
+        torch.cuda.set_device(device)
+    if options.strategy == "auto":
+        return World(0, 1, device)
+    if options.simulate_world_size:
+        fake = importlib.import_module("torch.testing._internal.distributed.fake_pg")
+        dist.init_process_group("fake", store=fake.FakeStore(), rank=0, world_size=options.simulate_world_size)
+        return World(0, 1, device, dist.HashStore())
+    wait = timedelta(seconds=options.stall_timeout + 60)
+    store, rank, size = next(dist.rendezvous("env://", timeout=wait)) if under_launcher() else (dist.HashStore(), 0, 1)
+    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)  # It outlives a restart.
+    backend: Json = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
+    dist.init_process_group(store=store, rank=rank, world_size=size, timeout=wait, **backend)
+    return World(rank, size, device, store, dist.new_group(backend="gloo", timeout=wait) if size > 1 else None, wait)
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def free_host_bytes() -> int:
+    """This rank's share of its node's free memory."""
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def free_bytes(world: World) -> int:
+    release_memory()
+    world.synchronize()
+    if world.device.type == "cuda":
+        return min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
+    return min(world.gather(free_host_bytes()))
+
+
+# ---- data/batches.py -------------------------------------------------------------------------------------------------
+# Batches.
+
+
+OPEN_ROWS = 8  # How many rows --packing fills at a time.
+
+
+@dataclass(frozen=True)
+class Batch:
+    input_ids: Tensor
+    labels: Tensor
+    mask: Tensor | None
+    lengths: list[int]  # Of its documents.
+    share: float | Tensor  # Its targets, over those of the whole step on all ranks.
+    packing: dict[str, Tensor] = field(default_factory=dict)  # What tells the model where each document starts.
+    filled: Sequence[int] = ()  # The tokens of each row.
+    targets: int = 0
+
+    def to(self, device: torch.device) -> Batch:
+        def move(tensor: Any) -> Any:
+            return tensor if tensor is None else tensor.pin_memory().to(device, non_blocking=True)
+
+        if device.type != "cuda":
+            return self
+        tensors = {name: move(vars(self)[name]) for name in ("input_ids", "labels", "mask")}
+        return replace(self, **tensors, packing={name: move(tensor) for name, tensor in self.packing.items()})
+
+
+@dataclass(frozen=True)
+class Data:
+    """One endless sequence of rows, of which each step takes the next global batch, whatever the number of ranks.
+
+    A document is an array of token ids, in which `~id` stands for a token that is not a target.
+    """
 
     options: Options
-    config: Config
-    checkpoint: dict[str, Recipe] | None
+    vocabulary: int
+    lengths: list[int]  # Of the documents. They repeat when they run out.
+    documents: list[Any] | None  # None means random tokens.
+    widths: list[int]  # A micro-batch is padded to the first that holds it; with none, to its longest row.
+    masked: bool  # Padding comes last, where a causal model cannot see it. Only a router loss needs the mask.
+    packs: Sequence[list[int]] = ()  # With --packing, the documents of each row.
+    most_documents: int = 2  # In a packed row.
+    first_step: int = 0  # Where a resumed run goes on.
+    first_row: int = 0
+
+    def length(self, document: int) -> int:
+        return self.lengths[document % len(self.lengths)]
+
+    def tokens(self, document: int) -> Any:
+        if self.documents is not None:
+            return self.documents[document % len(self.documents)]
+        random = np.random.default_rng([self.options.seed, 0, document])
+        return random.integers(self.vocabulary, size=self.length(document))
+
+    def targets(self, document: int) -> int:
+        return self.length(document) - 1 if self.documents is None else count_targets(self.tokens(document))
+
+    def members(self, row: int) -> list[int]:
+        return self.packs[row % len(self.packs)] if self.packs else [row]
+
+    def rows(self, step: int, steps: int = 1) -> range:
+        per_step = rows_per_step(self.options)
+        start = self.first_row + (step - self.first_step) * per_step
+        return range(start, start + steps * per_step)
+
+    def step(self, step: int, world: World, unpacked: bool = False) -> Iterator[Batch]:
+        """This rank's micro-batches. `unpacked` gives each packed document a pass, or for a router loss a row."""
+        mbs, rows = self.options.mbs, self.rows(step)
+        targets = sum(self.targets(document) for row in rows for document in self.members(row))
+        for start in rows[world.rank * mbs :: world.size * mbs]:
+            packs = [list(map(self.tokens, self.members(row))) for row in range(start, start + mbs)]
+            documents = list(itertools.chain(*packs))
+            if self.packs and unpacked:
+                for group in [documents] if self.masked else [[document] for document in documents]:
+                    yield replace(self, packs=(), widths=[]).collate(group, targets, world.device)
+            else:
+                yield self.collate(packs if self.packs else documents, targets, world.device)
+
+    def rehearsal(self, width: int, device: torch.device) -> Batch:
+        """A full micro-batch that belongs to no step."""
+        row = np.arange(width) % self.vocabulary
+        return self.collate([[row] if self.packs else row] * self.options.mbs, width * self.options.mbs, device)
+
+    def collate(self, rows: list[Any], step_targets: int, device: torch.device) -> Batch:
+        """Each row is a document or, with --packing, a list of them. Labels are not shifted: the loss does that."""
+        packs = rows if self.packs else [[row] for row in rows]
+        filled, documents = [sum(map(len, pack)) for pack in packs], list(itertools.chain(*packs))
+        width = next((width for width in self.widths if width >= max(filled)), max(filled))
+        host = torch.zeros((4, len(rows), width), dtype=torch.long)
+        (ids, labels, mask, positions), starts = host.numpy(), []
+        labels.fill(IGNORED)
+        for index, pack in enumerate(packs):
+            row, edges = np.concatenate(pack), np.cumsum([0, *map(len, pack)])
+            ids[index, : len(row)], labels[index, : len(row)] = np.maximum(row, ~row), np.where(row < 0, IGNORED, row)
+            labels[index, edges[1:-1]], mask[index, : len(row)] = IGNORED, 1
+            positions[index] = np.arange(width) - np.repeat(edges, np.diff([*edges, width]))
+            starts += (index * width + edges).tolist()  # The padding is a document too.
+        packing = {"position_ids": host[3]} if self.packs else {}
+        if self.packs and uses_varlen(self.options):
+            fixed = self.options.jit_backend != "eager" or self.options.cuda_graphs  # Empty documents fix the shapes.
+            starts += [len(rows) * width] * max(1, fixed * (len(rows) * (self.most_documents + 1) + 1 - len(starts)))
+            packing["cu_seq_lens_q"] = torch.tensor(starts, dtype=torch.int32)
+        lengths, targets = list(map(len, documents)), sum(map(count_targets, documents))
+        tensors = (host[0], host[1], host[2] if self.masked else None)
+        return Batch(*tensors, lengths, targets / step_targets, packing, filled, targets).to(device)
+
+
+@contextlib.contextmanager
+def prefetching(data: Data, world: World) -> Iterator[Callable[[int], list[Batch]]]:
+    """Gives a step's batches, while a thread collates the next step's. It leaves CUDA alone, for a graph's sake."""
+    host, ahead = replace(world, device=torch.device("cpu")), dict[int, Any]()
+
+    def fetch(step: int) -> list[Batch]:
+        batches = ahead.pop(step).result() if step in ahead else data.step(step, host)
+        moved = [batch.to(world.device) for batch in batches]
+        ahead[step + 1] = pool.submit(lambda: list(data.step(step + 1, host)))
+        return moved
+
+    with ThreadPoolExecutor(1) as pool:
+        yield fetch
+
+
+def count_targets(document: Any) -> int:
+    return int((document[1:] >= 0).sum())
+
+
+def pack(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
+    """Endless rows of whole documents. Each goes to the fullest of a few open rows that has room for it."""
+    rooms, rows = [width] * OPEN_ROWS, [list[int]() for _ in range(OPEN_ROWS)]
+    for document, length in enumerate(itertools.cycle(lengths)):
+        room, best = min([(room, index) for index, room in enumerate(rooms) if room >= length] or [(0, -1)])
+        if best < 0:
+            room, best = width, rooms.index(min(rooms))
+            yield rows[best]
+            rows[best] = []
+        rooms[best] = room - length
+        rows[best].append(document)
+
+
+# ---- parallel/sharding.py --------------------------------------------------------------------------------------------
+# Sharding.
+
+
+DDP_BUCKET_BYTES = 25 * 2**20
 
 
 class Echo:
@@ -1688,6 +1915,22 @@ def unsharded(tensor: Tensor) -> Tensor:
     whole[own_rows(tensor)] = tensor.to_local()
     dist.all_reduce(whole, group=mesh.get_group(mesh.ndim - 1))
     return whole
+
+
+# ---- model/weights.py ------------------------------------------------------------------------------------------------
+# Weights.
+
+
+Recipe = Callable[[Callable[[str, str], Any]], Any]  # Makes a tensor, given a way to read a key from a file.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that a model is built from."""
+
+    options: Options
+    config: Config
+    checkpoint: dict[str, Recipe] | None
 
 
 def seed_for(seed: int, purpose: str) -> int:
@@ -1900,6 +2143,59 @@ def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: 
         model.to(device)  # FSDP2 pads its shards again here, or else in its first pass.
 
 
+# ---- model/kernels.py ------------------------------------------------------------------------------------------------
+# Kernels.
+
+
+def find_kernels(spec: str, load: bool = True) -> Any:
+    """The --kernels function. Without `load`, only look for its package, whose import may already patch classes."""
+    if spec == "stock":
+        return None
+    if spec in KERNEL_ADDONS:
+        return load_addon(spec, f"--kernels {spec}").apply
+    module, _, function = spec.partition(":")
+    try:
+        with patch.object(sys, "path", [*sys.path, os.getcwd()]):
+            if not load and importlib.util.find_spec(module.partition(".")[0]):
+                return None
+            found = getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError) as error:
+        remedy = "Drop the .py" if module.endswith(".py") else "Install it, or put it on PYTHONPATH"
+        raise InputError(f"Cannot load --kernels {spec}: {error}. {remedy}.") from error
+    if not callable(found):
+        raise InputError(f"--kernels {spec} is a {type(found).__name__}. Name a function that takes the model.")
+    return found
+
+
+def apply_kernels(model: Any, options: Options) -> list[str]:
+    """Let qlora, --packing and --kernels change the meta model. Returns what --kernels says it changed."""
+    changes = []
+    quantised(model, options)
+    if uses_varlen(options):
+        use_varlen_attention(model, options)
+    if kernels := find_kernels(options.kernels):
+        loss_is_idle = options.kernels == "fused" and (options.forward_only or options.loss == "chunked")
+        try:
+            changes = kernels(model, loss=False) if loss_is_idle else kernels(model)
+        except ValueError as error:
+            if options.kernels not in KERNEL_ADDONS:
+                raise
+            raise InputError(f"--kernels {options.kernels} does not suit. {error}. Use --kernels stock.") from error
+        if not isinstance(changes, list) or not changes:
+            raise InputError(
+                f"--kernels {options.kernels} returned {changes!r:.60}, so this run would be stock under another name. "
+                "It must change the model in place, and return a list of what it changed."
+            )
+    strays = [name for name, p in model.named_parameters() if p.requires_grad and not is_adapter(name)]
+    if options.method != "full" and strays:
+        raise InputError(f"{strays[0]} is trainable, but is not an adapter. Freeze it, or use --method full.")
+    return [str(change) for change in changes]
+
+
+# ---- trainer.py ------------------------------------------------------------------------------------------------------
+# Trainer.
+
+
 @dataclass(frozen=True)
 class Trainer:
     model: Any
@@ -1961,151 +2257,1337 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
     return trainer
 
 
-# ---- Batches ---------------------------------------------------------------------------------------------------------
-
-FILE_FORMATS = {".txt": "text", ".text": "text", ".md": "text", "": "text", ".jsonl": "json", ".ndjson": "json"}
-FILE_FORMATS |= {".json": "json", ".parquet": "parquet"}
-FILE_SUFFIXES = {*FILE_FORMATS, ".csv", ".tsv", ".arrow", ".gz"} - {""}  # Such a name is not a hub id.
-USUAL_COLUMNS = ("input_ids", "text", "messages", "conversations", "prompt,completion")
-SAMPLED_ROWS = 100  # Of a data set with no usual column, these show which ones hold text.
-OPEN_ROWS = 8  # How many rows --packing fills at a time.
-
-
-def rows_per_step(options: Options) -> int:
-    return options.mbs * options.grad_acc_steps * options.devices
-
-
-@dataclass(frozen=True)
-class Batch:
-    input_ids: Tensor
-    labels: Tensor
-    mask: Tensor | None
-    lengths: list[int]  # Of its documents.
-    share: float | Tensor  # Its targets, over those of the whole step on all ranks.
-    packing: dict[str, Tensor] = field(default_factory=dict)  # What tells the model where each document starts.
-    filled: Sequence[int] = ()  # The tokens of each row.
-    targets: int = 0
-
-    def to(self, device: torch.device) -> Batch:
-        def move(tensor: Any) -> Any:
-            return tensor if tensor is None else tensor.pin_memory().to(device, non_blocking=True)
-
-        if device.type != "cuda":
-            return self
-        tensors = {name: move(vars(self)[name]) for name in ("input_ids", "labels", "mask")}
-        return replace(self, **tensors, packing={name: move(tensor) for name, tensor in self.packing.items()})
+def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Options) -> Tensor:
+    """Accumulate one micro-batch's gradients. Returns its part of the step's loss."""
+    root = trainer.root
+    if isinstance(root, FSDPModule):  # Holding back a full fine-tune's gradients would leave them unsharded.
+        root.set_requires_gradient_sync(last or options.method == "full")
+        if shard_count(options) < job_size(options):
+            root.set_requires_all_reduce(last)
+        if options.no_reshard_after_forward:
+            root.set_reshard_after_backward(last, recurse=not keeps_base(options))
+    hold_back = root.no_sync() if isinstance(root, DistributedDataParallel) and not last else contextlib.nullcontext()
+    with hold_back, torch.set_grad_enabled(not options.forward_only):
+        with trainer.span("forward"):
+            loss = root(batch.input_ids, batch.labels, batch.mask, **batch.packing).float() * batch.share
+        if not options.forward_only:
+            with trainer.span("backward"):
+                (loss * options.devices).backward()  # DDP and FSDP2 divide by the number of ranks.
+    return loss.detach()
 
 
-@dataclass(frozen=True)
-class Data:
-    """One endless sequence of rows, of which each step takes the next global batch, whatever the number of ranks.
+def require_gradients(trainer: Trainer) -> None:
+    if idle := [name for name, parameter in trainer.trainable().items() if parameter.grad is None]:
+        raise InputError(
+            f"{len(idle)} trainable tensor(s) got no gradient, first {base_name(idle[0])}. The model does not call "
+            "that layer, or --kernels cuts the graph. Choose --lora-targets among the layers that run."
+        )
 
-    A document is an array of token ids, in which `~id` stands for a token that is not a target.
+
+# ---- warmup.py -------------------------------------------------------------------------------------------------------
+# Warmup.
+
+
+def require_separate_documents(trainer: Trainer, data: Data, world: World) -> None:
+    """The second document of a row must start as it would alone, and send no gradient at all to the first."""
+    model, text, seen = trainer.model, trainer.model.config.get_text_config(), list[Tensor]()
+    size = max(2, min(4, data.options.seq_length // 2))
+    first, second = (np.arange(start, start + size) % data.vocabulary for start in (3, 11))
+    probe = replace(data, widths=[2 * size])
+    packed, alone = (probe.collate([row], size, world.device) for row in ([~first, second], [second]))
+
+    def keep(_block: nn.Module, inputs: Any, named: Json) -> None:
+        seen.append(inputs[0] if inputs else named["hidden_states"])
+        seen[-1].requires_grad_().retain_grad()
+
+    hook = find_blocks(model)[0].register_forward_pre_hook(keep, with_kwargs=True, prepend=True)
+    routers = patch.object(text, "output_router_logits", False, create=True)  # Their loss joins all tokens.
+    with hook, routers, torch.enable_grad():
+        model.eval()
+        try:
+            trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
+        except ValueError as error:
+            raise InputError(f"This model cannot run packed rows: {first_line(error)}. Drop --packing.") from error
+        with torch.no_grad():
+            trainer.root(alone.input_ids, alone.labels, alone.mask)
+    trainer.reshard()  # The gradients are on the shards.
+    model.train(not data.options.forward_only).zero_grad()
+    beside, apart = seen[0][0], seen[-1][0]
+    if seen[0].grad is None or seen[0].grad[0, :size].any():
+        raise InputError(
+            f"{type(base_of(model)).__name__} lets a document see the one before it, as recurrent and convolution "
+            "layers do, and attention that ignores position ids. Use --var-seq-length instead of --packing."
+        )
+    if not torch.allclose(beside[size:], apart[:size], rtol=0.01, atol=1e-5):
+        raise InputError("This model's positions do not start anew with each document. Drop --packing.")
+
+
+def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
+    """Compile for every width that the run will meet. Returns the seconds by which first passes outlast repeats."""
+    options, compiler, seconds = data.options, trainer.compiler, 0.0
+    if options.packing:
+        require_separate_documents(trainer, data, world)
+    if options.jit_backend == "eager" and options.kernels not in KERNEL_ADDONS and not options.fp8:  # These use Triton.
+        return seconds
+    compiler.active, progress = True, []
+
+    def note_progress(*_: Any) -> None:
+        progress.append(len(compiler.thunder_entries()) if compiler.settings else compiler.dynamo_graphs)
+
+    for width, sign in itertools.product(reversed(data.widths), (1, -1)):
+        batch = data.rehearsal(width, world.device)
+        world.synchronize()
+        start = time.perf_counter()
+        try:
+            with trainer.model.register_forward_hook(note_progress):  # Before a chunked loss adds graphs of its own.
+                forward_backward(trainer, batch, True, options)
+        except torch._dynamo.exc.FailOnRecompileLimitHit as error:
+            raise CompileError(
+                f"dynamo reached its recompile limit after {compiler.dynamo_graphs} graphs, so some blocks would run "
+                "in eager. TORCH_LOGS=recompiles shows how they differ. Try --compile-scope model."
+            ) from error
+        world.synchronize()
+        seconds += sign * (time.perf_counter() - start)
+        if options.jit_backend != "eager" and not progress[0]:
+            raise CompileError(
+                f"--jit-backend {options.jit_backend} compiled nothing, so this run would be eager under another name. "
+                "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks shows other causes."
+            )
+        if not options.forward_only:
+            require_gradients(trainer)
+        trainer.model.zero_grad()
+    return max(seconds, 0.0)
+
+
+def warm_lengths(trainer: Trainer, data: Data, world: World) -> float:
+    """One pass at each unpadded length that the timed steps will meet. Returns the seconds taken.
+
+    cuDNN builds an attention plan for every new length, which can take longer than the step.
     """
+    o, start = data.options, time.perf_counter()
+    rows = data.rows(data.first_step, o.max_steps - data.first_step)[o.skip_iters * rows_per_step(o) :]
+    firsts = rows[world.rank * o.mbs :: world.size * o.mbs]
+    widths = sorted({max(map(data.length, range(first, first + o.mbs))) for first in firsts}, reverse=True)
+    passes = max(world.gather(len(widths)))  # A pass may communicate, so every rank makes as many.
+    logger.info(f"Warming up {passes} length(s)")
+    for width in itertools.islice(itertools.cycle(widths), passes):
+        forward_backward(trainer, data.rehearsal(width, world.device), True, o)
+        if not o.forward_only:
+            require_gradients(trainer)
+        trainer.model.zero_grad()
+    world.synchronize()
+    return time.perf_counter() - start
 
-    options: Options
-    vocabulary: int
-    lengths: list[int]  # Of the documents. They repeat when they run out.
-    documents: list[Any] | None  # None means random tokens.
-    widths: list[int]  # A micro-batch is padded to the first that holds it; with none, to its longest row.
-    masked: bool  # Padding comes last, where a causal model cannot see it. Only a router loss needs the mask.
-    packs: Sequence[list[int]] = ()  # With --packing, the documents of each row.
-    most_documents: int = 2  # In a packed row.
-    first_step: int = 0  # Where a resumed run goes on.
-    first_row: int = 0
 
-    def length(self, document: int) -> int:
-        return self.lengths[document % len(self.lengths)]
+# ---- check.py --------------------------------------------------------------------------------------------------------
+# Check.
 
-    def tokens(self, document: int) -> Any:
-        if self.documents is not None:
-            return self.documents[document % len(self.documents)]
-        random = np.random.default_rng([self.options.seed, 0, document])
-        return random.integers(self.vocabulary, size=self.length(document))
 
-    def targets(self, document: int) -> int:
-        return self.length(document) - 1 if self.documents is None else count_targets(self.tokens(document))
+FLOAT32_TOLERANCE = 1e-4
 
-    def members(self, row: int) -> list[int]:
-        return self.packs[row % len(self.packs)] if self.packs else [row]
+NF4_LOSS_TOLERANCE = 0.25  # Against the weights before they were rounded to four bits.
 
-    def rows(self, step: int, steps: int = 1) -> range:
-        per_step = rows_per_step(self.options)
-        start = self.first_row + (step - self.first_step) * per_step
-        return range(start, start + steps * per_step)
+FP8_LEEWAY = 16  # Times the bounds of bfloat16, which has four more bits.
 
-    def step(self, step: int, world: World, unpacked: bool = False) -> Iterator[Batch]:
-        """This rank's micro-batches. `unpacked` gives each packed document a pass, or for a router loss a row."""
-        mbs, rows = self.options.mbs, self.rows(step)
-        targets = sum(self.targets(document) for row in rows for document in self.members(row))
-        for start in rows[world.rank * mbs :: world.size * mbs]:
-            packs = [list(map(self.tokens, self.members(row))) for row in range(start, start + mbs)]
-            documents = list(itertools.chain(*packs))
-            if self.packs and unpacked:
-                for group in [documents] if self.masked else [[document] for document in documents]:
-                    yield replace(self, packs=(), widths=[]).collate(group, targets, world.device)
+FP8_TOLERANCE = 0.75  # The most that it may come to. A gradient that is missing has an error of 1.
+
+FP8_LAYERS = 2  # That are held to those bounds. Over many, FP8's own rounding grows until it would hide a fault.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The first step's loss, and its whole gradients or, with no backward pass, the last block's output."""
+
+    loss: float
+    tensors: dict[str, Tensor]
+    token_losses: Tensor | None = None
+    compile_seconds: float = 0.0
+
+
+def watch_last_block(model: Any, options: Options) -> dict[str, Tensor]:
+    """Errors cancel in a mean loss, so a check with no gradients needs something more to compare."""
+    seen = {}
+
+    def keep(_block: nn.Module, _inputs: Any, output: Any) -> None:
+        seen["the last block's output"] = (output[0] if isinstance(output, tuple) else output).clone()
+
+    if options.forward_only:
+        find_blocks(model)[-1].register_forward_hook(keep)
+    return seen
+
+
+def real_tokens(seen: dict[str, Tensor], batch: Batch) -> list[Tensor]:
+    """The rows of what `watch_last_block` saw, without their padding."""
+    return [row[:count] for output in seen.values() for row, count in zip(output, batch.filled, strict=True)]
+
+
+def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
+    options = plan.options
+    with compiler_settings(options):
+        trainer = build_trainer(plan, world, nonzero_adapters=True)
+        for module in trainer.model.modules() if options.lora_dropout else ():
+            if isinstance(module, nn.Dropout):
+                vars(module)["forward"] = lambda x: x
+        tensors = watch_last_block(trainer.model, options)
+        seconds = compile_ahead(trainer, data, world)
+        batches, loss, outputs = list(data.step(0, world)), 0.0, []
+        for batch in batches:
+            loss += forward_backward(trainer, batch, batch is batches[-1], options).item()
+            outputs += real_tokens(tensors, batch)
+        tensors = {name: torch.cat(outputs) for name in tensors}
+    if not options.forward_only:
+        require_gradients(trainer)
+        found: Json = {name: parameter.grad for name, parameter in trainer.trainable().items()}
+        tensors = {name: unsharded(gradient) for name, gradient in found.items()}
+    return Outcome(sum(world.gather(loss)), tensors, compile_seconds=max(world.gather(seconds)))
+
+
+def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Outcome:
+    """The same from the stock model in eager, unsharded. It recomputes blocks, which changes no value, to fit."""
+    release_memory()
+    plan = replace(plan, options=altered(plan.options, fp8=False))
+    if plan.options.attn_implementation not in ("eager", "sdpa"):  # None is transformers' own choice of those two.
+        plan = replace(plan, options=altered(plan.options, attn_implementation=None))
+    model, train = meta_model(plan.config, plan.options), not plan.options.forward_only
+    materialise(model, plan, world.device, nonzero_adapters=True)
+    if plan.options.method == "qlora":
+        load_addon("quantise", "--method qlora").round_weights(model)
+    if in_float32:
+        model.float()
+    for block in find_blocks(model):
+        block.forward = functools.partial(call_checkpointed, block.forward)
+    loss, token_losses, outputs, seen = 0.0, [], [], watch_last_block(model, plan.options)
+    for batch in data.step(0, world, unpacked=True):
+        with torch.set_grad_enabled(train):
+            output = model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False)
+        for logits, labels, length in zip(output.logits.detach(), batch.labels, batch.lengths, strict=True):
+            token_losses.append(F.cross_entropy(logits[: length - 1].float(), labels[1:length], reduction="none"))
+        outputs += real_tokens(seen, batch)
+        part = output.loss.float() * batch.share
+        del output, logits
+        if train:
+            part.backward()
+        loss += part.item()
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    for gradient in gradients.values() if world.size > 1 else ():
+        dist.all_reduce(gradient)
+    tensors = gradients | {name: torch.cat(outputs) for name in seen}
+    return Outcome(sum(world.gather(loss)), tensors, torch.cat(world.gather(torch.cat(token_losses).cpu())))
+
+
+def tensor_errors(found: Outcome, reference: Outcome) -> dict[str, float]:
+    """Relative L2 errors. A gradient that is only rounding noise is measured against 1/1000 of the median one."""
+    norms = {name: tensor.float().norm().item() for name, tensor in reference.tensors.items()}
+    floor = max(1e-3 * statistics.median(norms.values()), sys.float_info.min)
+    errors = {}
+    for name, tensor in reference.tensors.items():
+        distance = (found.tensors[name].float() - tensor).norm().item() if name in found.tensors else math.inf
+        errors[name] = distance / max(norms[name], floor) if math.isfinite(distance) else math.inf
+    return errors
+
+
+def layers_that_fit(plan: Plan, free: int) -> int:
+    """How many layers the float32 reference can have, by a generous estimate."""
+    model, options, text = meta_model(plan.config, plan.options), plan.options, plan.config.get_text_config()
+
+    def floats(module: nn.Module) -> int:  # The three outcomes each hold a gradient.
+        return sum(parameter.numel() * (4 if parameter.requires_grad else 1) for parameter in module.parameters())
+
+    blocks, tokens = [floats(block) for block in find_blocks(model)], options.mbs * options.seq_length
+    scores = getattr(text, "num_attention_heads", 0) * options.seq_length
+    fixed = floats(model) - sum(blocks) + tokens * (max(4 * text.vocab_size, 4 * scores) + 64 * text.hidden_size)
+    fitting = (0.85 * free / 4 - fixed) // (max(blocks) + tokens * text.hidden_size)
+    return int(min(max(fitting, 1), text.num_hidden_layers))
+
+
+def without_dropout(config: Config) -> Config:
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    for key, value in list(vars(text).items()):
+        if isinstance(value, float) and re.search("drop|jitter", key):
+            setattr(text, key, 0.0)
+    return config
+
+
+def bfloat16_bounds(stock: Outcome, reference: Outcome) -> tuple[float, dict[str, float]]:
+    """Twice stock's own errors. That of its mean loss can cancel by luck, so the tokens' losses count too."""
+    assert stock.token_losses is not None and reference.token_losses is not None
+    spread = ((stock.token_losses - reference.token_losses).norm() / reference.token_losses.norm()).item()
+    bounds = {name: max(2 * error, FLOAT32_TOLERANCE) for name, error in tensor_errors(stock, reference).items()}
+    return max(2 * spread, 2 * abs(stock.loss / reference.loss - 1), FLOAT32_TOLERANCE), bounds
+
+
+def rounding_errors(plan: Plan, data: Data, world: World, rounded: Outcome) -> Json:
+    """What NF4 itself costs. The rest of the check holds the run to a reference that has the same rounded weights."""
+    exact = stock_outcome(replace(plan, options=altered(plan.options, method="lora")), data, world, in_float32=True)
+    median = statistics.median(tensor_errors(rounded, exact).values())
+    return {"loss_error": abs(rounded.loss / exact.loss - 1), "loss_bound": NF4_LOSS_TOLERANCE, "median_error": median}
+
+
+def fp8_errors(chosen: Outcome, stock: Outcome, layers: int, report: Report) -> Json:
+    """What FP8 itself costs, against stock bfloat16."""
+    errors = tensor_errors(chosen, stock).values()
+    if (median := statistics.median(errors)) > 0.25:
+        report.warn(
+            "fp8_far_off",
+            f"Over {layers} layers, --fp8 puts the median tensor {median:.0%} off. Before you train with it, compare "
+            "loss curves with and without it, on the real weights and data.",
+        )
+    found = {"median_tensor_error": median, "worst_tensor_error": max(errors), "layers": layers}
+    return {"loss_error": abs(chosen.loss / stock.loss - 1), **found}
+
+
+def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
+    """Compare the chosen path with stock eager in float32, on models of their own that are gone before the timing."""
+    start, layers, dropout = time.perf_counter(), layers_that_fit(plan, free_bytes(world)), plan.options.lora_dropout
+    options = altered(plan.options, lora_dropout=0.0, grad_acc_steps=min(2, plan.options.grad_acc_steps))
+    if layers < (all_layers := plan.config.get_text_config().num_hidden_layers):
+        report.warn(
+            "check_fewer_layers",
+            f"The float32 reference does not fit, so the check covers {layers} of {all_layers} layers. "
+            "A smaller --mbs or --seq-length leaves room for more.",
+        )
+    plan = Plan(options, without_dropout(with_layers(plan.config, layers)), plan.checkpoint)
+    data = replace(data, options=options, first_step=0, first_row=0)
+    report.enter("the check's reference")  # It comes first, because --kernels may patch transformers' classes.
+    deep_config, depth = plan.config, layers
+    if options.fp8:
+        deep_stock, layers = stock_outcome(plan, data, world, in_float32=False), min(layers, FP8_LAYERS)
+        plan = replace(plan, config=with_layers(plan.config, layers))
+    reference = stock_outcome(plan, data, world, in_float32=True)
+    loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(reference.tensors, FLOAT32_TOLERANCE)
+    if "bfloat16" in (options.dtype, options.adapter_dtype):
+        loss_bound, bounds = bfloat16_bounds(stock_outcome(plan, data, world, in_float32=False), reference)
+    rounding = rounding_errors(plan, data, world, reference) if options.method == "qlora" else None
+    if loose := [name for name, bound in bounds.items() if bound > 0.5]:
+        report.warn(
+            "check_loose",
+            f"Stock bfloat16 is itself over 25% off in {len(loose)} tensor(s), first {base_name(loose[0])}, so the "
+            "check says little about them. Check with --dtype float32 too.",
+        )
+    if options.fp8:
+        loss_bound *= FP8_LEEWAY
+        bounds = {name: min(FP8_LEEWAY * bound, FP8_TOLERANCE) for name, bound in bounds.items()}
+    release_memory()
+    report.enter("the check")
+    if options.kernels == "fused":  # Dropout chooses their route, so it stays, and `chosen_outcome` makes it idle.
+        plan = replace(plan, options=altered(options, lora_dropout=dropout))
+    chosen = chosen_outcome(plan, data, world)
+    fp8 = None
+    if options.fp8:
+        release_memory()
+        deep = chosen_outcome(replace(plan, config=deep_config), data, world) if depth > layers else chosen
+        fp8 = fp8_errors(deep, deep_stock, depth, report)
+    torch.compiler.reset()
+    errors, loss_error = tensor_errors(chosen, reference), abs(chosen.loss - reference.loss) / abs(reference.loss)
+    worst = max(errors, key=lambda name: errors[name] / bounds[name])
+    kind = "output" if options.forward_only else "gradient"
+    passed = loss_error <= loss_bound < math.inf and all(errors[name] <= bounds[name] < math.inf for name in errors)
+    passed = passed and (rounding is None or rounding["loss_error"] <= rounding["loss_bound"])
+    check: Json = {"passed": passed, "loss_error": loss_error, "loss_bound": loss_bound, "nf4": rounding, "fp8": fp8}
+    check |= dict.fromkeys(["gradient_error", "gradient_bound", "output_error", "output_bound"])
+    check |= {f"{kind}_error": errors[worst], f"{kind}_bound": bounds[worst], "worst_tensor": base_name(worst)}
+    check |= {"layers": layers, "seconds": time.perf_counter() - start, "compile_seconds": chosen.compile_seconds}
+    return min(world.gather(check), key=lambda check: check["passed"])
+
+
+# ---- provenance.py ---------------------------------------------------------------------------------------------------
+# Provenance.
+
+
+def source_hash(files: Sequence[Path]) -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+def own_kernels_hash(spec: str) -> dict[str, str]:
+    """Of the module or package that --kernels names, so that runs before and after an edit are no repeats."""
+    with patch.object(sys, "path", [*sys.path, os.getcwd()]), contextlib.suppress(ValueError, OSError):
+        if ":" in spec and (found := importlib.util.find_spec(spec.partition(":")[0].partition(".")[0])):
+            inside = [file for home in found.submodule_search_locations or () for file in Path(home).rglob("*.py")]
+            return {"kernels_sha256": source_hash(sorted(inside) or [Path(str(found.origin))])}
+    return {}  # It has no source file.
+
+
+PACKAGES = "torch transformers peft datasets lightning-thunder triton liger-kernel bitsandbytes peftbench".split()  # noqa: SIM905
+
+
+def versions() -> Json:
+    found = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    for name in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def in_package() -> bool:
+    """Whether this code runs as peftbench.core, and not as the single file."""
+    return __package__ == "peftbench.core"
+
+
+def script_path() -> Path:
+    """The single file, which is what ranks and trials start. It is installed beside the package."""
+    here = Path(__file__).absolute()
+    return here.parents[2] / "benchmark_peft.py" if in_package() else here
+
+
+def script_hash() -> str:
+    """The hash of the single file. The package gives that of the file that it builds, so the same code has one hash."""
+    if in_package():
+        return hashlib.sha256(importlib.import_module("peftbench.bundle").build().encode()).hexdigest()
+    return source_hash([script_path()])
+
+
+# ---- environment.py --------------------------------------------------------------------------------------------------
+# Environment.
+
+
+def new_report(options: Options) -> Report:
+    def unknown(keys: str) -> Json:
+        return dict.fromkeys(keys.split())
+
+    environment = {"device_name": None, "world_size": options.devices, "cpu_threads": torch.get_num_threads()}
+    environment |= {"versions": versions(), "script_sha256": script_hash()}
+    return Report(
+        {
+            "schema_version": 1,
+            "status": "ok",
+            "error": None,
+            "failed_rank": None,
+            "command": repeat_command(options),
+            "config": vars(options),
+            "environment": environment,
+            "model": unknown("parameters_base parameters_trainable flops_per_token"),
+            "data": None,
+            "steps": [],
+            "throughput": unknown("tokens_per_second_per_gpu ci95_low ci95_high tokens_per_second_total mfu"),
+            "memory": unknown("peak_allocated_bytes peak_reserved_bytes host_peak_bytes") | {"by_component": {}},
+            "compile": unknown("seconds graphs recompiles_while_timed") | {"executors": [], "fallbacks": []},
+            "timing": unknown("setup_seconds timed_wall_seconds"),
+            "check": None,
+            "link": None,
+            "simulation": None,
+            "profile": None,
+            "resumed_from": None,
+            "saved": [],
+            "warnings": [],
+        }
+    )
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with contextlib.suppress(OSError, IndexError):
+        return re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0]
+    return f"{platform.machine()} CPU"
+
+
+# ---- memory.py -------------------------------------------------------------------------------------------------------
+# Memory.
+
+
+def tensor_bytes(tensors: Any) -> int:
+    return sum(local(tensor).nbytes for tensor in tensors)
+
+
+def host_peak_bytes() -> int:
+    with contextlib.suppress(OSError, IndexError):
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def take_peak(device: torch.device) -> int | None:
+    """The GPU's peak allocation so far. Its peaks then start afresh."""
+    if device.type != "cuda":
+        return None
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
+
+
+def forget_peaks(device: torch.device, release: bool = True) -> None:
+    if release:
+        release_memory()
+    take_peak(device)
+    with contextlib.suppress(OSError):  # Only Linux can forget the host's peak.
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def spare_bytes(world: World) -> int:
+    """By how much this rank's peak could grow."""
+    if world.device.type != "cuda":
+        return free_host_bytes()
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
+
+
+def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: int | None, graph: Any = None) -> Json:
+    def on_device(tensors: Any) -> int:
+        return tensor_bytes(tensor for tensor in tensors if local(tensor).is_cuda or not on_gpu)
+
+    sharded = isinstance(trainer.root, FSDPModule)
+    gathered = [p for p in trainer.model.parameters() if sharded and not isinstance(p, DTensor)]  # Between steps.
+    gathered_bytes = tensor_bytes(gathered)
+    trainer.reshard()
+    states = [] if optimizer is None else [value for state in optimizer.state.values() for value in state.values()]
+    parts = {
+        "weights_bytes": on_device([*trainer.model.parameters(), *trainer.model.buffers()]) + gathered_bytes,
+        "gradients_bytes": 0 if optimizer is None else on_device(trainer.trainable().values()),
+        "optimizer_bytes": on_device(states),
+    }
+    peak = torch.cuda.max_memory_allocated() if on_gpu else None
+    if graph is not None:
+        peak, setup_peak = max(peak or 0, graph.peak_bytes), max(setup_peak or 0, graph.peak_before_bytes)
+    return {
+        "peak_allocated_bytes": peak,
+        "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
+        "setup_peak_bytes": setup_peak,
+        "host_peak_bytes": host_peak_bytes(),
+        "offloaded_bytes": trainer.offloader and trainer.offloader.most_bytes,
+        "by_component": {**parts, "activations_bytes": None if peak is None else peak - sum(parts.values())},
+    }
+
+
+def worst_memory(ranks: list[Json]) -> Json:
+    """Each peak from the rank where it is highest, and the split from the rank that allocated most."""
+    worst = max(ranks, key=lambda rank: rank["peak_allocated_bytes"] or 0)
+    return worst | {key: max(rank[key] for rank in ranks) for key, value in worst.items() if isinstance(value, int)}
+
+
+# ---- stats.py --------------------------------------------------------------------------------------------------------
+# Stats.
+
+
+STUDENT_T_975 = {2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
+
+STEPS_FOR_INTERVAL = 8
+
+
+def interval_waves(steps: int) -> int:
+    """The degrees of freedom of `rate_interval`."""
+    return min(max(int(0.4 * steps ** (2 / 3)), min(STUDENT_T_975)), max(STUDENT_T_975))
+
+
+def rate_interval(tokens: Sequence[float], seconds: Sequence[float]) -> tuple[float, float] | None:
+    """A 95% interval for sum(tokens) / sum(seconds), or None from too few steps.
+
+    The variance comes from the slowest cosine waves in the residuals (the equal-weighted cosine estimator of
+    Lazarus, Lewis, Stock and Watson, 2018), so steps that are like their neighbours widen the interval.
+    """
+    count, rate = len(seconds), sum(tokens) / sum(seconds)
+    if count < STEPS_FOR_INTERVAL:
+        return None
+    waves = interval_waves(count)
+    residuals = np.asarray(tokens) - rate * np.asarray(seconds)
+    cosines = np.cos(np.pi * np.outer(np.arange(1, waves + 1), np.arange(count) + 0.5) / count)
+    margin = STUDENT_T_975[waves] * math.sqrt(2 * np.mean((cosines @ residuals) ** 2)) / sum(seconds)
+    return max(rate - margin, 0.0), rate + margin
+
+
+# ---- summary.py ------------------------------------------------------------------------------------------------------
+# Summary.
+
+
+def size_text(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 / 10 else f"{count / 2**20:.2f} MiB"
+
+
+def wiring_text(link: Json) -> str:
+    parts = [link["interconnect"], {True: "peer access", False: "no peer access", None: None}[link["peer_access"]]]
+    parts += [f"{link['nodes']} nodes"] * (link["nodes"] > 1)
+    for kind, one in link["collectives"].items():
+        parts.append(f"{kind.replace('_', '-')} {one['bus_bytes_per_second'] / 1e9:.3g} GB/s")
+    return ", ".join(filter(None, parts))
+
+
+def check_text(check: Json) -> str:
+    kinds = [kind for kind in ("loss", "gradient", "output") if check[f"{kind}_error"] is not None]
+    text = ", ".join(f"{k} error {check[f'{k}_error']:.1e} (bound {check[f'{k}_bound']:.1e})" for k in kinds)
+    cost = (
+        "NF4 itself moves the loss by {loss_error:.2%} (bound {loss_bound:.0%}), the median {0} by {median_error:.0%}"
+    )
+    return text + (f"; {cost.format(kinds[-1], **check['nf4'])}" if check.get("nf4") else "")
+
+
+def recipe_text(o: Options) -> str:
+    work = [{"lora": "LoRA", "qlora": "QLoRA (NF4)"}.get(o.method, "full fine-tune"), o.dtype, o.jit_backend]
+    work[0] += f" rank {o.lora_rank}" * (o.method != "full")
+    work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
+    work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
+    work += ["CUDA graph"] * o.cuda_graphs + ["activation offload"] * o.activation_offload
+    work += ["frozen matmuls in FP8"] * o.fp8
+    return ", ".join(work)
+
+
+def fp8_text(result: Json) -> str:
+    text = f"{result['model']['parameters_fp8'] / result['model']['parameters_base']:.0%} of the base weights; "
+    if not result["check"]:
+        return text + "add --check for the error against bfloat16"
+    return text + (
+        "over {layers} layers against stock bfloat16, the loss is {loss_error:.2%} off, the median tensor "
+        "{median_tensor_error:.1%} and the worst {worst_tensor_error:.1%}"
+    ).format(**result["check"]["fp8"])
+
+
+def link_rows(link: Json) -> list[tuple[str, str]]:
+    spread, slowest = link["spread"], min(link["ranks"], key=lambda rank: rank["matmul_flops_per_second"])["rank"]
+    sent = f"each rank sends {size_text(link['bytes_per_step'])} a step, in {link['seconds_per_step'] * 1e3:,.1f} ms"
+    spreads = f"time {spread['seconds']:.1%}, tokens {spread['tokens']:.1%}, matmul rate"
+    return [
+        ("links", wiring_text(link)),
+        (" ", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
+        ("rank spread", f"{spreads} {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
+    ]
+
+
+def profile_rows(profile: Json) -> list[tuple[str, Any]]:
+    rows: list[tuple[str, Any]] = [("profile", f"{profile['steps']} more steps, in {profile['folder']}")]
+    if "step_seconds" not in profile:
+        return rows
+    step, hidden = profile["step_seconds"], profile["communication_hidden_seconds"]
+
+    def shares(parts: Json) -> str:
+        names = (key.removesuffix("_seconds").replace("_", " ") for key in parts)
+        return ", ".join(f"{name} {seconds / step:.1%}" for name, seconds in zip(names, parts.values(), strict=True))
+
+    return [
+        *rows,
+        (" ", f"{step * 1e3:,.1f} ms each, against {profile['unprofiled_step_seconds'] * 1e3:,.1f} ms unprofiled"),
+        ("  by phase", shares(profile["phases"]) if profile["phases"] else "unknown: a CUDA graph is one launch"),
+        ("  by work", shares(profile["device"])),
+        (" ", hidden and f"communication hidden behind that work: {hidden / step:.1%}"),
+        *(("  hint", hint["message"]) for hint in profile["hints"]),
+    ]
+
+
+def model_rows(model: Json) -> list[tuple[str, Any]]:
+    def shares(key: str) -> str:
+        return ", ".join(f"{name} ({n / model['parameters_base']:.0%})" for name, n in model.get(key, {}).items())
+
+    counts = f"{model['parameters_base']:,} base, {model['parameters_trainable']:,} trainable"
+    counts += f", {model['parameters_quantised']:,} in NF4" if model.get("parameters_quantised") else ""
+    return [
+        ("LoRA on", ", ".join(f"{count} x {name}" for name, count in model.get("adapted_layers", {}).items())),
+        ("not on", shares("unadapted_parameters")),
+        ("idle towers", shares("idle_parameters")),
+        ("parameters", counts + "\n"),
+    ]
+
+
+DATA_TEXT = "{rows:,} rows of column {column}, {rows_truncated:,} truncated, {rows_skipped:,} skipped"
+
+
+def summary(result: Json) -> str:
+    o, model, speed, memory = Options(**result["config"]), result["model"], result["throughput"], result["memory"]
+    timed, compiled = [step for step in result["steps"] if not step["warmup"]], result["compile"]
+    weights = "loaded weights" if o.load_weights else "random weights"
+    interval = f"no interval from fewer than {STEPS_FOR_INTERVAL} timed steps"
+    if speed["ci95_low"] is not None:
+        interval = f"95% interval {speed['ci95_low']:,.0f} to {speed['ci95_high']:,.0f}"
+    peak = f"host {size_text(memory['host_peak_bytes'])}"
+    if memory["peak_allocated_bytes"] is not None:
+        allocated, reserved = size_text(memory["peak_allocated_bytes"]), size_text(memory["peak_reserved_bytes"])
+        peak = f"{allocated} allocated, {reserved} reserved; {peak}"
+    parts = {key.removesuffix("_bytes"): size for key, size in memory["by_component"].items() if size is not None}
+    compilation = f"{compiled['seconds']:.1f} s, by Triton" if compiled["seconds"] and o.device == "cuda" else "none"
+    if warmup := result["timing"].get("length_warmup_seconds"):
+        compilation = f"{warmup:.1f} s for a first pass at each length, which a real job also pays"
+    if o.jit_backend != "eager":
+        hits = compiled["cache_hits"]
+        compilation = f"{compiled['seconds']:.1f} s" + (f" with {hits} cache hit(s)" if hits else "")
+        compilation += f" (first {result['check']['compile_seconds']:.1f} s, in the check)" if result["check"] else ""
+        compilation += f", {compiled['graphs']} graph(s), run by {', '.join(compiled['executors'])}"
+    data, link, simulated = result["data"], result["link"], result.get("simulation")
+    layout = [f"{o.devices} x {result['environment']['device_name']}", *[o.strategy] * (o.strategy != "auto")]
+    layout += [f"one SIMULATED rank of {o.simulate_world_size}"] * bool(simulated)
+    layout += [f"shards of {o.shard_size}"] * bool(o.shard_size) + ["no resharding"] * o.no_reshard_after_forward
+    layout += ["CPU offload"] * o.cpu_offload
+    interval += "; communication is left out" * bool(simulated)
+    loss = f"{result['steps'][0]['loss']:.4f} at the first step, {timed[-1]['loss']:.4f} at the last"
+    filled = sum(step["tokens"] for step in timed) / sum(step["slots"] for step in timed)
+    timing, offloaded, saved = result["timing"], memory.get("offloaded_bytes"), result.get("saved")
+    waited = timing.get("data_wait_seconds")
+    rows = [
+        ("model", f"{o.model} ({model['layers']} layers, {model['config_source']} config, {weights})"),
+        ("recipe", recipe_text(o)),
+        ("devices", ", ".join(layout)),
+        ("step", f"{o.grad_acc_steps} x {o.mbs} row(s) of {'up to ' * o.var_seq_length}{o.seq_length} tokens a rank"),
+        (" ", o.packing and f"packed: {filled:.1%} of the slots are tokens"),
+        ("data", DATA_TEXT.format(**data) if data else "random tokens"),
+        *model_rows(model),
+        ("tokens/s/GPU", f"{speed['tokens_per_second_per_gpu']:,.0f} ({interval})"),
+        ("tokens/s", o.devices > 1 and f"{speed['tokens_per_second_total']:,.0f} on all ranks together"),
+        (
+            "step time",
+            f"median {speed['step_median_seconds'] * 1e3:,.1f} ms, p90 {speed['step_p90_seconds'] * 1e3:,.1f} ms",
+        ),
+        (" ", waited and f"{waited / len(timed) * 1e3:.2f} ms a step on the host, waiting for batches"),
+        ("MFU", f"unknown: {speed['mfu_reason']}" if speed["mfu"] is None else f"{speed['mfu']:.1%}"),
+        ("peak memory", peak),
+        (" ", ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())),
+        (" ", offloaded and f"{size_text(offloaded)} of activations a micro-batch go to the host"),
+        *(link_rows(link) if link else ()),
+        *(("kernels", text) for text in model.get("kernel_changes", []) if o.kernels == "fused"),
+        ("compile", compilation),
+        *(("fell back", text) for text in compiled["fallbacks"]),
+        ("steps", f"{len(timed)} timed, {o.skip_iters} warm-up, after {timing['setup_seconds']:.1f} s of set-up"),
+        ("resumed", result.get("resumed_from")),
+        ("saved", saved and f"{saved[-1]} ({len(saved)} in all, in {timing['save_seconds']:.1f} s outside the timing)"),
+        ("loss", "means nothing in a simulation" if simulated else loss),
+        ("check", result["check"] and f"passed: {check_text(result['check'])}"),
+        ("FP8", o.fp8 and fp8_text(result)),
+        *(profile_rows(result["profile"]) if result.get("profile") else ()),
+        ("status", result["error"]),
+        *(("warning", warning["message"]) for warning in result["warnings"]),
+    ]
+    return "\n".join(f"{label:<14}{text}" for label, text in rows if text)
+
+
+# ---- output.py -------------------------------------------------------------------------------------------------------
+# Output.
+
+
+def writable_folder(name: Any, flag: str) -> Path:
+    try:
+        Path(name).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=name).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {flag} {name}: {error.strerror}. Choose another folder.") from error
+    return Path(name)
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def publish(result: Json, output: str | None) -> bool:
+    """Print the summary and write the result. If the file cannot be written, print the result and return False."""
+    if result["throughput"]["tokens_per_second_per_gpu"] is not None:
+        print(summary(result), file=sys.stderr if output == "-" else sys.stdout, flush=True)
+    return write_json(result, output)
+
+
+def write_json(result: Json, output: str | None) -> bool:
+    return write_text(json.dumps(strict(result), indent=1, allow_nan=False) + "\n", output)
+
+
+def write_text(text: str, output: str | None) -> bool:
+    if output == "-":
+        print(text, end="", flush=True)
+    elif output is not None:
+        path = Path(output).resolve()
+        draft = path.with_name(f".{os.getpid()}.{path.name}"[:200])
+        try:
+            if Path(output).exists() and not path.is_file():  # A device or a pipe must not be replaced.
+                Path(output).write_text(text, encoding="utf-8")
             else:
-                yield self.collate(packs if self.packs else documents, targets, world.device)
-
-    def rehearsal(self, width: int, device: torch.device) -> Batch:
-        """A full micro-batch that belongs to no step."""
-        row = np.arange(width) % self.vocabulary
-        return self.collate([[row] if self.packs else row] * self.options.mbs, width * self.options.mbs, device)
-
-    def collate(self, rows: list[Any], step_targets: int, device: torch.device) -> Batch:
-        """Each row is a document or, with --packing, a list of them. Labels are not shifted: the loss does that."""
-        packs = rows if self.packs else [[row] for row in rows]
-        filled, documents = [sum(map(len, pack)) for pack in packs], list(itertools.chain(*packs))
-        width = next((width for width in self.widths if width >= max(filled)), max(filled))
-        host = torch.zeros((4, len(rows), width), dtype=torch.long)
-        (ids, labels, mask, positions), starts = host.numpy(), []
-        labels.fill(IGNORED)
-        for index, pack in enumerate(packs):
-            row, edges = np.concatenate(pack), np.cumsum([0, *map(len, pack)])
-            ids[index, : len(row)], labels[index, : len(row)] = np.maximum(row, ~row), np.where(row < 0, IGNORED, row)
-            labels[index, edges[1:-1]], mask[index, : len(row)] = IGNORED, 1
-            positions[index] = np.arange(width) - np.repeat(edges, np.diff([*edges, width]))
-            starts += (index * width + edges).tolist()  # The padding is a document too.
-        packing = {"position_ids": host[3]} if self.packs else {}
-        if self.packs and uses_varlen(self.options):
-            fixed = self.options.jit_backend != "eager" or self.options.cuda_graphs  # Empty documents fix the shapes.
-            starts += [len(rows) * width] * max(1, fixed * (len(rows) * (self.most_documents + 1) + 1 - len(starts)))
-            packing["cu_seq_lens_q"] = torch.tensor(starts, dtype=torch.int32)
-        lengths, targets = list(map(len, documents)), sum(map(count_targets, documents))
-        tensors = (host[0], host[1], host[2] if self.masked else None)
-        return Batch(*tensors, lengths, targets / step_targets, packing, filled, targets).to(device)
+                draft.write_text(text, encoding="utf-8")
+                draft.replace(path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            logger.error(f"Cannot write {output} ({error.strerror}), so the result goes to standard output.")
+            print(text, end="", flush=True)
+            return False
+    return True
 
 
 @contextlib.contextmanager
-def prefetching(data: Data, world: World) -> Iterator[Callable[[int], list[Batch]]]:
-    """Gives a step's batches, while a thread collates the next step's. It leaves CUDA alone, for a graph's sake."""
-    host, ahead = replace(world, device=torch.device("cpu")), dict[int, Any]()
-
-    def fetch(step: int) -> list[Batch]:
-        batches = ahead.pop(step).result() if step in ahead else data.step(step, host)
-        moved = [batch.to(world.device) for batch in batches]
-        ahead[step + 1] = pool.submit(lambda: list(data.step(step + 1, host)))
-        return moved
-
-    with ThreadPoolExecutor(1) as pool:
-        yield fetch
-
-
-def count_targets(document: Any) -> int:
-    return int((document[1:] >= 0).sum())
+def stdout_to_stderr() -> Iterator[None]:
+    """Keep what libraries print, from Python or C++, out of the summary and the JSON."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
-def pack(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
-    """Endless rows of whole documents. Each goes to the fullest of a few open rows that has room for it."""
-    rooms, rows = [width] * OPEN_ROWS, [list[int]() for _ in range(OPEN_ROWS)]
-    for document, length in enumerate(itertools.cycle(lengths)):
-        room, best = min([(room, index) for index, room in enumerate(rooms) if room >= length] or [(0, -1)])
-        if best < 0:
-            room, best = width, rooms.index(min(rooms))
-            yield rows[best]
-            rows[best] = []
-        rooms[best] = room - length
-        rows[best].append(document)
+def set_up_logs(verbose: bool) -> None:
+    leader = not under_launcher() or os.environ["RANK"] == "0"
+    logger.remove()
+    logger.add(
+        lambda message: tqdm.write(message, file=sys.stderr, end=""),
+        level="ERROR" if not leader else "DEBUG" if verbose else "INFO",
+        format="{time:HH:mm:ss} {level: <7} {message}",
+        backtrace=False,
+        diagnose=False,  # It would print the values of variables, which can hold a hub token.
+    )
+    if not (verbose and leader):
+        transformers.logging.set_verbosity_error()
+
+
+# ---- failures.py -----------------------------------------------------------------------------------------------------
+# Failures.
+
+
+HANDOVER = "PEFTBENCH_HANDOVER"  # Names the file in which a failed run tells `launch_ranks` how it ended.
+
+
+ECHO_SECONDS = 3.0  # A lost connection or a SIGTERM may only echo another rank's end, which is to be reported first.
+
+TICK_SECONDS = 0.5
+
+REPORT_SECONDS = 30  # No report of a failure takes longer.
+
+WATCHED_PHASES = ("the link probe", "the warm-up steps", "the timed steps")  # In others, all may be busy for long.
+
+
+class RankFailure(RuntimeError):
+    """What the watchdog found. The rank is None if no single one is to blame."""
+
+    def __init__(self, rank: int | None, message: str, died: bool = False) -> None:
+        super().__init__(message)
+        self.rank, self.died = rank, died
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = r"can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+    words += r"|Cuda failure.*out of memory|Failed to CUDA (c|m)alloc"  # NCCL's.
+    return any(isinstance(e, (torch.OutOfMemoryError, MemoryError)) or re.search(words, str(e)) for e in causes(error))
+
+
+def memory_advice(error: BaseException, report: Report) -> str:
+    o, model = Options(**report.result["config"]), report.result["model"]
+    text = f"Out of memory in {report.phase}"
+    if o.device == "cuda" and not isinstance(error, MemoryError):
+        total = torch.cuda.get_device_properties().total_memory
+        text += f" (this run held {size_text(torch.cuda.max_memory_allocated())} of {size_text(total)})."
+    else:
+        text += f" ({first_line(error)})."
+    building = report.phase in ("set-up", "building the model")
+    fused_loss = any(text.startswith("head and loss: fused") for text in model.get("kernel_changes", []))
+    whole_logits = not (building or o.loss == "chunked" or fused_loss or (o.kernels == "liger" and not o.forward_only))
+    if whole_logits:
+        logits = size_text(4 * o.mbs * o.seq_length * model["vocabulary"])
+        text += f" One float32 copy of the logits takes {logits} at {o.mbs} x {o.seq_length} tokens."
+    remedies = {
+        "dropping --check": report.phase == "the check's reference",
+        "--attn-implementation sdpa": not building and o.attn_implementation == "eager",
+        "--loss chunked": whole_logits,
+        "--gradient-checkpointing": not (building or o.gradient_checkpointing or o.forward_only),
+        "--activation-offload": not (building or o.activation_offload or o.forward_only) and o.device == "cuda",
+        "a smaller --mbs with more --grad-acc-steps": not building and o.mbs > 1,
+        "a shorter --seq-length": not building,
+        "--dtype bfloat16": o.dtype == "float32",
+        "--method lora": o.method == "full" and not building,
+        "--method qlora": o.method == "lora",
+        "dropping --no-reshard-after-forward": o.no_reshard_after_forward,
+        "a larger --shard-size": o.strategy == "fsdp2" and shard_count(o) < job_size(o),
+        "a larger --simulate-world-size" if o.simulate_world_size else "--strategy fsdp2 on more GPUs": True,
+        "--cpu-offload": o.strategy == "fsdp2" and o.device == "cuda" and not o.cpu_offload,
+        "--fixed-num-hidden-layers": building,
+    }
+    return f"{text} Try {', then '.join(remedy for remedy, helps in remedies.items() if helps)}."
+
+
+def record_failure(error: BaseException, report: Report, world: World | None) -> int:
+    """Put a failure into the result, and return its exit status."""
+    if "InvalidCxxCompiler" in "".join(f"{type(cause)} {cause}" for cause in causes(error)):
+        error = InputError("No C++ compiler was found. Install g++ or set CXX, or use --jit-backend eager.")
+    if type(error).__name__ == "CaptureError" and not is_out_of_memory(error):
+        remedy = "Spell out --fast, without --cuda-graphs" if report.result["config"]["fast"] else "Drop --cuda-graphs"
+        error = InputError(f"{error}: {first_line(list(causes(error))[-1])}. {remedy}.")
+    if isinstance(error, KeyboardInterrupt):
+        status, message = "interrupted", f"Interrupted in {report.phase}."
+    elif is_out_of_memory(error):
+        status, message = "oom", memory_advice(error, report)
+    elif isinstance(error, (InputError, CompileError, RankFailure)):
+        status, message = "error", str(error)
+    else:
+        status, message = "error", f"{type(error).__name__} in {report.phase}: {first_line(error)}."
+    if world is not None and world.size > 1 and status != "interrupted":
+        rank = report.result["failed_rank"] = error.rank if isinstance(error, RankFailure) else world.rank
+        message = message if rank is None else f"Rank {rank}: {message}"
+    report.result.update(status=status, error=message)
+    report.result["memory"]["host_peak_bytes"] = host_peak_bytes()
+    return 2 if status == "error" and isinstance(error, InputError) else EXIT_STATUS[status]
+
+
+@contextlib.contextmanager
+def first_to_fail(world: World | None, witness: bool = False) -> Iterator[bool]:
+    """True on one rank, which reports. The others wait for it, since torchrun kills every rank when one exits."""
+    if world is None or world.store is None or world.size == 1:
+        yield True
+        return
+    first, deadline = witness, time.monotonic() + 20  # If the store is gone, it falls to the one witness.
+    with contextlib.suppress(dist.DistError):
+        first = world.store.add("failures", 1) == 1
+        while not first and not world.store.check(["reported"]) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    yield first
+    with contextlib.suppress(dist.DistError):
+        if first:
+            world.store.set("reported", "yes")
+
+
+def report_failure(error: BaseException, report: Report, world: World | None) -> int:
+    """Log a failure and write its result, unless another rank or thread came first. Returns the exit status."""
+    words = r"gloo/transport|Connection (closed|reset)|remote process exited"
+    echo = any(isinstance(e, dist.DistError) or re.search(words, str(e)) for e in causes(error))
+    found = isinstance(error, RankFailure)
+    if echo and not found and world is not None and world.size > 1:
+        time.sleep(ECHO_SECONDS)
+    report = replace(report, result=dict(report.result))  # Two threads may be here at once.
+    status, config = record_failure(error, report, world), report.result["config"]
+    with first_to_fail(world, witness=found) as first:
+        handover = os.environ.get(HANDOVER) if first else None
+        unpublished = handover and getattr(error, "died", False)  # Only the launcher knows of what it died.
+        if first and not unpublished:
+            unforeseen = status == 1 and not isinstance(error, (CompileError, RankFailure))
+            shown = error if unforeseen or (config["verbose"] and not found) else None
+            logger.opt(exception=shown).error(report.result["error"])
+            publish(report.result, config["output"])
+        if handover:
+            Path(handover).write_text(json.dumps({"status": status, "result": report.result if unpublished else None}))
+    return status
+
+
+def death_text(code: int | None) -> str:
+    if code is None:
+        return "Killed or crashed, which the launcher's log may explain. SIGKILL often means no host memory is left."
+    if code >= 0:
+        return f"Exited with status {code} before the run was over. Look above for its output."
+    advice = "That often means no host memory is left; see dmesg" if -code == signal.SIGKILL else "Look above for why"
+    return f"Killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}. {advice}."
+
+
+def report_death(result: Json, exit_codes: dict[int, int]) -> int:
+    """The launcher's report of a rank that died."""
+    rank = result["failed_rank"]
+    result.update(status="error", error=f"Rank {rank}: {death_text(exit_codes.get(rank))}")
+    logger.error(result["error"])
+    publish(result, result["config"]["output"])
+    return 1
+
+
+# ---- hardware.py -----------------------------------------------------------------------------------------------------
+# Hardware.
+
+
+# Dense datasheet TFLOP/s in bfloat16 and in float32 (without TF32), by a pattern for the whole device name.
+PEAK_TFLOPS = {
+    r"NVIDIA (H100 80GB HBM3|H200)": (989.4, 66.9),
+    r"NVIDIA H[12]00 NVL": (835.5, 60.0),
+    r"NVIDIA H100 PCIe": (756.0, 51.2),
+    r"NVIDIA A100[- ](SXM4-[48]0GB|PCIE-40GB|80GB PCIe)": (312.0, 19.5),
+    r"NVIDIA B200": (2250.0, 75.0),
+    r"NVIDIA L40S": (362.05, 91.6),
+    r"NVIDIA L4": (121.0, 30.3),
+    r"NVIDIA A40": (149.7, 37.4),
+    r"NVIDIA A10": (125.0, 31.2),
+    r"NVIDIA RTX A6000": (154.8, 38.7),
+    r"NVIDIA GeForce RTX 4090": (165.2, 82.6),
+    r"NVIDIA GeForce RTX 3090": (71.0, 35.6),
+}
+
+
+def datasheet_rate(device_name: str, dtype: str) -> float | None:
+    peaks = next((peaks for name, peaks in PEAK_TFLOPS.items() if re.fullmatch(name, device_name)), None)
+    return peaks[dtype == "float32"] * 1e12 if peaks else None
+
+
+# ---- model/flops.py --------------------------------------------------------------------------------------------------
+# Flops.
+
+
+# Config keys of layers whose cost the formula does not describe. Their attention is latent, local, chunked, sparse,
+# differential, across to images, or uneven in its heads; or they run more than once, or on several streams.
+OTHER_ATTENTION = (
+    "kv_lora_rank", "window_size", "attention_chunk_size", "attention_window", "index_topk", "num_random_blocks",
+    "lambda_std_dev", "cross_attention_layers", "num_attention_heads_per_layer", "n_recurrent_loops",
+    "altup_num_inputs",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Flops:
+    """Model FLOPs of a token. Recomputation is not counted."""
+
+    matmuls: float
+    attention: int  # For one layer and one position of context.
+    windows: list[int | None]  # For each layer.
+
+    def per_token(self, length: int) -> float:
+        spans = (length - max(0, length - (window or length)) ** 2 / length for window in self.windows)
+        return self.matmuls + self.attention * sum(spans)
+
+
+def count_flops(model: Any, forward_only: bool) -> Flops | str:
+    """The FLOPs of a LoRA model, or the reason why they are not known."""
+    text, matmuls, idle = model.config.get_text_config(), 0.0, idle_modules(model)
+    for path, module in model.named_modules():
+        if module in idle:
+            continue
+        if type(module).__name__ == "ParamWrapper":
+            return "adapters on fused expert weights have no FLOP formula here"
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.ndim < 2 or isinstance(module, nn.Embedding):
+                continue
+            active = 1.0
+            if "experts" in path.split("."):
+                experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
+                if not (isinstance(experts, int) and isinstance(getattr(text, "num_experts_per_tok", None), int)):
+                    return "the config does not say how many experts are active"
+                active = 0 if name.endswith("bias") else text.num_experts_per_tok / experts
+            elif not (isinstance(module, (nn.Linear, Conv1D)) or re.search("Router|Gate", type(module).__name__)):
+                return f"{base_name(path)}.{name} is not a matmul weight with a known cost"
+            matmuls += active * weight.numel() * (2 if forward_only else 6 if weight.requires_grad else 4)
+    windows, blocks = attention_windows(model), find_blocks(model)
+    if (
+        windows is None
+        or any(getattr(text, key, None) for key in OTHER_ATTENTION)
+        or not len(windows) == len(blocks) == text.num_hidden_layers
+        or not all(map(has_attention, blocks))
+    ):
+        return "not every layer has plain causal or sliding-window attention, run once"
+    heads = text.num_attention_heads
+    width = heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
+    return Flops(matmuls, (2 if forward_only else 6) * width, windows)
+
+
+def lora_reach(model: Any) -> Json:
+    """How many layers of each name have an adapter, and the weights of those without that hold 1% of the model."""
+    words, idle, towers = model.get_input_embeddings().weight, idle_modules(model), idle_towers(model)
+    adapted, missed, total = Counter[str](), Counter[str](), sum(weight.numel() for weight in model.parameters())
+    covered = set()
+    for path, module in model.named_modules():
+        if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
+            name = getattr(module, "parameter_name", "weight")
+            covered.add(getattr(module.get_base_layer(), name, None))
+            adapted[short_name(f"{base_name(path)}.{name}")] += 1
+    for name, weight in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if weight.ndim > 1 and not (weight.requires_grad or weight in covered or weight is words or owner in idle):
+            missed[short_name(base_name(name))] += weight.numel()
+    large = {name: count for name, count in missed.most_common() if count >= total / 100}
+    sizes = {path: sum(weight.numel() for weight in tower.parameters()) for path, tower in towers.items()}
+    return {"adapted_layers": dict(adapted), "unadapted_parameters": large, "idle_parameters": sizes}
+
+
+def short_name(name: str) -> str:
+    """A weight's name inside its block."""
+    return re.sub(r"\.\d+\b", "", re.sub(r"^.*?\.\d+\.", "", name.removesuffix(".weight")))
+
+
+def describe_model(model: Any, flops: Flops | str, options: Options) -> Json:
+    named = list(model.named_parameters())
+    return {
+        "architecture": type(base_of(model)).__name__,
+        "layers": model.config.get_text_config().num_hidden_layers,
+        "parameters_base": sum(parameter.numel() for name, parameter in named if is_original(name)),
+        "parameters_trainable": sum(parameter.numel() for _, parameter in named if parameter.requires_grad),
+        "parameters_fp8": sum(parameter.numel() for _, parameter in named if parameter.element_size() == 1),
+        "flops_per_token": None if isinstance(flops, str) else round(flops.per_token(options.seq_length)),
+        **lora_reach(model),
+    }
+
+
+# ---- clock.py --------------------------------------------------------------------------------------------------------
+# Clock.
+
+
+def mark(device: torch.device) -> Any:
+    """The moment at which the work queued so far is done. On a GPU this does not wait for it."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
+
+
+# ---- parallel/links.py -----------------------------------------------------------------------------------------------
+# Links.
+
+
+PROBE_SECONDS = 0.1  # A collective that would outlast this at the model's size is timed at a smaller one.
+
+LINK_BOUND_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str  # all_gather, reduce_scatter or all_reduce.
+    ranks: int
+    size: float  # The bytes of the whole, unsharded buffer.
+    count: int = 1  # In a step.
+
+    @property
+    def sent(self) -> float:
+        """The bytes that each rank sends, and receives, around a ring."""
+        return self.count * self.size * (self.ranks - 1) / self.ranks * (2 if self.kind == "all_reduce" else 1)
+
+
+def weight_groups(model: Any) -> list[list[Tensor]]:
+    """The weights outside the blocks, then those of each block."""
+    blocks = [list(block.parameters()) for block in find_blocks(model)]
+    in_blocks = set(itertools.chain(*blocks))
+    return [[parameter for parameter in model.parameters() if parameter not in in_blocks], *blocks]
+
+
+def padded_bytes(weights: list[Tensor], shards: int, width: int | None = None) -> int:
+    """Their whole size, with rows added until the shards are equal. `width` is that of an element, if not their own."""
+    return sum((len(w) + -len(w) % shards) * math.prod(w.shape[1:]) * (width or w.element_size()) for w in weights)
+
+
+def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
+    """The collectives of a step after the first."""
+    shards, passes, train = shard_count(o), o.grad_acc_steps, not o.forward_only
+    replicas, width, found = job_size(o) // shards, getattr(torch, o.reduce_dtype).itemsize, []
+    if o.strategy != "fsdp2" or keeps_base(o):
+        groups = [[weight for group in groups for weight in group if weight.requires_grad]]
+    for index, group in enumerate(groups):
+        weights = padded_bytes(group, shards)
+        gradients = padded_bytes([weight for weight in group if weight.requires_grad], shards, width) * train
+        # A block is gathered for each forward and each backward pass. The rest stay until a backward pass ends.
+        gathers = train if o.no_reshard_after_forward else passes * (train + (index > 0))
+        buckets = max(1, math.ceil(gradients / DDP_BUCKET_BYTES)) if o.strategy == "ddp" else 1
+        found += [
+            Collective("all_gather", shards, weights, int(gathers)),
+            Collective("reduce_scatter", shards, gradients, passes if o.method == "full" else 1),
+            Collective("all_reduce", replicas, gradients / shards / buckets, buckets),
+        ]
+    return [collective for collective in found if collective.sent]
+
+
+def bytes_sent(traffic: list[Collective]) -> int:
+    return round(sum(collective.sent for collective in traffic))
+
+
+def time_call(function: Callable[[], Any], world: World) -> float:
+    """The median of three calls after a first one, which all ranks start together."""
+    function()
+    world.synchronize()
+    marks = [mark(world.device)]
+    for _ in range(3):
+        function()
+        marks.append(mark(world.device))
+    world.synchronize()
+    return statistics.median(itertools.starmap(seconds_between, itertools.pairwise(marks)))
+
+
+def time_collective(wanted: Collective, group: Any, dtype: torch.dtype, world: World) -> Json:
+    """Grow from 1 MiB to the wanted size, for as long as the link is quick enough."""
+    kind, unit, size = wanted.kind, wanted.ranks * dtype.itemsize, min(wanted.size, 2**20)
+    older_name = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}.get(kind, kind)
+    function = getattr(dist, f"{kind}_single", None) or getattr(dist, older_name)  # torch 2.13 renamed two.
+    while True:
+        part = torch.zeros(math.ceil(size / unit), dtype=dtype, device=world.device)
+        whole = part.repeat(wanted.ranks)
+        tensors = {"all_gather": (whole, part), "reduce_scatter": (part, whole), "all_reduce": (whole,)}[kind]
+        seconds = max(world.gather(time_call(functools.partial(function, *tensors, group=group), world)))
+        if size >= wanted.size or seconds > PROBE_SECONDS / 3:
+            break
+        size = min(wanted.size, size * min(64, PROBE_SECONDS / seconds))
+    rate = Collective(kind, wanted.ranks, whole.nbytes).sent / seconds
+    sizes = {"model_bytes": round(wanted.size), "probe_bytes": whole.nbytes}
+    return {"ranks": wanted.ranks, **sizes, "seconds": seconds, "bus_bytes_per_second": rate}
+
+
+def nvidia_smi(*arguments: str) -> str:
+    """Its output, or nothing if it does not run."""
+    try:
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def describe_wiring(count: int) -> Json:
+    """How the first `count` GPUs of this node reach each other. What is not known is None."""
+    pairs = list(itertools.permutations(range(count), 2))
+    found: Json = {"interconnect": None, "peer_access": None}
+    if pairs:
+        found["peer_access"] = all(torch.cuda.can_device_access_peer(*pair) for pair in pairs)
+        listed = nvidia_smi("--query-gpu=uuid,index", "--format=csv,noheader")  # Its order is not CUDA's.
+        numbers = {uuid: int(index) for uuid, index in re.findall(r"GPU-([\w-]+), (\d+)", listed)}
+        matrix = {int(n): row.split() for n, row in re.findall(r"^GPU(\d+)\s(.*)", nvidia_smi("topo", "-m"), re.M)}
+        with contextlib.suppress(LookupError):
+            ours = [numbers[str(torch.cuda.get_device_properties(index).uuid)] for index in range(count)]
+            paths = [re.sub(r"\d+", "", matrix[ours[one]][ours[other]]) for one, other in pairs]
+            names = {"NV": "NVLink"} | dict.fromkeys(["PIX", "PXB", "PHB", "NODE", "SYS"], "PCIe")
+            found["interconnect"] = " and ".join(sorted({names[path] for path in paths}))
+    return found
+
+
+def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> Json:
+    """Time each kind of collective at the size that carries most of its bytes, and price a step's traffic with it."""
+    start, on_gpu, traffic = time.perf_counter(), world.device.type == "cuda", count_traffic(groups, options)
+    plain = altered(options, **UNSHARDED, forward_only=False)
+    spare = {"all_gather": "fsdp2", "all_reduce": "ddp"}  # Where a step has none, it is timed as these would use it.
+    collectives = {}
+    for kind in ("all_gather", "reduce_scatter", "all_reduce"):
+        used = like = [one for one in traffic if one.kind == kind]
+        if not used and kind in spare:
+            like = [one for one in count_traffic(groups, altered(plain, strategy=spare[kind])) if one.kind == kind]
+        if like:
+            main = max(set(like), key=lambda one: (one.sent * like.count(one), one.size))
+            axis = "replica" if kind == "all_reduce" else "shard"
+            group = None if main.ranks == world.size else world.mesh(shard_count(options)).get_group(axis)
+            dtype = getattr(torch, options.dtype if kind == "all_gather" else options.reduce_dtype)
+            collectives[kind] = time_collective(main, group, dtype, world) | {"bytes_per_step": bytes_sent(used)}
+    side, repeats = (4096, 32) if on_gpu else (256, 1)
+    matrix = torch.randn(side, side, dtype=getattr(torch, options.dtype), device=world.device)
+    multiply = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
+    rates = world.gather(2 * side**3 * repeats / time_call(lambda: [multiply() for _ in range(repeats)], world))
+    leads_node = local_rank() == 0
+    nodes = [n for n in world.gather(leads_node and describe_wiring(ranks_here(options) * on_gpu)) if n]
+    return {
+        "nodes": len(nodes),
+        **min(nodes, key=lambda node: (node["peer_access"] is not False, node["interconnect"] == "NVLink")),
+        "collectives": collectives,
+        "bytes_per_step": bytes_sent(traffic),
+        "seconds_per_step": sum(one["bytes_per_step"] / one["bus_bytes_per_second"] for one in collectives.values()),
+        "share_of_step": None,
+        "ranks": [{"rank": rank, "matmul_flops_per_second": rate} for rank, rate in enumerate(rates)],
+        "spread": None,
+        "probe_seconds": time.perf_counter() - start,
+    }
+
+
+# ---- figures.py ------------------------------------------------------------------------------------------------------
+# Figures.
+
+
+def throughput_figures(timed: list[Json], flops: Flops | str, data: Data, device_name: str) -> Json:
+    options, seconds = data.options, [step["seconds"] for step in timed]
+    per_gpu = [step["tokens"] / options.devices for step in timed]
+    rate, (low, high) = sum(per_gpu) / sum(seconds), rate_interval(per_gpu, seconds) or (None, None)
+    flops_rate, mfu, reason = None, None, flops if isinstance(flops, str) else f"no datasheet rate for {device_name}"
+    if isinstance(flops, Flops):
+        per_token, rows = functools.cache(flops.per_token), data.rows(timed[0]["step"], len(timed))
+        lengths = map(data.length, itertools.chain(*map(data.members, rows)))
+        flops_rate = sum(length * per_token(length) for length in lengths) / sum(seconds) / options.devices
+        if options.fp8 or "transformer_engine" in (options.thunder_executors or ()):
+            reason = f"{'--fp8' if options.fp8 else 'Transformer Engine'} runs some of the matmuls in FP8"
+        elif peak := datasheet_rate(device_name, options.dtype):
+            mfu = flops_rate / peak
+    return {
+        "tokens_per_second_per_gpu": rate,
+        "ci95_low": low,
+        "ci95_high": high,
+        "tokens_per_second_total": rate * options.devices,
+        "step_median_seconds": statistics.median(seconds),
+        "step_p90_seconds": float(np.percentile(seconds, 90)),
+        "model_flops_per_second_per_gpu": flops_rate,
+        "mfu": mfu,
+        "mfu_reason": reason if mfu is None else None,
+    }
+
+
+def link_remedies(groups: list[list[Tensor]], o: Options, result: Json) -> dict[str, bool]:
+    """The changes that would move fewer bytes for each token, and whether each should fit."""
+    link, memory, whole = result["link"], result["memory"], tensor_bytes(itertools.chain(*groups))
+    held = sum(memory["by_component"][f"{part}_bytes"] for part in ("weights", "gradients", "optimizer"))
+    peak = memory["peak_allocated_bytes"] or memory["host_peak_bytes"]
+    spare = min(rank["spare_bytes"] for rank in link["ranks"])
+    room = spare - 0.05 * (peak + spare)  # The allocator cannot use every byte.
+    trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
+    state, here = whole + 3 * trainable * (not o.forward_only), o.devices // link["nodes"]
+    accumulated = 0 if o.strategy == "ddp" or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
+    accumulated //= shard_count(o) if o.method == "full" else 1
+    candidates: list[tuple[str, Json, float]] = [
+        ("--strategy ddp", UNSHARDED | {"strategy": "ddp"}, state - held),
+        ("--no-reshard-after-forward", {"no_reshard_after_forward": True}, whole),
+        (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, accumulated),
+        (f"--mbs {2 * o.mbs}", {"mbs": 2 * o.mbs}, peak - held),
+    ]
+    found = {}
+    if 1 < here < shard_count(o):
+        extra = state * (1 / here - 1 / shard_count(o))
+        found[f"--shard-size {here} (gathers stay inside a node)"] = extra <= room
+    for flags, changes, extra in candidates:
+        other = altered(o, **changes)
+        share = bytes_sent(count_traffic(groups, other)) / link["bytes_per_step"]
+        share *= rows_per_step(o) / rows_per_step(other)
+        if share < 0.8:
+            found[f"{flags} ({share:.1%} of the bytes a token)"] = extra <= max(room, 0)
+    return found
+
+
+def judge_links(groups: list[list[Tensor]], options: Options, report: Report) -> None:
+    link, step = report.result["link"], report.result["throughput"]["step_median_seconds"]
+    link["share_of_step"] = share = link["seconds_per_step"] / step
+    columns = {key: [rank[key] for rank in link["ranks"]] for key in ("seconds", "tokens", "matmul_flops_per_second")}
+    link["spread"] = {key: 1 - min(values) / max(values) for key, values in columns.items()}
+    if share > LINK_BOUND_SHARE:
+        hidden = options.device == "cuda" and share < 0.8  # It may all be behind compute.
+        verdict = "The links limit this run, or come close to it" if hidden else "The links limit this run"
+        remedies = link_remedies(groups, options, report.result)
+        fit, too_large = (", ".join(flags for flags in remedies if remedies[flags] == fits) for fits in (True, False))
+        report.warn(
+            "link_bound",
+            f"{verdict}. Each rank sends {size_text(link['bytes_per_step'])} a step "
+            f"({wiring_text(link)}), which takes {link['seconds_per_step']:.3g} s, or {share:.0%} of the {step:.3g} s "
+            "step. "
+            + (f"These should help and fit: {fit}." if fit else "No flag that would help fits.")
+            + f" Too large for the memory: {too_large}." * bool(too_large),
+        )
+
+
+# ---- gpu_watch.py ----------------------------------------------------------------------------------------------------
+# Gpu watch.
+
+
+# nvidia-smi's bits for a clock held down by a fault. The power cap is absent: it is normal under full load.
+THROTTLE_BITS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
+
+
+@contextlib.contextmanager
+def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None]:
+    """Sample this rank's GPU through nvidia-smi while the block runs, and warn if it was shared or throttled."""
+    if world.device.type != "cuda":
+        yield
+        return
+    uuid, name = torch.cuda.get_device_properties(world.device).uuid, f"the GPU of rank {world.rank}"
+    card = [f"--id=GPU-{uuid}", "--format=csv,noheader,nounits"]
+    processes = re.findall(r"^\d+$", nvidia_smi(*card, "--query-compute-apps=pid"), re.MULTILINE)
+    query = shlex.join(["nvidia-smi", *card, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"])
+    script = f"trap '' INT; {query} & read line; kill $!; wait"  # It ends with its input, even if this rank is killed.
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=log, stderr=log):
+            deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
+            while not os.fstat(log.fileno()).st_size and time.monotonic() < deadline:
+                time.sleep(0.02)
+            yield
+        log.seek(0)
+        samples = [int(text, 16) for text in re.findall(r"^0x[0-9a-fA-F]+$", log.read(), re.MULTILINE)]
+    found = {}
+    if len(processes) > 1 or foreign_bytes > 2 * 2**30:  # A container may hide the processes, but not their memory.
+        found["gpu_shared"] = f"Another process uses {name}, which slows it. Pick a free one with CUDA_VISIBLE_DEVICES."
+    if reasons := sorted({text for bit, text in THROTTLE_BITS.items() if any(bit & sample for sample in samples)}):
+        found["gpu_throttled"] = f"Throttling ({', '.join(reasons)}) slowed {name}. Check its cooling and power supply."
+    if not samples:
+        found["gpu_unwatched"] = "nvidia-smi gave no reading, so throttling would go unseen. Check that it runs."
+    for code, message in itertools.chain(*world.gather(list(found.items()))):
+        report.warn(code, message)
+
+
+# ---- data/documents.py -----------------------------------------------------------------------------------------------
+# Documents.
+
+
+FILE_FORMATS = {".txt": "text", ".text": "text", ".md": "text", "": "text", ".jsonl": "json", ".ndjson": "json"}
+
+FILE_FORMATS |= {".json": "json", ".parquet": "parquet"}
+
+FILE_SUFFIXES = {*FILE_FORMATS, ".csv", ".tsv", ".arrow", ".gz"} - {""}  # Such a name is not a hub id.
+
+USUAL_COLUMNS = ("input_ids", "text", "messages", "conversations", "prompt,completion")
+
+SAMPLED_ROWS = 100  # Of a data set with no usual column, these show which ones hold text.
 
 
 def load_data(config: Config, options: Options, report: Report, first_step: int = 0, first_row: int = 0) -> Data:
@@ -2316,442 +3798,110 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
     return documents
 
 
-# ---- Links -----------------------------------------------------------------------------------------------------------
-
-PROBE_SECONDS = 0.1  # A collective that would outlast this at the model's size is timed at a smaller one.
-LINK_BOUND_SHARE = 0.5
+# ---- saving.py -------------------------------------------------------------------------------------------------------
+# Saving.
 
 
-@dataclass(frozen=True)
-class Collective:
-    kind: str  # all_gather, reduce_scatter or all_reduce.
-    ranks: int
-    size: float  # The bytes of the whole, unsharded buffer.
-    count: int = 1  # In a step.
-
-    @property
-    def sent(self) -> float:
-        """The bytes that each rank sends, and receives, around a ring."""
-        return self.count * self.size * (self.ranks - 1) / self.ranks * (2 if self.kind == "all_reduce" else 1)
-
-
-def weight_groups(model: Any) -> list[list[Tensor]]:
-    """The weights outside the blocks, then those of each block."""
-    blocks = [list(block.parameters()) for block in find_blocks(model)]
-    in_blocks = set(itertools.chain(*blocks))
-    return [[parameter for parameter in model.parameters() if parameter not in in_blocks], *blocks]
-
-
-def padded_bytes(weights: list[Tensor], shards: int, width: int | None = None) -> int:
-    """Their whole size, with rows added until the shards are equal. `width` is that of an element, if not their own."""
-    return sum((len(w) + -len(w) % shards) * math.prod(w.shape[1:]) * (width or w.element_size()) for w in weights)
+def resumed_data(plan: Plan, world: World, report: Report) -> Data:
+    """The data from where --resume left off, if it is given. Refuses what cannot be resumed or saved."""
+    o, stored = plan.options, plan.checkpoint or {}
+    checkpoints = load_addon("checkpoint", "--save-dir" if o.save_dir else "--resume")
+    few = (whole for _, whole in stored_weights({name: stored[name] for name in checkpoints.one_of_each(stored)}))
+    report.job = checkpoints.identify_job(o, report.result, plan.config.get_text_config().to_dict(), few)
+    with addon_errors(checkpoints.CheckpointError):
+        saved = o.resume and checkpoints.find_start(o, report.job, report.warn)
+        step, row = (saved.step, saved.position["rows"]) if saved else (0, 0)
+        if len(set(world.gather(step))) > 1:
+            raise InputError(f"The nodes find different steps in --resume {o.resume}. Use a folder that all share.")
+        if o.save_dir:
+            checkpoints.require_writable(Path(o.save_dir), step)
+    data = load_data(plan.config, o, report, step, row)
+    if saved:
+        report.result.update(resumed_from=str(saved.path), command=repeat_command(altered(o, resume=str(saved.path))))
+        checkpoints.compare_position(saved, checkpoints.position(o, row, data.tokens(0)), report.warn)
+    if o.save_dir and not (o.dataset and (o.load_weights or o.method == "full")):
+        what, flag = ("weights", "--load-weights") if o.dataset else ("tokens", "--dataset")
+        report.warn("saving_random", f"The {what} are random, so what is saved serves only --resume. Add {flag}.")
+    return data
 
 
-def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
-    """The collectives of a step after the first."""
-    shards, passes, train = shard_count(o), o.grad_acc_steps, not o.forward_only
-    replicas, width, found = job_size(o) // shards, getattr(torch, o.reduce_dtype).itemsize, []
-    if o.strategy != "fsdp2" or keeps_base(o):
-        groups = [[weight for group in groups for weight in group if weight.requires_grad]]
-    for index, group in enumerate(groups):
-        weights = padded_bytes(group, shards)
-        gradients = padded_bytes([weight for weight in group if weight.requires_grad], shards, width) * train
-        # A block is gathered for each forward and each backward pass. The rest stay until a backward pass ends.
-        gathers = train if o.no_reshard_after_forward else passes * (train + (index > 0))
-        buckets = max(1, math.ceil(gradients / DDP_BUCKET_BYTES)) if o.strategy == "ddp" else 1
-        found += [
-            Collective("all_gather", shards, weights, int(gathers)),
-            Collective("reduce_scatter", shards, gradients, passes if o.method == "full" else 1),
-            Collective("all_reduce", replicas, gradients / shards / buckets, buckets),
-        ]
-    return [collective for collective in found if collective.sent]
+def restore(trainer: Trainer, optimizer: Any, world: World, report: Report) -> None:
+    report.enter("resuming")
+    checkpoints = load_addon("checkpoint", "--resume")
+    trainer.reshard()
+    with addon_errors(checkpoints.CheckpointError):
+        saved = checkpoints.newest(Path(report.result["resumed_from"]))
+        if not checkpoints.load(saved, trainer.model, optimizer, world.device, world.hosts):
+            logger.info("The ranks or devices are not those that saved, so any dropout draws other masks.")
 
 
-def bytes_sent(traffic: list[Collective]) -> int:
-    return round(sum(collective.sent for collective in traffic))
-
-
-def time_call(function: Callable[[], Any], world: World) -> float:
-    """The median of three calls after a first one, which all ranks start together."""
-    function()
-    world.synchronize()
-    marks = [mark(world.device)]
-    for _ in range(3):
-        function()
-        marks.append(mark(world.device))
-    world.synchronize()
-    return statistics.median(itertools.starmap(seconds_between, itertools.pairwise(marks)))
-
-
-def time_collective(wanted: Collective, group: Any, dtype: torch.dtype, world: World) -> Json:
-    """Grow from 1 MiB to the wanted size, for as long as the link is quick enough."""
-    kind, unit, size = wanted.kind, wanted.ranks * dtype.itemsize, min(wanted.size, 2**20)
-    older_name = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}.get(kind, kind)
-    function = getattr(dist, f"{kind}_single", None) or getattr(dist, older_name)  # torch 2.13 renamed two.
-    while True:
-        part = torch.zeros(math.ceil(size / unit), dtype=dtype, device=world.device)
-        whole = part.repeat(wanted.ranks)
-        tensors = {"all_gather": (whole, part), "reduce_scatter": (part, whole), "all_reduce": (whole,)}[kind]
-        seconds = max(world.gather(time_call(functools.partial(function, *tensors, group=group), world)))
-        if size >= wanted.size or seconds > PROBE_SECONDS / 3:
-            break
-        size = min(wanted.size, size * min(64, PROBE_SECONDS / seconds))
-    rate = Collective(kind, wanted.ranks, whole.nbytes).sent / seconds
-    sizes = {"model_bytes": round(wanted.size), "probe_bytes": whole.nbytes}
-    return {"ranks": wanted.ranks, **sizes, "seconds": seconds, "bus_bytes_per_second": rate}
-
-
-def nvidia_smi(*arguments: str) -> str:
-    """Its output, or nothing if it does not run."""
+def save(trainer: Trainer, optimizer: Any, data: Data, step: int, world: World, report: Report) -> InputError | None:
+    """Write a checkpoint, and leave neither its memory nor a gather of the base to the steps that follow."""
+    report.enter("saving")
+    o, timing, start = data.options, report.result["timing"], time.perf_counter()
+    checkpoints = load_addon("checkpoint", "--save-dir")
+    position = checkpoints.position(o, data.rows(step).start, data.tokens(0))
+    trainer.reshard()
     try:
-        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
+        state = (trainer.model, optimizer, report.job, position)
+        path = checkpoints.save(Path(str(o.save_dir)), step, *state, world.device, world.hosts)
+    except checkpoints.CheckpointError as error:  # Every rank has it.
+        return InputError(str(error))
+    report.result["saved"].append(str(path))
+    for module in (*find_blocks(trainer.model), trainer.model) if keeps_base(o) else ():
+        module.unshard()  # type: ignore[operator]
+    forget_peaks(world.device, release=False)
+    timing["save_seconds"] = timing.get("save_seconds", 0) + time.perf_counter() - start
+    return None
 
 
-def describe_wiring(count: int) -> Json:
-    """How the first `count` GPUs of this node reach each other. What is not known is None."""
-    pairs = list(itertools.permutations(range(count), 2))
-    found: Json = {"interconnect": None, "peer_access": None}
-    if pairs:
-        found["peer_access"] = all(torch.cuda.can_device_access_peer(*pair) for pair in pairs)
-        listed = nvidia_smi("--query-gpu=uuid,index", "--format=csv,noheader")  # Its order is not CUDA's.
-        numbers = {uuid: int(index) for uuid, index in re.findall(r"GPU-([\w-]+), (\d+)", listed)}
-        matrix = {int(n): row.split() for n, row in re.findall(r"^GPU(\d+)\s(.*)", nvidia_smi("topo", "-m"), re.M)}
-        with contextlib.suppress(LookupError):
-            ours = [numbers[str(torch.cuda.get_device_properties(index).uuid)] for index in range(count)]
-            paths = [re.sub(r"\d+", "", matrix[ours[one]][ours[other]]) for one, other in pairs]
-            names = {"NV": "NVLink"} | dict.fromkeys(["PIX", "PXB", "PHB", "NODE", "SYS"], "PCIe")
-            found["interconnect"] = " and ".join(sorted({names[path] for path in paths}))
-    return found
-
-
-def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> Json:
-    """Time each kind of collective at the size that carries most of its bytes, and price a step's traffic with it."""
-    start, on_gpu, traffic = time.perf_counter(), world.device.type == "cuda", count_traffic(groups, options)
-    plain = altered(options, **UNSHARDED, forward_only=False)
-    spare = {"all_gather": "fsdp2", "all_reduce": "ddp"}  # Where a step has none, it is timed as these would use it.
-    collectives = {}
-    for kind in ("all_gather", "reduce_scatter", "all_reduce"):
-        used = like = [one for one in traffic if one.kind == kind]
-        if not used and kind in spare:
-            like = [one for one in count_traffic(groups, altered(plain, strategy=spare[kind])) if one.kind == kind]
-        if like:
-            main = max(set(like), key=lambda one: (one.sent * like.count(one), one.size))
-            axis = "replica" if kind == "all_reduce" else "shard"
-            group = None if main.ranks == world.size else world.mesh(shard_count(options)).get_group(axis)
-            dtype = getattr(torch, options.dtype if kind == "all_gather" else options.reduce_dtype)
-            collectives[kind] = time_collective(main, group, dtype, world) | {"bytes_per_step": bytes_sent(used)}
-    side, repeats = (4096, 32) if on_gpu else (256, 1)
-    matrix = torch.randn(side, side, dtype=getattr(torch, options.dtype), device=world.device)
-    multiply = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
-    rates = world.gather(2 * side**3 * repeats / time_call(lambda: [multiply() for _ in range(repeats)], world))
-    leads_node = local_rank() == 0
-    nodes = [n for n in world.gather(leads_node and describe_wiring(ranks_here(options) * on_gpu)) if n]
-    return {
-        "nodes": len(nodes),
-        **min(nodes, key=lambda node: (node["peer_access"] is not False, node["interconnect"] == "NVLink")),
-        "collectives": collectives,
-        "bytes_per_step": bytes_sent(traffic),
-        "seconds_per_step": sum(one["bytes_per_step"] / one["bus_bytes_per_second"] for one in collectives.values()),
-        "share_of_step": None,
-        "ranks": [{"rank": rank, "matmul_flops_per_second": rate} for rank, rate in enumerate(rates)],
-        "spread": None,
-        "probe_seconds": time.perf_counter() - start,
-    }
-
-
-# ---- Forward, backward and the check ---------------------------------------------------------------------------------
-
-FLOAT32_TOLERANCE = 1e-4
-NF4_LOSS_TOLERANCE = 0.25  # Against the weights before they were rounded to four bits.
-FP8_LEEWAY = 16  # Times the bounds of bfloat16, which has four more bits.
-FP8_TOLERANCE = 0.75  # The most that it may come to. A gradient that is missing has an error of 1.
-FP8_LAYERS = 2  # That are held to those bounds. Over many, FP8's own rounding grows until it would hide a fault.
-
-
-def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Options) -> Tensor:
-    """Accumulate one micro-batch's gradients. Returns its part of the step's loss."""
-    root = trainer.root
-    if isinstance(root, FSDPModule):  # Holding back a full fine-tune's gradients would leave them unsharded.
-        root.set_requires_gradient_sync(last or options.method == "full")
-        if shard_count(options) < job_size(options):
-            root.set_requires_all_reduce(last)
-        if options.no_reshard_after_forward:
-            root.set_reshard_after_backward(last, recurse=not keeps_base(options))
-    hold_back = root.no_sync() if isinstance(root, DistributedDataParallel) and not last else contextlib.nullcontext()
-    with hold_back, torch.set_grad_enabled(not options.forward_only):
-        with trainer.span("forward"):
-            loss = root(batch.input_ids, batch.labels, batch.mask, **batch.packing).float() * batch.share
-        if not options.forward_only:
-            with trainer.span("backward"):
-                (loss * options.devices).backward()  # DDP and FSDP2 divide by the number of ranks.
-    return loss.detach()
-
-
-def require_gradients(trainer: Trainer) -> None:
-    if idle := [name for name, parameter in trainer.trainable().items() if parameter.grad is None]:
-        raise InputError(
-            f"{len(idle)} trainable tensor(s) got no gradient, first {base_name(idle[0])}. The model does not call "
-            "that layer, or --kernels cuts the graph. Choose --lora-targets among the layers that run."
-        )
-
-
-def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
-    """Compile for every width that the run will meet. Returns the seconds by which first passes outlast repeats."""
-    options, compiler, seconds = data.options, trainer.compiler, 0.0
-    if options.packing:
-        require_separate_documents(trainer, data, world)
-    if options.jit_backend == "eager" and options.kernels not in KERNEL_ADDONS and not options.fp8:  # These use Triton.
-        return seconds
-    compiler.active, progress = True, []
-
-    def note_progress(*_: Any) -> None:
-        progress.append(len(compiler.thunder_entries()) if compiler.settings else compiler.dynamo_graphs)
-
-    for width, sign in itertools.product(reversed(data.widths), (1, -1)):
-        batch = data.rehearsal(width, world.device)
-        world.synchronize()
-        start = time.perf_counter()
+def report_to_trackers(options: Options, result: Json) -> bool:
+    """After the result is safe. Returns False if a tracker failed."""
+    failed, folder = False, Path(options.save_dir) if options.save_dir else None
+    for name in options.report_to or ():
         try:
-            with trainer.model.register_forward_hook(note_progress):  # Before a chunked loss adds graphs of its own.
-                forward_backward(trainer, batch, True, options)
-        except torch._dynamo.exc.FailOnRecompileLimitHit as error:
-            raise CompileError(
-                f"dynamo reached its recompile limit after {compiler.dynamo_graphs} graphs, so some blocks would run "
-                "in eager. TORCH_LOGS=recompiles shows how they differ. Try --compile-scope model."
-            ) from error
-        world.synchronize()
-        seconds += sign * (time.perf_counter() - start)
-        if options.jit_backend != "eager" and not progress[0]:
-            raise CompileError(
-                f"--jit-backend {options.jit_backend} compiled nothing, so this run would be eager under another name. "
-                "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks shows other causes."
-            )
-        if not options.forward_only:
-            require_gradients(trainer)
-        trainer.model.zero_grad()
-    return max(seconds, 0.0)
+            with stdout_to_stderr():
+                logger.info(f"Reported to {load_addon('trackers', '--report-to').report(name, strict(result), folder)}")
+        except Exception as error:  # Their clients raise many kinds.
+            failed = True
+            logger.error(f"Cannot report to {name}: {first_line(error)}. The result above and --output are whole.")
+    return not failed
 
 
-def warm_lengths(trainer: Trainer, data: Data, world: World) -> float:
-    """One pass at each unpadded length that the timed steps will meet. Returns the seconds taken.
-
-    cuDNN builds an attention plan for every new length, which can take longer than the step.
-    """
-    o, start = data.options, time.perf_counter()
-    rows = data.rows(data.first_step, o.max_steps - data.first_step)[o.skip_iters * rows_per_step(o) :]
-    firsts = rows[world.rank * o.mbs :: world.size * o.mbs]
-    widths = sorted({max(map(data.length, range(first, first + o.mbs))) for first in firsts}, reverse=True)
-    passes = max(world.gather(len(widths)))  # A pass may communicate, so every rank makes as many.
-    logger.info(f"Warming up {passes} length(s)")
-    for width in itertools.islice(itertools.cycle(widths), passes):
-        forward_backward(trainer, data.rehearsal(width, world.device), True, o)
-        if not o.forward_only:
-            require_gradients(trainer)
-        trainer.model.zero_grad()
-    world.synchronize()
-    return time.perf_counter() - start
+# ---- signals.py ------------------------------------------------------------------------------------------------------
+# Signals.
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """The first step's loss, and its whole gradients or, with no backward pass, the last block's output."""
-
-    loss: float
-    tensors: dict[str, Tensor]
-    token_losses: Tensor | None = None
-    compile_seconds: float = 0.0
-
-
-def watch_last_block(model: Any, options: Options) -> dict[str, Tensor]:
-    """Errors cancel in a mean loss, so a check with no gradients needs something more to compare."""
-    seen = {}
-
-    def keep(_block: nn.Module, _inputs: Any, output: Any) -> None:
-        seen["the last block's output"] = (output[0] if isinstance(output, tuple) else output).clone()
-
-    if options.forward_only:
-        find_blocks(model)[-1].register_forward_hook(keep)
-    return seen
+@contextlib.contextmanager
+def on_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
-def real_tokens(seen: dict[str, Tensor], batch: Batch) -> list[Tensor]:
-    """The rows of what `watch_last_block` saw, without their padding."""
-    return [row[:count] for output in seen.values() for row, count in zip(output, batch.filled, strict=True)]
+@contextlib.contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """A scheduler's SIGTERM acts as Ctrl-C, and ends the process once the result is safe. A second ends it at once."""
+    came = []
+
+    def stop(*_: Any) -> None:
+        came.append(signal.signal(signal.SIGTERM, previous))
+        handler = signal.getsignal(signal.SIGINT)
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
+
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        if came:
+            signal.raise_signal(signal.SIGTERM)
 
 
-def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
-    options = plan.options
-    with compiler_settings(options):
-        trainer = build_trainer(plan, world, nonzero_adapters=True)
-        for module in trainer.model.modules() if options.lora_dropout else ():
-            if isinstance(module, nn.Dropout):
-                vars(module)["forward"] = lambda x: x
-        tensors = watch_last_block(trainer.model, options)
-        seconds = compile_ahead(trainer, data, world)
-        batches, loss, outputs = list(data.step(0, world)), 0.0, []
-        for batch in batches:
-            loss += forward_backward(trainer, batch, batch is batches[-1], options).item()
-            outputs += real_tokens(tensors, batch)
-        tensors = {name: torch.cat(outputs) for name in tensors}
-    if not options.forward_only:
-        require_gradients(trainer)
-        found: Json = {name: parameter.grad for name, parameter in trainer.trainable().items()}
-        tensors = {name: unsharded(gradient) for name, gradient in found.items()}
-    return Outcome(sum(world.gather(loss)), tensors, compile_seconds=max(world.gather(seconds)))
-
-
-def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Outcome:
-    """The same from the stock model in eager, unsharded. It recomputes blocks, which changes no value, to fit."""
-    release_memory()
-    plan = replace(plan, options=altered(plan.options, fp8=False))
-    if plan.options.attn_implementation not in ("eager", "sdpa"):  # None is transformers' own choice of those two.
-        plan = replace(plan, options=altered(plan.options, attn_implementation=None))
-    model, train = meta_model(plan.config, plan.options), not plan.options.forward_only
-    materialise(model, plan, world.device, nonzero_adapters=True)
-    if plan.options.method == "qlora":
-        load_addon("quantise", "--method qlora").round_weights(model)
-    if in_float32:
-        model.float()
-    for block in find_blocks(model):
-        block.forward = functools.partial(call_checkpointed, block.forward)
-    loss, token_losses, outputs, seen = 0.0, [], [], watch_last_block(model, plan.options)
-    for batch in data.step(0, world, unpacked=True):
-        with torch.set_grad_enabled(train):
-            output = model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False)
-        for logits, labels, length in zip(output.logits.detach(), batch.labels, batch.lengths, strict=True):
-            token_losses.append(F.cross_entropy(logits[: length - 1].float(), labels[1:length], reduction="none"))
-        outputs += real_tokens(seen, batch)
-        part = output.loss.float() * batch.share
-        del output, logits
-        if train:
-            part.backward()
-        loss += part.item()
-    gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
-    for gradient in gradients.values() if world.size > 1 else ():
-        dist.all_reduce(gradient)
-    tensors = gradients | {name: torch.cat(outputs) for name in seen}
-    return Outcome(sum(world.gather(loss)), tensors, torch.cat(world.gather(torch.cat(token_losses).cpu())))
-
-
-def tensor_errors(found: Outcome, reference: Outcome) -> dict[str, float]:
-    """Relative L2 errors. A gradient that is only rounding noise is measured against 1/1000 of the median one."""
-    norms = {name: tensor.float().norm().item() for name, tensor in reference.tensors.items()}
-    floor = max(1e-3 * statistics.median(norms.values()), sys.float_info.min)
-    errors = {}
-    for name, tensor in reference.tensors.items():
-        distance = (found.tensors[name].float() - tensor).norm().item() if name in found.tensors else math.inf
-        errors[name] = distance / max(norms[name], floor) if math.isfinite(distance) else math.inf
-    return errors
-
-
-def layers_that_fit(plan: Plan, free: int) -> int:
-    """How many layers the float32 reference can have, by a generous estimate."""
-    model, options, text = meta_model(plan.config, plan.options), plan.options, plan.config.get_text_config()
-
-    def floats(module: nn.Module) -> int:  # The three outcomes each hold a gradient.
-        return sum(parameter.numel() * (4 if parameter.requires_grad else 1) for parameter in module.parameters())
-
-    blocks, tokens = [floats(block) for block in find_blocks(model)], options.mbs * options.seq_length
-    scores = getattr(text, "num_attention_heads", 0) * options.seq_length
-    fixed = floats(model) - sum(blocks) + tokens * (max(4 * text.vocab_size, 4 * scores) + 64 * text.hidden_size)
-    fitting = (0.85 * free / 4 - fixed) // (max(blocks) + tokens * text.hidden_size)
-    return int(min(max(fitting, 1), text.num_hidden_layers))
-
-
-def without_dropout(config: Config) -> Config:
-    config = copy.deepcopy(config)
-    text = config.get_text_config()
-    for key, value in list(vars(text).items()):
-        if isinstance(value, float) and re.search("drop|jitter", key):
-            setattr(text, key, 0.0)
-    return config
-
-
-def bfloat16_bounds(stock: Outcome, reference: Outcome) -> tuple[float, dict[str, float]]:
-    """Twice stock's own errors. That of its mean loss can cancel by luck, so the tokens' losses count too."""
-    assert stock.token_losses is not None and reference.token_losses is not None
-    spread = ((stock.token_losses - reference.token_losses).norm() / reference.token_losses.norm()).item()
-    bounds = {name: max(2 * error, FLOAT32_TOLERANCE) for name, error in tensor_errors(stock, reference).items()}
-    return max(2 * spread, 2 * abs(stock.loss / reference.loss - 1), FLOAT32_TOLERANCE), bounds
-
-
-def rounding_errors(plan: Plan, data: Data, world: World, rounded: Outcome) -> Json:
-    """What NF4 itself costs. The rest of the check holds the run to a reference that has the same rounded weights."""
-    exact = stock_outcome(replace(plan, options=altered(plan.options, method="lora")), data, world, in_float32=True)
-    median = statistics.median(tensor_errors(rounded, exact).values())
-    return {"loss_error": abs(rounded.loss / exact.loss - 1), "loss_bound": NF4_LOSS_TOLERANCE, "median_error": median}
-
-
-def fp8_errors(chosen: Outcome, stock: Outcome, layers: int, report: Report) -> Json:
-    """What FP8 itself costs, against stock bfloat16."""
-    errors = tensor_errors(chosen, stock).values()
-    if (median := statistics.median(errors)) > 0.25:
-        report.warn(
-            "fp8_far_off",
-            f"Over {layers} layers, --fp8 puts the median tensor {median:.0%} off. Before you train with it, compare "
-            "loss curves with and without it, on the real weights and data.",
-        )
-    found = {"median_tensor_error": median, "worst_tensor_error": max(errors), "layers": layers}
-    return {"loss_error": abs(chosen.loss / stock.loss - 1), **found}
-
-
-def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
-    """Compare the chosen path with stock eager in float32, on models of their own that are gone before the timing."""
-    start, layers, dropout = time.perf_counter(), layers_that_fit(plan, free_bytes(world)), plan.options.lora_dropout
-    options = altered(plan.options, lora_dropout=0.0, grad_acc_steps=min(2, plan.options.grad_acc_steps))
-    if layers < (all_layers := plan.config.get_text_config().num_hidden_layers):
-        report.warn(
-            "check_fewer_layers",
-            f"The float32 reference does not fit, so the check covers {layers} of {all_layers} layers. "
-            "A smaller --mbs or --seq-length leaves room for more.",
-        )
-    plan = Plan(options, without_dropout(with_layers(plan.config, layers)), plan.checkpoint)
-    data = replace(data, options=options, first_step=0, first_row=0)
-    report.enter("the check's reference")  # It comes first, because --kernels may patch transformers' classes.
-    deep_config, depth = plan.config, layers
-    if options.fp8:
-        deep_stock, layers = stock_outcome(plan, data, world, in_float32=False), min(layers, FP8_LAYERS)
-        plan = replace(plan, config=with_layers(plan.config, layers))
-    reference = stock_outcome(plan, data, world, in_float32=True)
-    loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(reference.tensors, FLOAT32_TOLERANCE)
-    if "bfloat16" in (options.dtype, options.adapter_dtype):
-        loss_bound, bounds = bfloat16_bounds(stock_outcome(plan, data, world, in_float32=False), reference)
-    rounding = rounding_errors(plan, data, world, reference) if options.method == "qlora" else None
-    if loose := [name for name, bound in bounds.items() if bound > 0.5]:
-        report.warn(
-            "check_loose",
-            f"Stock bfloat16 is itself over 25% off in {len(loose)} tensor(s), first {base_name(loose[0])}, so the "
-            "check says little about them. Check with --dtype float32 too.",
-        )
-    if options.fp8:
-        loss_bound *= FP8_LEEWAY
-        bounds = {name: min(FP8_LEEWAY * bound, FP8_TOLERANCE) for name, bound in bounds.items()}
-    release_memory()
-    report.enter("the check")
-    if options.kernels == "fused":  # Dropout chooses their route, so it stays, and `chosen_outcome` makes it idle.
-        plan = replace(plan, options=altered(options, lora_dropout=dropout))
-    chosen = chosen_outcome(plan, data, world)
-    fp8 = None
-    if options.fp8:
-        release_memory()
-        deep = chosen_outcome(replace(plan, config=deep_config), data, world) if depth > layers else chosen
-        fp8 = fp8_errors(deep, deep_stock, depth, report)
-    torch.compiler.reset()
-    errors, loss_error = tensor_errors(chosen, reference), abs(chosen.loss - reference.loss) / abs(reference.loss)
-    worst = max(errors, key=lambda name: errors[name] / bounds[name])
-    kind = "output" if options.forward_only else "gradient"
-    passed = loss_error <= loss_bound < math.inf and all(errors[name] <= bounds[name] < math.inf for name in errors)
-    passed = passed and (rounding is None or rounding["loss_error"] <= rounding["loss_bound"])
-    check: Json = {"passed": passed, "loss_error": loss_error, "loss_bound": loss_bound, "nf4": rounding, "fp8": fp8}
-    check |= dict.fromkeys(["gradient_error", "gradient_bound", "output_error", "output_bound"])
-    check |= {f"{kind}_error": errors[worst], f"{kind}_bound": bounds[worst], "worst_tensor": base_name(worst)}
-    check |= {"layers": layers, "seconds": time.perf_counter() - start, "compile_seconds": chosen.compile_seconds}
-    return min(world.gather(check), key=lambda check: check["passed"])
-
-
-# ---- Timed steps -----------------------------------------------------------------------------------------------------
+# ---- steps.py --------------------------------------------------------------------------------------------------------
+# Steps.
 
 
 @dataclass(frozen=True)
@@ -2765,19 +3915,6 @@ class Step:
     end: Any
     targets: int = 0
     data_seconds: float = 0.0
-
-
-def mark(device: torch.device) -> Any:
-    """The moment at which the work queued so far is done. On a GPU this does not wait for it."""
-    if device.type != "cuda":
-        return time.perf_counter()
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(device))
-    return event
-
-
-def seconds_between(start: Any, end: Any) -> float:
-    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
 
 
 def update(trainer: Trainer, optimizer: Any, options: Options, batches: list[Batch], first: bool) -> Any:
@@ -2898,38 +4035,8 @@ def merge_ranks(
     return merged
 
 
-# nvidia-smi's bits for a clock held down by a fault. The power cap is absent: it is normal under full load.
-THROTTLE_BITS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
-
-
-@contextlib.contextmanager
-def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None]:
-    """Sample this rank's GPU through nvidia-smi while the block runs, and warn if it was shared or throttled."""
-    if world.device.type != "cuda":
-        yield
-        return
-    uuid, name = torch.cuda.get_device_properties(world.device).uuid, f"the GPU of rank {world.rank}"
-    card = [f"--id=GPU-{uuid}", "--format=csv,noheader,nounits"]
-    processes = re.findall(r"^\d+$", nvidia_smi(*card, "--query-compute-apps=pid"), re.MULTILINE)
-    query = shlex.join(["nvidia-smi", *card, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"])
-    script = f"trap '' INT; {query} & read line; kill $!; wait"  # It ends with its input, even if this rank is killed.
-    with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=log, stderr=log):
-            deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
-            while not os.fstat(log.fileno()).st_size and time.monotonic() < deadline:
-                time.sleep(0.02)
-            yield
-        log.seek(0)
-        samples = [int(text, 16) for text in re.findall(r"^0x[0-9a-fA-F]+$", log.read(), re.MULTILINE)]
-    found = {}
-    if len(processes) > 1 or foreign_bytes > 2 * 2**30:  # A container may hide the processes, but not their memory.
-        found["gpu_shared"] = f"Another process uses {name}, which slows it. Pick a free one with CUDA_VISIBLE_DEVICES."
-    if reasons := sorted({text for bit, text in THROTTLE_BITS.items() if any(bit & sample for sample in samples)}):
-        found["gpu_throttled"] = f"Throttling ({', '.join(reasons)}) slowed {name}. Check its cooling and power supply."
-    if not samples:
-        found["gpu_unwatched"] = "nvidia-smi gave no reading, so throttling would go unseen. Check that it runs."
-    for code, message in itertools.chain(*world.gather(list(found.items()))):
-        report.warn(code, message)
+# ---- measure.py ------------------------------------------------------------------------------------------------------
+# Measure.
 
 
 def measure(trainer: Trainer, data: Data, world: World, report: Report) -> InputError | None:
@@ -2981,889 +4088,119 @@ def measure(trainer: Trainer, data: Data, world: World, report: Report) -> Input
     return failure
 
 
-# ---- Profile ---------------------------------------------------------------------------------------------------------
+# ---- resolve.py ------------------------------------------------------------------------------------------------------
+# Resolve.
 
-PROFILED_STEPS = 3  # The trace has one more before them, in which the profiler starts and the host gets ahead.
+
+def resolve_options(options: Options, any_gpu: bool = False) -> Options:
+    """Fill in the choices that depend on the machine. `any_gpu` takes it to have the recent GPUs that the run needs."""
+    o = altered(options)
+    if o.device == "auto":
+        o.device = "cuda" if any_gpu or torch.cuda.is_available() else "cpu"
+    on_gpu = o.device == "cuda"
+    if on_gpu and not any_gpu and (needed := ranks_here(o)) > (gpus := torch.cuda.device_count()):
+        raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {gpus}. Use fewer, or --device cpu.")
+    if o.dtype == "auto":
+        o.dtype = "bfloat16" if on_gpu else "float32"
+    if o.adapter_dtype == "auto":
+        o.adapter_dtype = o.dtype
+    if o.model is None:
+        o.model = "meta-llama/Llama-3.2-1B" if on_gpu else "tiny"
+        if not on_gpu and (under_launcher() or o.devices == 1):
+            logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
+    if o.fp8 and o.dtype != "bfloat16":
+        raise InputError("--fp8 runs between bfloat16 activations. Add --dtype bfloat16.")
+    if o.fp8 and on_gpu and not any_gpu and torch.cuda.get_device_capability(local_rank()) < (8, 9):
+        raise InputError("--fp8 needs an Ada, Hopper or later GPU. Drop it.")
+    if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
+        raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
+    interpreted = o.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
+    if interpreted and not on_gpu and o.dtype != "float32":
+        raise InputError("Triton's interpreter computes bfloat16 wrongly. Unset TRITON_INTERPRET, or use float32.")
+    if not on_gpu and (o.cuda_graphs or o.nvtx or (o.kernels in KERNEL_ADDONS and not interpreted)):
+        flag = "--cuda-graphs" if o.cuda_graphs else "--nvtx" if o.nvtx else f"--kernels {o.kernels}"
+        raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
+    if not on_gpu and o.attn_implementation == "flex_attention" and not o.forward_only:
+        raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
+    if "thunder" in o.jit_backend:
+        asked = [name.lower() for name in o.thunder_executors or []]
+        # Without these two Thunder spells attention out in matmuls and fuses nothing. `torch` closes the list.
+        rest = [] if "torch" in asked else ["sdpa"] if "nvfuser" in asked else ["sdpa", "torchcompile"]
+        o.thunder_executors = list(dict.fromkeys(asked + rest))
+    return o
 
 
-def writable_folder(name: Any, flag: str) -> Path:
+def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) -> Options:
+    """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
+    parser, o = build_parser(), options
+    open_choices = dict.fromkeys([*FUSED_RECIPE, "compile_scope"])
+    parser.set_defaults(**open_choices)
+    parsed = vars(parser.parse_args(argv))
+    given = {name: parsed[name].lower() for name in open_choices if parsed[name]}
+    job = (o.device, o.dtype, o.adapter_dtype, o.method, o.forward_only)
+    if given not in ({}, {"kernels": "fused"}) or job != ("cuda", "bfloat16", "bfloat16", "lora", False):
+        return o
+    if not any_gpu and (torch.version.hip or torch.cuda.get_device_capability(local_rank()) < (8, 0)):
+        return o
     try:
-        Path(name).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=name).close()
-    except OSError as error:
-        raise InputError(f"Cannot write to {flag} {name}: {error.strerror}. Choose another folder.") from error
-    return Path(name)
+        fused = load_addon("fused", "The fastest recipe")
+    except InputError as error:
+        logger.info(str(error))
+        return o
+    if not fused.suits(model := meta_model(load_config(o)[0], o)):
+        logger.info("The fused kernels cannot take their fastest route through this job. --kernels fused says why.")
+        return o
+    plain = (o.attn_implementation, o.sdpa_backend, o.gradient_checkpointing) == ("sdpa", "auto", False)
+    graphs = load_addon("cuda_graph", "--cuda-graphs")
+    recordable = plain and not why_no_graph(o) and graphs.is_known_to_record(model, o.seq_length)
+    return altered(o, **FUSED_RECIPE, cuda_graphs=o.cuda_graphs or recordable)
 
 
-def trace_steps(trainer: Trainer, data: Data, world: World, numbers: Sequence[int]) -> dict[str, Path]:
-    """Run some of the timed steps again, and write this rank's files."""
-    o, on_gpu = data.options, world.device.type == "cuda"
-    endings = {"trace": "json", "operators": "txt"} | ({"memory": "pickle"} if on_gpu else {})
-    folder = writable_folder(o.profile, "--profile")
-    files = {kind: folder / f"rank-{world.rank}.{kind}.{ending}" for kind, ending in endings.items()}
-    files["trace"].unlink(missing_ok=True)  # torch only logs a failure to write it.
-    trainer = replace(trainer, span=lambda name: torch.profiler.record_function(f"peftbench {name}"))
-    optimizer, turns = new_optimizer(trainer, o), itertools.cycle(numbers)
-    graph = graphed_update(trainer, optimizer, o) if o.cuda_graphs else None
-    kinds = [torch.profiler.ProfilerActivity.CPU] + [torch.profiler.ProfilerActivity.CUDA] * on_gpu
-    with prefetching(data, world) as fetch:
-
-        def run_more(count: int) -> None:
-            for number in itertools.islice(turns, count):
-                train_step(trainer, optimizer, data, world, tqdm(disable=True), number, graph, fetch)
-            world.synchronize()
-
-        if on_gpu:  # Recording each allocation's stack is slow, so it has steps of its own.
-            torch.cuda.memory._record_memory_history(stacks="python")
-        run_more(2)
-        if on_gpu:
-            torch.cuda.memory._dump_snapshot(str(files["memory"]))
-            torch.cuda.memory._record_memory_history(None)
-        with torch.profiler.profile(activities=kinds, record_shapes=True, acc_events=True) as profiler:
-            run_more(1 + PROFILED_STEPS)
-    profiler.export_chrome_trace(str(files["trace"]))
-    order = f"self_{'device' if on_gpu else 'cpu'}_time_total"
-    files["operators"].write_text(profiler.key_averages().table(order, row_limit=-1, max_name_column_width=100))
-    if not files["trace"].exists():
-        raise InputError(f"torch could not write {files['trace']}. Check that the disk has room.")
-    return files
+# ---- parallel/launch.py ----------------------------------------------------------------------------------------------
+# Launch.
 
 
-def profile_run(trainer: Trainer, data: Data, world: World, report: Report) -> None:
-    """After the figures are made, so that neither the profiler nor a failure here can touch them."""
-    report.enter("profiling")
-    release_memory()
-    o, start = data.options, time.perf_counter()
-    timed = [step for step in report.result["steps"] if not step["warmup"]]
-    files = trace_steps(trainer, data, world, [step["step"] for step in timed])
-    mine: Json = {"rank": world.rank, "files": {kind: str(path) for kind, path in files.items()}}
-    traces, problem = None, None
-    try:
-        traces = load_addon("trace_summary", "Splitting the profile")
-        mine |= traces.split(files["trace"], world.device.type == "cuda")
-    except (InputError, ValueError) as error:
-        problem = str(error)
-    profile = report.result["profile"] = {"folder": o.profile, "steps": PROFILED_STEPS, "ranks": world.gather(mine)}
-    for message in (problems := list(filter(None, world.gather(problem)))):
-        report.warn("profile_not_split", message)
-    if traces and not problems:
-        unprofiled = statistics.mean(timed[n % len(timed)]["seconds"] for n in range(3, 3 + PROFILED_STEPS))
-        waited = report.result["timing"]["data_wait_seconds"] / len(timed)
-        profile |= traces.summarise(profile["ranks"], unprofiled, o, not why_no_graph(o), waited)
-    if world.rank == 0 and (older := files["trace"].with_name(f"rank-{world.size}.trace.json")).exists():
-        logger.warning(f"{older} and the files of higher ranks are from another run.")
-    report.result["timing"]["profile_seconds"] = time.perf_counter() - start
+def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
+    """Run this script under torchrun, and return the ranks' own exit status where torchrun would give 1."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
+    launcher = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    launcher.append("--signals-to-handle=SIGTERM,SIGHUP,SIGQUIT")  # On Ctrl-C it would kill the ranks after 30 s.
+    pressed: list[bool] = []
 
-# ---- Saving and resuming ---------------------------------------------------------------------------------------------
+    def pass_on(*_: Any) -> None:
+        pressed.append(True)
+        for child in (children := psutil.Process().children()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.send_signal(signal.SIGINT if len(pressed) == 1 else signal.SIGKILL)
+        if len(pressed) > 1 or not children:
+            raise SignalException("Ctrl-C", signal.SIGTERM)
+        os.write(2, b"Stopping. Ctrl-C again ends the run at once, with no result.\n")
 
-
-def resumed_data(plan: Plan, world: World, report: Report) -> Data:
-    """The data from where --resume left off, if it is given. Refuses what cannot be resumed or saved."""
-    o, stored = plan.options, plan.checkpoint or {}
-    checkpoints = load_addon("checkpoint", "--save-dir" if o.save_dir else "--resume")
-    few = (whole for _, whole in stored_weights({name: stored[name] for name in checkpoints.one_of_each(stored)}))
-    report.job = checkpoints.identify_job(o, report.result, plan.config.get_text_config().to_dict(), few)
-    with addon_errors(checkpoints.CheckpointError):
-        saved = o.resume and checkpoints.find_start(o, report.job, report.warn)
-        step, row = (saved.step, saved.position["rows"]) if saved else (0, 0)
-        if len(set(world.gather(step))) > 1:
-            raise InputError(f"The nodes find different steps in --resume {o.resume}. Use a folder that all share.")
-        if o.save_dir:
-            checkpoints.require_writable(Path(o.save_dir), step)
-    data = load_data(plan.config, o, report, step, row)
-    if saved:
-        report.result.update(resumed_from=str(saved.path), command=repeat_command(altered(o, resume=str(saved.path))))
-        checkpoints.compare_position(saved, checkpoints.position(o, row, data.tokens(0)), report.warn)
-    if o.save_dir and not (o.dataset and (o.load_weights or o.method == "full")):
-        what, flag = ("weights", "--load-weights") if o.dataset else ("tokens", "--dataset")
-        report.warn("saving_random", f"The {what} are random, so what is saved serves only --resume. Add {flag}.")
-    return data
-
-
-def restore(trainer: Trainer, optimizer: Any, world: World, report: Report) -> None:
-    report.enter("resuming")
-    checkpoints = load_addon("checkpoint", "--resume")
-    trainer.reshard()
-    with addon_errors(checkpoints.CheckpointError):
-        saved = checkpoints.newest(Path(report.result["resumed_from"]))
-        if not checkpoints.load(saved, trainer.model, optimizer, world.device, world.hosts):
-            logger.info("The ranks or devices are not those that saved, so any dropout draws other masks.")
-
-
-def save(trainer: Trainer, optimizer: Any, data: Data, step: int, world: World, report: Report) -> InputError | None:
-    """Write a checkpoint, and leave neither its memory nor a gather of the base to the steps that follow."""
-    report.enter("saving")
-    o, timing, start = data.options, report.result["timing"], time.perf_counter()
-    checkpoints = load_addon("checkpoint", "--save-dir")
-    position = checkpoints.position(o, data.rows(step).start, data.tokens(0))
-    trainer.reshard()
-    try:
-        state = (trainer.model, optimizer, report.job, position)
-        path = checkpoints.save(Path(str(o.save_dir)), step, *state, world.device, world.hosts)
-    except checkpoints.CheckpointError as error:  # Every rank has it.
-        return InputError(str(error))
-    report.result["saved"].append(str(path))
-    for module in (*find_blocks(trainer.model), trainer.model) if keeps_base(o) else ():
-        module.unshard()  # type: ignore[operator]
-    forget_peaks(world.device, release=False)
-    timing["save_seconds"] = timing.get("save_seconds", 0) + time.perf_counter() - start
-    return None
-
-
-def report_to_trackers(options: Options, result: Json) -> bool:
-    """After the result is safe. Returns False if a tracker failed."""
-    failed, folder = False, Path(options.save_dir) if options.save_dir else None
-    for name in options.report_to or ():
+    with tempfile.NamedTemporaryFile("r") as handover, patch.dict(os.environ, {HANDOVER: handover.name}):
         try:
-            with stdout_to_stderr():
-                logger.info(f"Reported to {load_addon('trackers', '--report-to').report(name, strict(result), folder)}")
-        except Exception as error:  # Their clients raise many kinds.
-            failed = True
-            logger.error(f"Cannot report to {name}: {first_line(error)}. The result above and --output are whole.")
-    return not failed
-
-
-# ---- Figures ---------------------------------------------------------------------------------------------------------
-
-# Dense datasheet TFLOP/s in bfloat16 and in float32 (without TF32), by a pattern for the whole device name.
-PEAK_TFLOPS = {
-    r"NVIDIA (H100 80GB HBM3|H200)": (989.4, 66.9),
-    r"NVIDIA H[12]00 NVL": (835.5, 60.0),
-    r"NVIDIA H100 PCIe": (756.0, 51.2),
-    r"NVIDIA A100[- ](SXM4-[48]0GB|PCIE-40GB|80GB PCIe)": (312.0, 19.5),
-    r"NVIDIA B200": (2250.0, 75.0),
-    r"NVIDIA L40S": (362.05, 91.6),
-    r"NVIDIA L4": (121.0, 30.3),
-    r"NVIDIA A40": (149.7, 37.4),
-    r"NVIDIA A10": (125.0, 31.2),
-    r"NVIDIA RTX A6000": (154.8, 38.7),
-    r"NVIDIA GeForce RTX 4090": (165.2, 82.6),
-    r"NVIDIA GeForce RTX 3090": (71.0, 35.6),
-}
-STUDENT_T_975 = {2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
-STEPS_FOR_INTERVAL = 8
-# Config keys of layers whose cost the formula does not describe. Their attention is latent, local, chunked, sparse,
-# differential, across to images, or uneven in its heads; or they run more than once, or on several streams.
-OTHER_ATTENTION = (
-    "kv_lora_rank", "window_size", "attention_chunk_size", "attention_window", "index_topk", "num_random_blocks",
-    "lambda_std_dev", "cross_attention_layers", "num_attention_heads_per_layer", "n_recurrent_loops",
-    "altup_num_inputs",
-)  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Flops:
-    """Model FLOPs of a token. Recomputation is not counted."""
-
-    matmuls: float
-    attention: int  # For one layer and one position of context.
-    windows: list[int | None]  # For each layer.
-
-    def per_token(self, length: int) -> float:
-        spans = (length - max(0, length - (window or length)) ** 2 / length for window in self.windows)
-        return self.matmuls + self.attention * sum(spans)
-
-
-def count_flops(model: Any, forward_only: bool) -> Flops | str:
-    """The FLOPs of a LoRA model, or the reason why they are not known."""
-    text, matmuls, idle = model.config.get_text_config(), 0.0, idle_modules(model)
-    for path, module in model.named_modules():
-        if module in idle:
-            continue
-        if type(module).__name__ == "ParamWrapper":
-            return "adapters on fused expert weights have no FLOP formula here"
-        for name, weight in module.named_parameters(recurse=False):
-            if weight.ndim < 2 or isinstance(module, nn.Embedding):
-                continue
-            active = 1.0
-            if "experts" in path.split("."):
-                experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
-                if not (isinstance(experts, int) and isinstance(getattr(text, "num_experts_per_tok", None), int)):
-                    return "the config does not say how many experts are active"
-                active = 0 if name.endswith("bias") else text.num_experts_per_tok / experts
-            elif not (isinstance(module, (nn.Linear, Conv1D)) or re.search("Router|Gate", type(module).__name__)):
-                return f"{base_name(path)}.{name} is not a matmul weight with a known cost"
-            matmuls += active * weight.numel() * (2 if forward_only else 6 if weight.requires_grad else 4)
-    windows, blocks = attention_windows(model), find_blocks(model)
-    if (
-        windows is None
-        or any(getattr(text, key, None) for key in OTHER_ATTENTION)
-        or not len(windows) == len(blocks) == text.num_hidden_layers
-        or not all(map(has_attention, blocks))
-    ):
-        return "not every layer has plain causal or sliding-window attention, run once"
-    heads = text.num_attention_heads
-    width = heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
-    return Flops(matmuls, (2 if forward_only else 6) * width, windows)
-
-
-def lora_reach(model: Any) -> Json:
-    """How many layers of each name have an adapter, and the weights of those without that hold 1% of the model."""
-    words, idle, towers = model.get_input_embeddings().weight, idle_modules(model), idle_towers(model)
-    adapted, missed, total = Counter[str](), Counter[str](), sum(weight.numel() for weight in model.parameters())
-    covered = set()
-    for path, module in model.named_modules():
-        if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
-            name = getattr(module, "parameter_name", "weight")
-            covered.add(getattr(module.get_base_layer(), name, None))
-            adapted[short_name(f"{base_name(path)}.{name}")] += 1
-    for name, weight in model.named_parameters():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if weight.ndim > 1 and not (weight.requires_grad or weight in covered or weight is words or owner in idle):
-            missed[short_name(base_name(name))] += weight.numel()
-    large = {name: count for name, count in missed.most_common() if count >= total / 100}
-    sizes = {path: sum(weight.numel() for weight in tower.parameters()) for path, tower in towers.items()}
-    return {"adapted_layers": dict(adapted), "unadapted_parameters": large, "idle_parameters": sizes}
-
-
-def short_name(name: str) -> str:
-    """A weight's name inside its block."""
-    return re.sub(r"\.\d+\b", "", re.sub(r"^.*?\.\d+\.", "", name.removesuffix(".weight")))
-
-
-def describe_model(model: Any, flops: Flops | str, options: Options) -> Json:
-    named = list(model.named_parameters())
-    return {
-        "architecture": type(base_of(model)).__name__,
-        "layers": model.config.get_text_config().num_hidden_layers,
-        "parameters_base": sum(parameter.numel() for name, parameter in named if is_original(name)),
-        "parameters_trainable": sum(parameter.numel() for _, parameter in named if parameter.requires_grad),
-        "parameters_fp8": sum(parameter.numel() for _, parameter in named if parameter.element_size() == 1),
-        "flops_per_token": None if isinstance(flops, str) else round(flops.per_token(options.seq_length)),
-        **lora_reach(model),
-    }
-
-
-def interval_waves(steps: int) -> int:
-    """The degrees of freedom of `rate_interval`."""
-    return min(max(int(0.4 * steps ** (2 / 3)), min(STUDENT_T_975)), max(STUDENT_T_975))
-
-
-def rate_interval(tokens: Sequence[float], seconds: Sequence[float]) -> tuple[float, float] | None:
-    """A 95% interval for sum(tokens) / sum(seconds), or None from too few steps.
-
-    The variance comes from the slowest cosine waves in the residuals (the equal-weighted cosine estimator of
-    Lazarus, Lewis, Stock and Watson, 2018), so steps that are like their neighbours widen the interval.
-    """
-    count, rate = len(seconds), sum(tokens) / sum(seconds)
-    if count < STEPS_FOR_INTERVAL:
-        return None
-    waves = interval_waves(count)
-    residuals = np.asarray(tokens) - rate * np.asarray(seconds)
-    cosines = np.cos(np.pi * np.outer(np.arange(1, waves + 1), np.arange(count) + 0.5) / count)
-    margin = STUDENT_T_975[waves] * math.sqrt(2 * np.mean((cosines @ residuals) ** 2)) / sum(seconds)
-    return max(rate - margin, 0.0), rate + margin
-
-
-def datasheet_rate(device_name: str, dtype: str) -> float | None:
-    peaks = next((peaks for name, peaks in PEAK_TFLOPS.items() if re.fullmatch(name, device_name)), None)
-    return peaks[dtype == "float32"] * 1e12 if peaks else None
-
-
-def throughput_figures(timed: list[Json], flops: Flops | str, data: Data, device_name: str) -> Json:
-    options, seconds = data.options, [step["seconds"] for step in timed]
-    per_gpu = [step["tokens"] / options.devices for step in timed]
-    rate, (low, high) = sum(per_gpu) / sum(seconds), rate_interval(per_gpu, seconds) or (None, None)
-    flops_rate, mfu, reason = None, None, flops if isinstance(flops, str) else f"no datasheet rate for {device_name}"
-    if isinstance(flops, Flops):
-        per_token, rows = functools.cache(flops.per_token), data.rows(timed[0]["step"], len(timed))
-        lengths = map(data.length, itertools.chain(*map(data.members, rows)))
-        flops_rate = sum(length * per_token(length) for length in lengths) / sum(seconds) / options.devices
-        if options.fp8 or "transformer_engine" in (options.thunder_executors or ()):
-            reason = f"{'--fp8' if options.fp8 else 'Transformer Engine'} runs some of the matmuls in FP8"
-        elif peak := datasheet_rate(device_name, options.dtype):
-            mfu = flops_rate / peak
-    return {
-        "tokens_per_second_per_gpu": rate,
-        "ci95_low": low,
-        "ci95_high": high,
-        "tokens_per_second_total": rate * options.devices,
-        "step_median_seconds": statistics.median(seconds),
-        "step_p90_seconds": float(np.percentile(seconds, 90)),
-        "model_flops_per_second_per_gpu": flops_rate,
-        "mfu": mfu,
-        "mfu_reason": reason if mfu is None else None,
-    }
-
-
-def tensor_bytes(tensors: Any) -> int:
-    return sum(local(tensor).nbytes for tensor in tensors)
-
-
-def host_peak_bytes() -> int:
-    with contextlib.suppress(OSError, IndexError):
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def take_peak(device: torch.device) -> int | None:
-    """The GPU's peak allocation so far. Its peaks then start afresh."""
-    if device.type != "cuda":
-        return None
-    peak = torch.cuda.max_memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    return peak
-
-
-def forget_peaks(device: torch.device, release: bool = True) -> None:
-    if release:
-        release_memory()
-    take_peak(device)
-    with contextlib.suppress(OSError):  # Only Linux can forget the host's peak.
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def spare_bytes(world: World) -> int:
-    """By how much this rank's peak could grow."""
-    if world.device.type != "cuda":
-        return free_host_bytes()
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
-
-
-def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: int | None, graph: Any = None) -> Json:
-    def on_device(tensors: Any) -> int:
-        return tensor_bytes(tensor for tensor in tensors if local(tensor).is_cuda or not on_gpu)
-
-    sharded = isinstance(trainer.root, FSDPModule)
-    gathered = [p for p in trainer.model.parameters() if sharded and not isinstance(p, DTensor)]  # Between steps.
-    gathered_bytes = tensor_bytes(gathered)
-    trainer.reshard()
-    states = [] if optimizer is None else [value for state in optimizer.state.values() for value in state.values()]
-    parts = {
-        "weights_bytes": on_device([*trainer.model.parameters(), *trainer.model.buffers()]) + gathered_bytes,
-        "gradients_bytes": 0 if optimizer is None else on_device(trainer.trainable().values()),
-        "optimizer_bytes": on_device(states),
-    }
-    peak = torch.cuda.max_memory_allocated() if on_gpu else None
-    if graph is not None:
-        peak, setup_peak = max(peak or 0, graph.peak_bytes), max(setup_peak or 0, graph.peak_before_bytes)
-    return {
-        "peak_allocated_bytes": peak,
-        "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
-        "setup_peak_bytes": setup_peak,
-        "host_peak_bytes": host_peak_bytes(),
-        "offloaded_bytes": trainer.offloader and trainer.offloader.most_bytes,
-        "by_component": {**parts, "activations_bytes": None if peak is None else peak - sum(parts.values())},
-    }
-
-
-def worst_memory(ranks: list[Json]) -> Json:
-    """Each peak from the rank where it is highest, and the split from the rank that allocated most."""
-    worst = max(ranks, key=lambda rank: rank["peak_allocated_bytes"] or 0)
-    return worst | {key: max(rank[key] for rank in ranks) for key, value in worst.items() if isinstance(value, int)}
-
-
-def wiring_text(link: Json) -> str:
-    parts = [link["interconnect"], {True: "peer access", False: "no peer access", None: None}[link["peer_access"]]]
-    parts += [f"{link['nodes']} nodes"] * (link["nodes"] > 1)
-    for kind, one in link["collectives"].items():
-        parts.append(f"{kind.replace('_', '-')} {one['bus_bytes_per_second'] / 1e9:.3g} GB/s")
-    return ", ".join(filter(None, parts))
-
-
-def link_remedies(groups: list[list[Tensor]], o: Options, result: Json) -> dict[str, bool]:
-    """The changes that would move fewer bytes for each token, and whether each should fit."""
-    link, memory, whole = result["link"], result["memory"], tensor_bytes(itertools.chain(*groups))
-    held = sum(memory["by_component"][f"{part}_bytes"] for part in ("weights", "gradients", "optimizer"))
-    peak = memory["peak_allocated_bytes"] or memory["host_peak_bytes"]
-    spare = min(rank["spare_bytes"] for rank in link["ranks"])
-    room = spare - 0.05 * (peak + spare)  # The allocator cannot use every byte.
-    trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
-    state, here = whole + 3 * trainable * (not o.forward_only), o.devices // link["nodes"]
-    accumulated = 0 if o.strategy == "ddp" or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
-    accumulated //= shard_count(o) if o.method == "full" else 1
-    candidates: list[tuple[str, Json, float]] = [
-        ("--strategy ddp", UNSHARDED | {"strategy": "ddp"}, state - held),
-        ("--no-reshard-after-forward", {"no_reshard_after_forward": True}, whole),
-        (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, accumulated),
-        (f"--mbs {2 * o.mbs}", {"mbs": 2 * o.mbs}, peak - held),
-    ]
-    found = {}
-    if 1 < here < shard_count(o):
-        extra = state * (1 / here - 1 / shard_count(o))
-        found[f"--shard-size {here} (gathers stay inside a node)"] = extra <= room
-    for flags, changes, extra in candidates:
-        other = altered(o, **changes)
-        share = bytes_sent(count_traffic(groups, other)) / link["bytes_per_step"]
-        share *= rows_per_step(o) / rows_per_step(other)
-        if share < 0.8:
-            found[f"{flags} ({share:.1%} of the bytes a token)"] = extra <= max(room, 0)
-    return found
-
-
-def judge_links(groups: list[list[Tensor]], options: Options, report: Report) -> None:
-    link, step = report.result["link"], report.result["throughput"]["step_median_seconds"]
-    link["share_of_step"] = share = link["seconds_per_step"] / step
-    columns = {key: [rank[key] for rank in link["ranks"]] for key in ("seconds", "tokens", "matmul_flops_per_second")}
-    link["spread"] = {key: 1 - min(values) / max(values) for key, values in columns.items()}
-    if share > LINK_BOUND_SHARE:
-        hidden = options.device == "cuda" and share < 0.8  # It may all be behind compute.
-        verdict = "The links limit this run, or come close to it" if hidden else "The links limit this run"
-        remedies = link_remedies(groups, options, report.result)
-        fit, too_large = (", ".join(flags for flags in remedies if remedies[flags] == fits) for fits in (True, False))
-        report.warn(
-            "link_bound",
-            f"{verdict}. Each rank sends {size_text(link['bytes_per_step'])} a step "
-            f"({wiring_text(link)}), which takes {link['seconds_per_step']:.3g} s, or {share:.0%} of the {step:.3g} s "
-            "step. "
-            + (f"These should help and fit: {fit}." if fit else "No flag that would help fits.")
-            + f" Too large for the memory: {too_large}." * bool(too_large),
-        )
-
-
-def warn_about_executors(report: Report, options: Options) -> None:
-    ran = report.result["compile"]["executors"]
-    no_use_for_sdpa = (
-        options.device == "cpu" or options.packing or options.attn_implementation != "sdpa" or "cudnn" in ran
-    )
-    for name in options.thunder_executors or ():
-        if name not in (*ran, "torch") and not (name == "sdpa" and no_use_for_sdpa):
-            message = f"Thunder's {name} executor took no operation, so the figures say nothing about it."
-            report.warn("executor_unused", f"{message} Check --dtype, and its place in --thunder-executors.")
-
-
-def warn_about_steps(report: Report, options: Options) -> None:
-    result = report.result
-    timed = [step for step in result["steps"] if not step["warmup"]]
-    seconds, slots = np.array([step["seconds"] for step in timed]), np.array([step["slots"] for step in timed])
-    expected = np.polyval(np.polyfit(slots, seconds, 1), slots) if np.ptp(slots) else seconds.mean()
-    if (spread := np.std(seconds - expected) / seconds.mean()) > 0.1:
-        report.warn(
-            "unsteady_steps",
-            f"Step times vary by {spread:.0%} (slowest: step {timed[seconds.argmax()]['step']}). If the first steps "
-            "are the slow ones, raise --skip-iters; otherwise stop other work on this machine, or raise --max-steps.",
-        )
-    if recompiles := result["compile"]["recompiles_while_timed"]:
-        report.warn(
-            "recompiled_while_timed",
-            f"{recompiles} graph(s) were compiled during the timed steps, so the speed is understated. "
-            "Raise --skip-iters; TORCH_LOGS=recompiles shows the cause.",
-        )
-    if (padding := 1 - sum(step["tokens"] for step in timed) / slots.sum()) > 0.5:
-        remedy = "Lower --mbs" if options.var_seq_length else "Use --packing or --var-seq-length"
-        report.warn(
-            "mostly_padding",
-            f"{padding:.0%} of the slots are padding, which is timed but not counted. {remedy}, or lower --seq-length.",
-        )
-    if bad := [s["step"] for s in result["steps"] if not math.isfinite(s["loss"] + (s["grad_norm"] or 0))]:
-        report.warn(
-            "loss_not_finite",
-            f"The loss or gradient is not finite from step {bad[0]}, and such values run at another speed. "
-            "Lower --lr, or run --check.",
-        )
-    wall = result["timing"]["timed_wall_seconds"]
-    if result["status"] == "ok" and abs(wall - seconds.sum()) > 0.02 * wall + 0.02:
-        report.warn(
-            "clocks_disagree",
-            f"The steps add up to {seconds.sum():.3f} s, but the wall clock says {wall:.3f} s. Distrust this run; "
-            "repeat it on an idle machine.",
-        )
-
-
-# ---- Result ----------------------------------------------------------------------------------------------------------
-
-EXIT_STATUS = {"ok": 0, "error": 1, "oom": 3, "check_failed": 4, "interrupted": 130}
-PACKAGES = "torch transformers peft datasets lightning-thunder triton liger-kernel bitsandbytes peftbench".split()  # noqa: SIM905
-
-
-def versions() -> Json:
-    found = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for name in PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
-
-
-def new_report(options: Options) -> Report:
-    def unknown(keys: str) -> Json:
-        return dict.fromkeys(keys.split())
-
-    environment = {"device_name": None, "world_size": options.devices, "cpu_threads": torch.get_num_threads()}
-    environment |= {"versions": versions(), "script_sha256": source_hash([Path(__file__)])}
-    return Report(
-        {
-            "schema_version": 1,
-            "status": "ok",
-            "error": None,
-            "failed_rank": None,
-            "command": repeat_command(options),
-            "config": vars(options),
-            "environment": environment,
-            "model": unknown("parameters_base parameters_trainable flops_per_token"),
-            "data": None,
-            "steps": [],
-            "throughput": unknown("tokens_per_second_per_gpu ci95_low ci95_high tokens_per_second_total mfu"),
-            "memory": unknown("peak_allocated_bytes peak_reserved_bytes host_peak_bytes") | {"by_component": {}},
-            "compile": unknown("seconds graphs recompiles_while_timed") | {"executors": [], "fallbacks": []},
-            "timing": unknown("setup_seconds timed_wall_seconds"),
-            "check": None,
-            "link": None,
-            "simulation": None,
-            "profile": None,
-            "resumed_from": None,
-            "saved": [],
-            "warnings": [],
-        }
-    )
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    with contextlib.suppress(OSError, IndexError):
-        return re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0]
-    return f"{platform.machine()} CPU"
-
-
-def check_text(check: Json) -> str:
-    kinds = [kind for kind in ("loss", "gradient", "output") if check[f"{kind}_error"] is not None]
-    text = ", ".join(f"{k} error {check[f'{k}_error']:.1e} (bound {check[f'{k}_bound']:.1e})" for k in kinds)
-    cost = (
-        "NF4 itself moves the loss by {loss_error:.2%} (bound {loss_bound:.0%}), the median {0} by {median_error:.0%}"
-    )
-    return text + (f"; {cost.format(kinds[-1], **check['nf4'])}" if check.get("nf4") else "")
-
-
-def recipe_text(o: Options) -> str:
-    work = [{"lora": "LoRA", "qlora": "QLoRA (NF4)"}.get(o.method, "full fine-tune"), o.dtype, o.jit_backend]
-    work[0] += f" rank {o.lora_rank}" * (o.method != "full")
-    work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
-    work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
-    work += ["CUDA graph"] * o.cuda_graphs + ["activation offload"] * o.activation_offload
-    work += ["frozen matmuls in FP8"] * o.fp8
-    return ", ".join(work)
-
-
-def fp8_text(result: Json) -> str:
-    text = f"{result['model']['parameters_fp8'] / result['model']['parameters_base']:.0%} of the base weights; "
-    if not result["check"]:
-        return text + "add --check for the error against bfloat16"
-    return text + (
-        "over {layers} layers against stock bfloat16, the loss is {loss_error:.2%} off, the median tensor "
-        "{median_tensor_error:.1%} and the worst {worst_tensor_error:.1%}"
-    ).format(**result["check"]["fp8"])
-
-
-def link_rows(link: Json) -> list[tuple[str, str]]:
-    spread, slowest = link["spread"], min(link["ranks"], key=lambda rank: rank["matmul_flops_per_second"])["rank"]
-    sent = f"each rank sends {size_text(link['bytes_per_step'])} a step, in {link['seconds_per_step'] * 1e3:,.1f} ms"
-    spreads = f"time {spread['seconds']:.1%}, tokens {spread['tokens']:.1%}, matmul rate"
-    return [
-        ("links", wiring_text(link)),
-        (" ", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
-        ("rank spread", f"{spreads} {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
-    ]
-
-
-def profile_rows(profile: Json) -> list[tuple[str, Any]]:
-    rows: list[tuple[str, Any]] = [("profile", f"{profile['steps']} more steps, in {profile['folder']}")]
-    if "step_seconds" not in profile:
-        return rows
-    step, hidden = profile["step_seconds"], profile["communication_hidden_seconds"]
-
-    def shares(parts: Json) -> str:
-        names = (key.removesuffix("_seconds").replace("_", " ") for key in parts)
-        return ", ".join(f"{name} {seconds / step:.1%}" for name, seconds in zip(names, parts.values(), strict=True))
-
-    return [
-        *rows,
-        (" ", f"{step * 1e3:,.1f} ms each, against {profile['unprofiled_step_seconds'] * 1e3:,.1f} ms unprofiled"),
-        ("  by phase", shares(profile["phases"]) if profile["phases"] else "unknown: a CUDA graph is one launch"),
-        ("  by work", shares(profile["device"])),
-        (" ", hidden and f"communication hidden behind that work: {hidden / step:.1%}"),
-        *(("  hint", hint["message"]) for hint in profile["hints"]),
-    ]
-
-
-def model_rows(model: Json) -> list[tuple[str, Any]]:
-    def shares(key: str) -> str:
-        return ", ".join(f"{name} ({n / model['parameters_base']:.0%})" for name, n in model.get(key, {}).items())
-
-    counts = f"{model['parameters_base']:,} base, {model['parameters_trainable']:,} trainable"
-    counts += f", {model['parameters_quantised']:,} in NF4" if model.get("parameters_quantised") else ""
-    return [
-        ("LoRA on", ", ".join(f"{count} x {name}" for name, count in model.get("adapted_layers", {}).items())),
-        ("not on", shares("unadapted_parameters")),
-        ("idle towers", shares("idle_parameters")),
-        ("parameters", counts + "\n"),
-    ]
-
-
-DATA_TEXT = "{rows:,} rows of column {column}, {rows_truncated:,} truncated, {rows_skipped:,} skipped"
-
-
-def summary(result: Json) -> str:
-    o, model, speed, memory = Options(**result["config"]), result["model"], result["throughput"], result["memory"]
-    timed, compiled = [step for step in result["steps"] if not step["warmup"]], result["compile"]
-    weights = "loaded weights" if o.load_weights else "random weights"
-    interval = f"no interval from fewer than {STEPS_FOR_INTERVAL} timed steps"
-    if speed["ci95_low"] is not None:
-        interval = f"95% interval {speed['ci95_low']:,.0f} to {speed['ci95_high']:,.0f}"
-    peak = f"host {size_text(memory['host_peak_bytes'])}"
-    if memory["peak_allocated_bytes"] is not None:
-        allocated, reserved = size_text(memory["peak_allocated_bytes"]), size_text(memory["peak_reserved_bytes"])
-        peak = f"{allocated} allocated, {reserved} reserved; {peak}"
-    parts = {key.removesuffix("_bytes"): size for key, size in memory["by_component"].items() if size is not None}
-    compilation = f"{compiled['seconds']:.1f} s, by Triton" if compiled["seconds"] and o.device == "cuda" else "none"
-    if warmup := result["timing"].get("length_warmup_seconds"):
-        compilation = f"{warmup:.1f} s for a first pass at each length, which a real job also pays"
-    if o.jit_backend != "eager":
-        hits = compiled["cache_hits"]
-        compilation = f"{compiled['seconds']:.1f} s" + (f" with {hits} cache hit(s)" if hits else "")
-        compilation += f" (first {result['check']['compile_seconds']:.1f} s, in the check)" if result["check"] else ""
-        compilation += f", {compiled['graphs']} graph(s), run by {', '.join(compiled['executors'])}"
-    data, link, simulated = result["data"], result["link"], result.get("simulation")
-    layout = [f"{o.devices} x {result['environment']['device_name']}", *[o.strategy] * (o.strategy != "auto")]
-    layout += [f"one SIMULATED rank of {o.simulate_world_size}"] * bool(simulated)
-    layout += [f"shards of {o.shard_size}"] * bool(o.shard_size) + ["no resharding"] * o.no_reshard_after_forward
-    layout += ["CPU offload"] * o.cpu_offload
-    interval += "; communication is left out" * bool(simulated)
-    loss = f"{result['steps'][0]['loss']:.4f} at the first step, {timed[-1]['loss']:.4f} at the last"
-    filled = sum(step["tokens"] for step in timed) / sum(step["slots"] for step in timed)
-    timing, offloaded, saved = result["timing"], memory.get("offloaded_bytes"), result.get("saved")
-    waited = timing.get("data_wait_seconds")
-    rows = [
-        ("model", f"{o.model} ({model['layers']} layers, {model['config_source']} config, {weights})"),
-        ("recipe", recipe_text(o)),
-        ("devices", ", ".join(layout)),
-        ("step", f"{o.grad_acc_steps} x {o.mbs} row(s) of {'up to ' * o.var_seq_length}{o.seq_length} tokens a rank"),
-        (" ", o.packing and f"packed: {filled:.1%} of the slots are tokens"),
-        ("data", DATA_TEXT.format(**data) if data else "random tokens"),
-        *model_rows(model),
-        ("tokens/s/GPU", f"{speed['tokens_per_second_per_gpu']:,.0f} ({interval})"),
-        ("tokens/s", o.devices > 1 and f"{speed['tokens_per_second_total']:,.0f} on all ranks together"),
-        (
-            "step time",
-            f"median {speed['step_median_seconds'] * 1e3:,.1f} ms, p90 {speed['step_p90_seconds'] * 1e3:,.1f} ms",
-        ),
-        (" ", waited and f"{waited / len(timed) * 1e3:.2f} ms a step on the host, waiting for batches"),
-        ("MFU", f"unknown: {speed['mfu_reason']}" if speed["mfu"] is None else f"{speed['mfu']:.1%}"),
-        ("peak memory", peak),
-        (" ", ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())),
-        (" ", offloaded and f"{size_text(offloaded)} of activations a micro-batch go to the host"),
-        *(link_rows(link) if link else ()),
-        *(("kernels", text) for text in model.get("kernel_changes", []) if o.kernels == "fused"),
-        ("compile", compilation),
-        *(("fell back", text) for text in compiled["fallbacks"]),
-        ("steps", f"{len(timed)} timed, {o.skip_iters} warm-up, after {timing['setup_seconds']:.1f} s of set-up"),
-        ("resumed", result.get("resumed_from")),
-        ("saved", saved and f"{saved[-1]} ({len(saved)} in all, in {timing['save_seconds']:.1f} s outside the timing)"),
-        ("loss", "means nothing in a simulation" if simulated else loss),
-        ("check", result["check"] and f"passed: {check_text(result['check'])}"),
-        ("FP8", o.fp8 and fp8_text(result)),
-        *(profile_rows(result["profile"]) if result.get("profile") else ()),
-        ("status", result["error"]),
-        *(("warning", warning["message"]) for warning in result["warnings"]),
-    ]
-    return "\n".join(f"{label:<14}{text}" for label, text in rows if text)
-
-
-def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def publish(result: Json, output: str | None) -> bool:
-    """Print the summary and write the result. If the file cannot be written, print the result and return False."""
-    if result["throughput"]["tokens_per_second_per_gpu"] is not None:
-        print(summary(result), file=sys.stderr if output == "-" else sys.stdout, flush=True)
-    return write_json(result, output)
-
-
-def write_json(result: Json, output: str | None) -> bool:
-    return write_text(json.dumps(strict(result), indent=1, allow_nan=False) + "\n", output)
-
-
-def write_text(text: str, output: str | None) -> bool:
-    if output == "-":
-        print(text, end="", flush=True)
-    elif output is not None:
-        path = Path(output).resolve()
-        draft = path.with_name(f".{os.getpid()}.{path.name}"[:200])
-        try:
-            if Path(output).exists() and not path.is_file():  # A device or a pipe must not be replaced.
-                Path(output).write_text(text, encoding="utf-8")
-            else:
-                draft.write_text(text, encoding="utf-8")
-                draft.replace(path)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-            logger.error(f"Cannot write {output} ({error.strerror}), so the result goes to standard output.")
-            print(text, end="", flush=True)
-            return False
-    return True
-
-
-@contextlib.contextmanager
-def stdout_to_stderr() -> Iterator[None]:
-    """Keep what libraries print, from Python or C++, out of the summary and the JSON."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-def set_up_logs(verbose: bool) -> None:
-    leader = not under_launcher() or os.environ["RANK"] == "0"
-    logger.remove()
-    logger.add(
-        lambda message: tqdm.write(message, file=sys.stderr, end=""),
-        level="ERROR" if not leader else "DEBUG" if verbose else "INFO",
-        format="{time:HH:mm:ss} {level: <7} {message}",
-        backtrace=False,
-        diagnose=False,  # It would print the values of variables, which can hold a hub token.
-    )
-    if not (verbose and leader):
-        transformers.logging.set_verbosity_error()
-
-
-# ---- Failures --------------------------------------------------------------------------------------------------------
-
-ECHO_SECONDS = 3.0  # A lost connection or a SIGTERM may only echo another rank's end, which is to be reported first.
-TICK_SECONDS = 0.5
-REPORT_SECONDS = 30  # No report of a failure takes longer.
-WATCHED_PHASES = ("the link probe", "the warm-up steps", "the timed steps")  # In others, all may be busy for long.
-
-
-class RankFailure(RuntimeError):
-    """What the watchdog found. The rank is None if no single one is to blame."""
-
-    def __init__(self, rank: int | None, message: str, died: bool = False) -> None:
-        super().__init__(message)
-        self.rank, self.died = rank, died
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    words = r"can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
-    words += r"|Cuda failure.*out of memory|Failed to CUDA (c|m)alloc"  # NCCL's.
-    return any(isinstance(e, (torch.OutOfMemoryError, MemoryError)) or re.search(words, str(e)) for e in causes(error))
-
-
-def memory_advice(error: BaseException, report: Report) -> str:
-    o, model = Options(**report.result["config"]), report.result["model"]
-    text = f"Out of memory in {report.phase}"
-    if o.device == "cuda" and not isinstance(error, MemoryError):
-        total = torch.cuda.get_device_properties().total_memory
-        text += f" (this run held {size_text(torch.cuda.max_memory_allocated())} of {size_text(total)})."
-    else:
-        text += f" ({first_line(error)})."
-    building = report.phase in ("set-up", "building the model")
-    fused_loss = any(text.startswith("head and loss: fused") for text in model.get("kernel_changes", []))
-    whole_logits = not (building or o.loss == "chunked" or fused_loss or (o.kernels == "liger" and not o.forward_only))
-    if whole_logits:
-        logits = size_text(4 * o.mbs * o.seq_length * model["vocabulary"])
-        text += f" One float32 copy of the logits takes {logits} at {o.mbs} x {o.seq_length} tokens."
-    remedies = {
-        "dropping --check": report.phase == "the check's reference",
-        "--attn-implementation sdpa": not building and o.attn_implementation == "eager",
-        "--loss chunked": whole_logits,
-        "--gradient-checkpointing": not (building or o.gradient_checkpointing or o.forward_only),
-        "--activation-offload": not (building or o.activation_offload or o.forward_only) and o.device == "cuda",
-        "a smaller --mbs with more --grad-acc-steps": not building and o.mbs > 1,
-        "a shorter --seq-length": not building,
-        "--dtype bfloat16": o.dtype == "float32",
-        "--method lora": o.method == "full" and not building,
-        "--method qlora": o.method == "lora",
-        "dropping --no-reshard-after-forward": o.no_reshard_after_forward,
-        "a larger --shard-size": o.strategy == "fsdp2" and shard_count(o) < job_size(o),
-        "a larger --simulate-world-size" if o.simulate_world_size else "--strategy fsdp2 on more GPUs": True,
-        "--cpu-offload": o.strategy == "fsdp2" and o.device == "cuda" and not o.cpu_offload,
-        "--fixed-num-hidden-layers": building,
-    }
-    return f"{text} Try {', then '.join(remedy for remedy, helps in remedies.items() if helps)}."
-
-
-def record_failure(error: BaseException, report: Report, world: World | None) -> int:
-    """Put a failure into the result, and return its exit status."""
-    if "InvalidCxxCompiler" in "".join(f"{type(cause)} {cause}" for cause in causes(error)):
-        error = InputError("No C++ compiler was found. Install g++ or set CXX, or use --jit-backend eager.")
-    if type(error).__name__ == "CaptureError" and not is_out_of_memory(error):
-        remedy = "Spell out --fast, without --cuda-graphs" if report.result["config"]["fast"] else "Drop --cuda-graphs"
-        error = InputError(f"{error}: {first_line(list(causes(error))[-1])}. {remedy}.")
-    if isinstance(error, KeyboardInterrupt):
-        status, message = "interrupted", f"Interrupted in {report.phase}."
-    elif is_out_of_memory(error):
-        status, message = "oom", memory_advice(error, report)
-    elif isinstance(error, (InputError, CompileError, RankFailure)):
-        status, message = "error", str(error)
-    else:
-        status, message = "error", f"{type(error).__name__} in {report.phase}: {first_line(error)}."
-    if world is not None and world.size > 1 and status != "interrupted":
-        rank = report.result["failed_rank"] = error.rank if isinstance(error, RankFailure) else world.rank
-        message = message if rank is None else f"Rank {rank}: {message}"
-    report.result.update(status=status, error=message)
-    report.result["memory"]["host_peak_bytes"] = host_peak_bytes()
-    return 2 if status == "error" and isinstance(error, InputError) else EXIT_STATUS[status]
-
-
-@contextlib.contextmanager
-def first_to_fail(world: World | None, witness: bool = False) -> Iterator[bool]:
-    """True on one rank, which reports. The others wait for it, since torchrun kills every rank when one exits."""
-    if world is None or world.store is None or world.size == 1:
-        yield True
-        return
-    first, deadline = witness, time.monotonic() + 20  # If the store is gone, it falls to the one witness.
-    with contextlib.suppress(dist.DistError):
-        first = world.store.add("failures", 1) == 1
-        while not first and not world.store.check(["reported"]) and time.monotonic() < deadline:
-            time.sleep(0.05)
-    yield first
-    with contextlib.suppress(dist.DistError):
-        if first:
-            world.store.set("reported", "yes")
-
-
-def report_failure(error: BaseException, report: Report, world: World | None) -> int:
-    """Log a failure and write its result, unless another rank or thread came first. Returns the exit status."""
-    words = r"gloo/transport|Connection (closed|reset)|remote process exited"
-    echo = any(isinstance(e, dist.DistError) or re.search(words, str(e)) for e in causes(error))
-    found = isinstance(error, RankFailure)
-    if echo and not found and world is not None and world.size > 1:
-        time.sleep(ECHO_SECONDS)
-    report = replace(report, result=dict(report.result))  # Two threads may be here at once.
-    status, config = record_failure(error, report, world), report.result["config"]
-    with first_to_fail(world, witness=found) as first:
-        handover = os.environ.get(HANDOVER) if first else None
-        unpublished = handover and getattr(error, "died", False)  # Only the launcher knows of what it died.
-        if first and not unpublished:
-            unforeseen = status == 1 and not isinstance(error, (CompileError, RankFailure))
-            shown = error if unforeseen or (config["verbose"] and not found) else None
-            logger.opt(exception=shown).error(report.result["error"])
-            publish(report.result, config["output"])
-        if handover:
-            Path(handover).write_text(json.dumps({"status": status, "result": report.result if unpublished else None}))
-    return status
-
-
-def death_text(code: int | None) -> str:
-    if code is None:
-        return "Killed or crashed, which the launcher's log may explain. SIGKILL often means no host memory is left."
-    if code >= 0:
-        return f"Exited with status {code} before the run was over. Look above for its output."
-    advice = "That often means no host memory is left; see dmesg" if -code == signal.SIGKILL else "Look above for why"
-    return f"Killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}. {advice}."
-
-
-def report_death(result: Json, exit_codes: dict[int, int]) -> int:
-    """The launcher's report of a rank that died."""
-    rank = result["failed_rank"]
-    result.update(status="error", error=f"Rank {rank}: {death_text(exit_codes.get(rank))}")
-    logger.error(result["error"])
-    publish(result, result["config"]["output"])
-    return 1
+            with on_ctrl_c(pass_on):
+                torchrun.run(torchrun.parse_args([*launcher, "--", str(script_path()), *argv]))
+        except SignalException as stop:
+            return 130 if pressed else 128 + stop.sigval
+        except ChildFailedError as failed:
+            codes = {rank: failure.exitcode for rank, failure in failed.failures.items()}
+            if found := json.loads(handover.read() or "{}"):
+                return report_death(found["result"], codes) if found["result"] else found["status"]
+            known = [code for code in codes.values() if code in (2, 3, 4, 130)] + [130] * len(pressed)
+            if known or min(codes.values()) > 0:
+                return known[0] if known else 1
+            result = new_report(resolve_options(parse_options(argv))).result  # No rank lived to say anything.
+            return report_death(result | {"failed_rank": min(codes, key=codes.__getitem__)}, codes)
+    return 0
+
+
+# ---- parallel/watchdog.py --------------------------------------------------------------------------------------------
+# Watchdog.
 
 
 class Watchdog:
@@ -3987,58 +4324,8 @@ class Watchdog:
         return None
 
 
-# ---- The run ---------------------------------------------------------------------------------------------------------
-
-
-def warn_about_idle_flags(o: Options, report: Report) -> None:
-    """A warning and not a refusal, so that one command line can serve a comparison of methods or backends."""
-    changed, tokenizer = changed_options(o), (report.result["data"] or {}).get("tokenizer")
-    for when, applies, names in (
-        ("with --method full", o.method == "full", "lora_rank lora_alpha lora_dropout lora_targets adapter_dtype"),
-        ("with --forward-only", o.forward_only, "lr lora_dropout"),
-        ("without a compiler", o.jit_backend == "eager", "compile_scope"),
-        ("without FSDP2", o.strategy != "fsdp2", "prefetch"),
-        ("with no gradients to reduce", o.strategy == "auto" or o.forward_only, "reduce_dtype"),
-        ("on one rank", o.devices == 1, "stall_timeout"),
-        ("on a CPU", o.device == "cpu", "cpu_offload"),
-        ("on token ids", tokenizer is None, "tokenizer"),
-    ):
-        for name in names.split():
-            if applies and name in changed:
-                report.warn("flag_unused", f"--{name.replace('_', '-')} has no effect {when}. Drop it.")
-    if o.kernels == "fused" and o.adapter_dtype != o.dtype:
-        message = f"The adapters are kept in {o.adapter_dtype}, but the fused route computes them in {o.dtype}."
-        report.warn("adapters_cast", f"{message} Drop --adapter-dtype or --kernels fused.")
-
-
-def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) -> Options:
-    """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
-    parser, o = build_parser(), options
-    open_choices = dict.fromkeys([*FUSED_RECIPE, "compile_scope"])
-    parser.set_defaults(**open_choices)
-    parsed = vars(parser.parse_args(argv))
-    given = {name: parsed[name].lower() for name in open_choices if parsed[name]}
-    job = (o.device, o.dtype, o.adapter_dtype, o.method, o.forward_only)
-    if given not in ({}, {"kernels": "fused"}) or job != ("cuda", "bfloat16", "bfloat16", "lora", False):
-        return o
-    if not any_gpu and (torch.version.hip or torch.cuda.get_device_capability(local_rank()) < (8, 0)):
-        return o
-    try:
-        fused = load_addon("fused", "The fastest recipe")
-    except InputError as error:
-        logger.info(str(error))
-        return o
-    if not fused.suits(model := meta_model(load_config(o)[0], o)):
-        logger.info("The fused kernels cannot take their fastest route through this job. --kernels fused says why.")
-        return o
-    plain = (o.attn_implementation, o.sdpa_backend, o.gradient_checkpointing) == ("sdpa", "auto", False)
-    graphs = load_addon("cuda_graph", "--cuda-graphs")
-    recordable = plain and not why_no_graph(o) and graphs.is_known_to_record(model, o.seq_length)
-    return altered(o, **FUSED_RECIPE, cuda_graphs=o.cuda_graphs or recordable)
-
-
-def recipe_flags(options: Options) -> list[str]:
-    return as_flags({key: value for key in (*FUSED_RECIPE, "cuda_graphs") if (value := vars(options)[key])})
+# ---- prepare.py ------------------------------------------------------------------------------------------------------
+# Prepare.
 
 
 def offloaded_bytes(weights: list[Tensor], shards: int) -> int:
@@ -4117,109 +4404,72 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
     return plan, data, flops
 
 
-def run(options: Options, world: World, report: Report, started: float) -> None:
-    """One run, from resolved options to a filled-in report."""
-    result, foreign_bytes = report.result, 0
-    result["environment"]["device_name"] = " + ".join(sorted(set(world.gather(device_name(world.device)))))
-    if world.device.type == "cuda" and world.size == 1:  # With more ranks, NCCL's buffers would count as foreign.
-        free, total = torch.cuda.mem_get_info()
-        foreign_bytes = total - free - torch.cuda.memory_reserved()
-    plan, data, flops = prepare(options, world, report)
-    require_one_job(options, result["model"], world)
-    groups = weight_groups(quantised(meta_model(plan.config, options), options)) if job_size(options) > 1 else []
-    if options.simulate_world_size:
-        result["simulation"] = describe_simulation(groups, options, report)
-    elif world.size > 1:
-        report.enter("the link probe")
-        result["link"] = probe_links(groups, options, world)
-        forget_peaks(world.device)
-    if options.check:
-        logger.info("Checking against stock eager in float32")
-        check = result["check"] = run_check(plan, data, world, report)
-        if not check["passed"]:
-            found = f"{check_text(check)}, worst in {check['worst_tensor']}"
-            advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
-            advice += " Then drop --fp8, whose rounding can send a router's tokens to other experts." * options.fp8
-            result.update(status="check_failed", error=f"The check failed: {found}. {advice}")
-            return
-        forget_peaks(world.device)
-    with compiler_settings(options):
-        logger.info(
-            f"Building {options.model}"
-            + f" and compiling with {options.jit_backend}" * (options.jit_backend != "eager")
-        )
-        report.enter("building the model")
-        trainer = build_trainer(plan, world)
-        result["model"]["kernel_changes"] = trainer.kernel_changes
-        report.enter("compilation and the first pass")
-        result["compile"]["seconds"] = max(world.gather(compile_ahead(trainer, data, world)))
-        if options.device == "cuda" and not data.widths:
-            result["timing"]["length_warmup_seconds"] = warm_lengths(trainer, data, world)
-        release_memory()
-        with watch_gpu(world, foreign_bytes, report):
-            result["timing"]["setup_seconds"] = time.perf_counter() - started
-            failed_save = measure(trainer, data, world, report)
-        result["compile"].update(trainer.compiler.describe())
-        warn_about_executors(report, options)
-        if timed := [step for step in result["steps"] if not step["warmup"]]:
-            result["throughput"] = throughput_figures(timed, flops, data, result["environment"]["device_name"])
-            warn_about_steps(report, options)
-            if result["link"]:
-                judge_links(groups, options, report)
-            if options.profile and result["status"] == "ok" and not failed_save:
-                profile_run(trainer, data, world, report)
-    if failed_save:
-        raise failed_save
+# ---- profile.py ------------------------------------------------------------------------------------------------------
+# Profile.
 
 
-def run_and_publish(options: Options, argv: Sequence[str], started: float) -> int:
-    report, world, watchdog = new_report(options), None, None
-    with contextlib.ExitStack() as stack:
-        try:
-            with stdout_to_stderr():
-                options = resolve_options(options)
-            if options.devices > 1 and not under_launcher():
-                return launch_ranks(options.devices, argv)
-            report = new_report(options)
-            with stdout_to_stderr():
-                if options.fast:
-                    report = new_report(options := choose_fast(options, argv))
-                    logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
-                world = join_world(options)
-            if world.size > 1:
-                watchdog = stack.enter_context(Watchdog(world, report))
-            with stdout_to_stderr():
-                run(options, world, report, started)
-        except (Exception, KeyboardInterrupt, SystemExit) as error:
-            if watchdog is not None:
-                watchdog.leaving.set()
-            elif dist.is_initialized() and world is not None and world.store is not None:
-                dist.destroy_process_group()
-            return report_failure(error, report, world)
-    status = EXIT_STATUS[report.result["status"]]
-    if world.rank == 0:
-        if report.result["error"]:
-            logger.error(report.result["error"])
-        status = status if publish(report.result, options.output) else 1
-    if world.store is not None:
-        world.synchronize()  # No rank may exit before the result is written.
-        dist.destroy_process_group()
-    return status if world.rank or report_to_trackers(options, report.result) else status or 1
+PROFILED_STEPS = 3  # The trace has one more before them, in which the profiler starts and the host gets ahead.
 
 
-def main(argv: Sequence[str] | None = None, started: float | None = None) -> int:
-    """Run the benchmark with these flags, and return the exit status."""
-    started = started or time.perf_counter()
-    argv = sys.argv[1:] if argv is None else argv
-    options = parse_options(argv)
-    set_up_logs(options.verbose)
-    alone = options.devices == 1 and threading.current_thread() is threading.main_thread()
-    with stopping_on_sigterm() if alone else contextlib.nullcontext():  # Several ranks have the watchdog.
-        return run_and_publish(options, argv, started)
+def trace_steps(trainer: Trainer, data: Data, world: World, numbers: Sequence[int]) -> dict[str, Path]:
+    """Run some of the timed steps again, and write this rank's files."""
+    o, on_gpu = data.options, world.device.type == "cuda"
+    endings = {"trace": "json", "operators": "txt"} | ({"memory": "pickle"} if on_gpu else {})
+    folder = writable_folder(o.profile, "--profile")
+    files = {kind: folder / f"rank-{world.rank}.{kind}.{ending}" for kind, ending in endings.items()}
+    files["trace"].unlink(missing_ok=True)  # torch only logs a failure to write it.
+    trainer = replace(trainer, span=lambda name: torch.profiler.record_function(f"peftbench {name}"))
+    optimizer, turns = new_optimizer(trainer, o), itertools.cycle(numbers)
+    graph = graphed_update(trainer, optimizer, o) if o.cuda_graphs else None
+    kinds = [torch.profiler.ProfilerActivity.CPU] + [torch.profiler.ProfilerActivity.CUDA] * on_gpu
+    with prefetching(data, world) as fetch:
+
+        def run_more(count: int) -> None:
+            for number in itertools.islice(turns, count):
+                train_step(trainer, optimizer, data, world, tqdm(disable=True), number, graph, fetch)
+            world.synchronize()
+
+        if on_gpu:  # Recording each allocation's stack is slow, so it has steps of its own.
+            torch.cuda.memory._record_memory_history(stacks="python")
+        run_more(2)
+        if on_gpu:
+            torch.cuda.memory._dump_snapshot(str(files["memory"]))
+            torch.cuda.memory._record_memory_history(None)
+        with torch.profiler.profile(activities=kinds, record_shapes=True, acc_events=True) as profiler:
+            run_more(1 + PROFILED_STEPS)
+    profiler.export_chrome_trace(str(files["trace"]))
+    order = f"self_{'device' if on_gpu else 'cpu'}_time_total"
+    files["operators"].write_text(profiler.key_averages().table(order, row_limit=-1, max_name_column_width=100))
+    if not files["trace"].exists():
+        raise InputError(f"torch could not write {files['trace']}. Check that the disk has room.")
+    return files
+
+
+def profile_run(trainer: Trainer, data: Data, world: World, report: Report) -> None:
+    """After the figures are made, so that neither the profiler nor a failure here can touch them."""
+    report.enter("profiling")
+    release_memory()
+    o, start = data.options, time.perf_counter()
+    timed = [step for step in report.result["steps"] if not step["warmup"]]
+    files = trace_steps(trainer, data, world, [step["step"] for step in timed])
+    mine: Json = {"rank": world.rank, "files": {kind: str(path) for kind, path in files.items()}}
+    traces, problem = None, None
+    try:
+        traces = load_addon("trace_summary", "Splitting the profile")
+        mine |= traces.split(files["trace"], world.device.type == "cuda")
+    except (InputError, ValueError) as error:
+        problem = str(error)
+    profile = report.result["profile"] = {"folder": o.profile, "steps": PROFILED_STEPS, "ranks": world.gather(mine)}
+    for message in (problems := list(filter(None, world.gather(problem)))):
+        report.warn("profile_not_split", message)
+    if traces and not problems:
+        unprofiled = statistics.mean(timed[n % len(timed)]["seconds"] for n in range(3, 3 + PROFILED_STEPS))
+        waited = report.result["timing"]["data_wait_seconds"] / len(timed)
+        profile |= traces.summarise(profile["ranks"], unprofiled, o, not why_no_graph(o), waited)
+    if world.rank == 0 and (older := files["trace"].with_name(f"rank-{world.size}.trace.json")).exists():
+        logger.warning(f"{older} and the files of higher ranks are from another run.")
+    report.result["timing"]["profile_seconds"] = time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    gc.freeze()  # Nor need later collections search the modules.
-    gc.enable()
-    atexit.register(gc.unfreeze)  # Triton reports what is never collected as leaks.
     sys.exit(main(started=STARTED))

@@ -30,8 +30,6 @@ def test_the_wheels_commands_run_outside_the_checkout(tmp_path):
     shutil.rmtree(source)
     install = ["install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl")]
     output_of([sys.executable, "-m", "pip", *install], tmp_path)
-    with (site / "benchmark_peft.py").open("a") as script:  # So that its hash tells it from the checkout's.
-        script.write("# installed\n")
     result = json.loads(output_of([site / "bin/benchmark-peft", *FLAGS], tmp_path, PYTHONPATH=str(site)))
     assert result["status"] == "ok"
     assert result["environment"]["script_sha256"] in output_of(["sha256sum", "benchmark_peft.py"], site)

@@ -20,11 +20,34 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from loguru import logger
 
-import benchmark_peft as b
+from peftbench.core.data.documents import load_data
+from peftbench.core.environment import new_report
+from peftbench.core.errors import InputError
+from peftbench.core.model.build import meta_model
+from peftbench.core.model.config import load_config, model_home
+from peftbench.core.model.flops import count_flops, describe_model
+from peftbench.core.model.structure import check_length, is_adapter
+from peftbench.core.options import (
+    FAST_RECIPE,
+    Json,
+    Options,
+    Parser,
+    as_flags,
+    changed_options,
+    name_list,
+    number,
+    parse_options,
+)
+from peftbench.core.output import set_up_logs, write_json
+from peftbench.core.provenance import script_path
+from peftbench.core.resolve import resolve_options
+from peftbench.core.result import EXIT_STATUS
+from peftbench.core.summary import size_text
 
 PEERS = ("stock", "liger", "liger-compiled", "unsloth")
-RECIPES = {"inductor": b.as_flags(b.FAST_RECIPE), "fused": ["--kernels", "fused"], "fast": ["--fast"]}
+RECIPES = {"inductor": as_flags(FAST_RECIPE), "fused": ["--kernels", "fused"], "fast": ["--fast"]}
 JOB_FLAGS = (
     "model", "load_weights", "fixed_num_hidden_layers", "device", "dtype", "lora_rank", "lora_alpha", "lora_dropout",
     "lora_targets", "lr", "seed", "mbs", "seq_length", "gradient_checkpointing", "max_steps",
@@ -42,11 +65,11 @@ def interpreter(text: str) -> tuple[str, str]:
     return name, os.path.abspath(found)
 
 
-def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
-    text = str(__doc__).format(flags=" ".join(b.as_flags(dict.fromkeys(JOB_FLAGS, True))))
-    parser = b.Parser("peftbench peers", description=text, formatter_class=argparse.RawDescriptionHelpFormatter)
-    everyone, count = [*PEERS, *RECIPES], b.number(int, 1)
-    parser.add_argument("--only", type=b.name_list, metavar="NAMES", help=",".join(everyone))
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
+    text = str(__doc__).format(flags=" ".join(as_flags(dict.fromkeys(JOB_FLAGS, True))))
+    parser = Parser("peftbench peers", description=text, formatter_class=argparse.RawDescriptionHelpFormatter)
+    everyone, count = [*PEERS, *RECIPES], number(int, 1)
+    parser.add_argument("--only", type=name_list, metavar="NAMES", help=",".join(everyone))
     parser.add_argument("--rounds", type=count, default=2, metavar="N", help="turns for each (default: 2)")
     parser.add_argument(
         "--python", type=interpreter, action="append", default=[], metavar="NAME=PYTHON", help="a peer's interpreter"
@@ -58,8 +81,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
     if unknown := [name for name in own.only or () if name not in everyone]:
         parser.error(f"--only has {', '.join(unknown)}. Choose from {', '.join(everyone)}.")
     output = [] if own.output is None else [f"--output={own.output}"]
-    job = b.resolve_options(b.parse_options(["--max-steps=20", "--skip-iters=3", *rest, *output]))
-    if others := [name for name in b.changed_options(job) if name not in (*JOB_FLAGS, "output")]:
+    job = resolve_options(parse_options(["--max-steps=20", "--skip-iters=3", *rest, *output]))
+    if others := [name for name in changed_options(job) if name not in (*JOB_FLAGS, "output")]:
         parser.error(f"not every peer has --{others[0].replace('_', '-')}. Drop it.")
     if job.skip_iters < 2:
         parser.error("--skip-iters must be at least 2, since contenders compile in their first steps.")
@@ -69,34 +92,32 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
     return own, job
 
 
-def write_job(job: b.Options, folder: Path) -> b.Json:
+def write_job(job: Options, folder: Path) -> Json:
     """Leave the job and its tokens in the folder. Returns the description of the model."""
-    config, _ = b.load_config(job)
-    model, report = b.meta_model(config, job), b.new_report(job)
-    b.check_length(model, job.seq_length, report)
-    data, home = b.load_data(config, job, report), b.model_home(job)
+    config, _ = load_config(job)
+    model, report = meta_model(config, job), new_report(job)
+    check_length(model, job.seq_length, report)
+    data, home = load_data(config, job, report), model_home(job)
     tokens = np.stack([data.tokens(row) for row in range(job.max_steps * job.mbs)])
     np.save(folder / "tokens.npy", tokens.reshape(job.max_steps, job.mbs, -1))
     if not job.load_weights:
         config.save_pretrained(home := str(folder / "model"))
     shared = {name: vars(job)[name] for name in JOB_FLAGS}
     shared |= {"model": os.path.abspath(home) if Path(home).is_dir() else home, "load_weights": True}
-    adapted = {name.split(".lora_")[0].rpartition(".")[2] for name, _ in model.named_parameters() if b.is_adapter(name)}
+    adapted = {name.split(".lora_")[0].rpartition(".")[2] for name, _ in model.named_parameters() if is_adapter(name)}
     more = {
-        "flags": b.as_flags(
-            {name: value for name, value in shared.items() if value is not None and value is not False}
-        ),
+        "flags": as_flags({name: value for name, value in shared.items() if value is not None and value is not False}),
         "targets": sorted(adapted) if job.lora_targets == ["all-linear"] else job.lora_targets,
         "tokens": str(folder / "tokens.npy"),
         "recipes": RECIPES,
-        "script_folder": str(Path(b.__file__).resolve().parent),
+        "script_folder": str(script_path().parent),
     }
     (folder / "job.json").write_text(json.dumps(shared | more))
-    return b.describe_model(model, b.count_flops(model, False), job)
+    return describe_model(model, count_flops(model, False), job)
 
 
-def run_worker(name: str, folder: Path, own: argparse.Namespace) -> b.Json:
-    b.logger.info(f"Running {name}")
+def run_worker(name: str, folder: Path, own: argparse.Namespace) -> Json:
+    logger.info(f"Running {name}")
     answer, python = folder / "turn.json", dict(own.python).get(name, sys.executable)
     answer.unlink(missing_ok=True)
     command = [python, str(Path(__file__).with_name("peer_worker.py")), str(folder), name]
@@ -113,12 +134,12 @@ def run_worker(name: str, folder: Path, own: argparse.Namespace) -> b.Json:
 
 def turn_order(names: list[str], rounds: int) -> list[str]:
     """Forwards, then backwards, so that a card that warms up favours no one."""
-    return [name for number in range(rounds) for name in names[:: -1 if number % 2 else 1]]
+    return [name for done in range(rounds) for name in names[:: -1 if done % 2 else 1]]
 
 
-def judge(turns: list[b.Json], first_loss: float | None, job: b.Options, model: b.Json) -> b.Json:
+def judge(turns: list[Json], first_loss: float | None, job: Options, model: Json) -> Json:
     """One contender's figures. One that failed, or that did other work, gets none."""
-    entry: b.Json = {"status": "ok", "error": None, "tokens_per_second": None, "peak_allocated_bytes": None}
+    entry: Json = {"status": "ok", "error": None, "tokens_per_second": None, "peak_allocated_bytes": None}
     entry["turns"] = turns
     for turn in turns:
         if turn["status"] != "ok":
@@ -144,7 +165,7 @@ def judge(turns: list[b.Json], first_loss: float | None, job: b.Options, model: 
     return entry
 
 
-def table(result: b.Json) -> str:
+def table(result: Json) -> str:
     entries, flops, ceiling = result["contenders"], result["model"]["flops_per_token"], result["matmul"]
     config = result["config"]
     rates = {name: entry["tokens_per_second"] for name, entry in entries.items() if entry["status"] == "ok"}
@@ -160,7 +181,7 @@ def table(result: b.Json) -> str:
         turns = ", ".join(f"{turn['tokens_per_second']:,.0f}" for turn in entry["turns"])
         ratios = [f"{rate / other:.3f}" if other else "" for other in (rates.get("stock"), best_peer)]
         share = f"{rate * flops / ceiling['flops_per_second']:.1%}" if flops and ceiling["status"] == "ok" else ""
-        rows.append([name, f"{rate:,.0f}", turns, *ratios, share, b.size_text(peak) if peak else ""])
+        rows.append([name, f"{rate:,.0f}", turns, *ratios, share, size_text(peak) if peak else ""])
         notes += [f"{name}: {' '.join(turn['recipe'])}" for turn in entry["turns"][:1] if name == "fast"]
         mean = max(turn["seconds"] for turn in entry["turns"]) / (config["max_steps"] - config["skip_iters"])
         if (longest := max(turn["longest_call_seconds"] for turn in entry["turns"])) > 3 * mean:
@@ -173,10 +194,10 @@ def table(result: b.Json) -> str:
     return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", *notes])
 
 
-def compare(own: argparse.Namespace, job: b.Options, folder: Path) -> b.Json:
+def compare(own: argparse.Namespace, job: Options, folder: Path) -> Json:
     model, turns, stopped = write_job(job, folder), dict[str, list[Any]](), False
     if not job.load_weights and (written := run_worker("checkpoint", folder, own))["status"] != "ok":
-        raise b.InputError(f"Cannot make the random checkpoint in {folder}. {written['error']}")
+        raise InputError(f"Cannot make the random checkpoint in {folder}. {written['error']}")
     ceiling = run_worker("matmul", folder, own)
     try:
         for name in turn_order([name for name in (*PEERS, *RECIPES) if name in own.only], own.rounds):
@@ -200,15 +221,15 @@ def compare(own: argparse.Namespace, job: b.Options, folder: Path) -> b.Json:
 
 
 def main(argv: Sequence[str]) -> int:
-    b.set_up_logs(verbose=False)
+    set_up_logs(verbose=False)
     try:
         own, job = parse(argv)
         with tempfile.TemporaryDirectory(prefix="peftbench-") as folder:
             result = compare(own, job, Path(folder))
-    except b.InputError as error:
-        b.logger.error(str(error))
+    except InputError as error:
+        logger.error(str(error))
         return 2
     except KeyboardInterrupt:
         return 130
     print(table(result), file=sys.stderr if own.output == "-" else sys.stdout, flush=True)
-    return b.EXIT_STATUS[result["status"]] if b.write_json(result, own.output) else 1
+    return EXIT_STATUS[result["status"]] if write_json(result, own.output) else 1

@@ -15,7 +15,33 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import benchmark_peft as b
+from loguru import logger
+
+from peftbench.core.errors import InputError
+from peftbench.core.hardware import datasheet_rate
+from peftbench.core.model.build import meta_model, quantised
+from peftbench.core.model.config import Config, load_config
+from peftbench.core.model.flops import Flops, count_flops, describe_model
+from peftbench.core.model.structure import check_length
+from peftbench.core.options import (
+    FSDP2_OPTIONS,
+    UNSHARDED,
+    Json,
+    Options,
+    Parser,
+    altered,
+    as_flags,
+    build_parser,
+    job_size,
+    number,
+    parse_options,
+    repeat_command,
+    shard_count,
+)
+from peftbench.core.output import set_up_logs, stdout_to_stderr, write_json
+from peftbench.core.parallel.links import bytes_sent, count_traffic
+from peftbench.core.resolve import choose_fast, resolve_options
+from peftbench.core.result import Report
 
 from . import plan_text
 from .plan_memory import Estimate
@@ -27,14 +53,14 @@ LARGEST_BATCH = 1024
 LARGEST_TRACE = 2**17  # Tokens. A chunked loss takes long to trace beyond it, and is by then a straight line.
 
 
-def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
     """This command's own options, and the job."""
     formatter, count, positive = (
         argparse.RawDescriptionHelpFormatter,
-        b.number(int, 1, 2**16),
-        b.number(float, 1e-6, 10**9),
+        number(int, 1, 2**16),
+        number(float, 1e-6, 10**9),
     )
-    parser = b.Parser("peftbench plan", description=__doc__, formatter_class=formatter, allow_abbrev=False)
+    parser = Parser("peftbench plan", description=__doc__, formatter_class=formatter, allow_abbrev=False)
     add = parser.add_argument
     add(
         "--gpu", type=str.lower, choices=GPUS, default="h100", metavar="NAME", help=f"{', '.join(GPUS)} (default: h100)"
@@ -50,11 +76,11 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
     )
     add("--network-speed", type=positive, default=50, metavar="GB/S", help="of each node, to the others (default: 50)")
     compute = parser.add_mutually_exclusive_group().add_argument
-    compute("--mfu", type=b.number(float, 1e-6, 1), metavar="SHARE", help="(default: 0.4 in stock eager, else 0.5)")
+    compute("--mfu", type=number(float, 1e-6, 1), metavar="SHARE", help="(default: 0.4 in stock eager, else 0.5)")
     compute("--one-gpu-rate", type=positive, metavar="TOKENS/S", help="a measured speed, in place of --mfu")
     own, rest = parser.parse_known_args(argv)
-    given = b.build_parser().parse_args(rest)
-    own.keeps_strategy = given.strategy != "auto" or any(vars(given)[name] for name in b.FSDP2_OPTIONS)
+    given = build_parser().parse_args(rest)
+    own.keeps_strategy = given.strategy != "auto" or any(vars(given)[name] for name in FSDP2_OPTIONS)
     if len(counts := {own.gpus, given.devices, given.simulate_world_size} - {None}) > 1:
         parser.error("--gpus, --devices and --simulate-world-size disagree. Give one.")
     own.gpus = counts.pop() if counts else 1
@@ -67,40 +93,40 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
     if given.fp8 and not GPUS[own.gpu].has_fp8:
         parser.error(f"the {own.gpu} has no FP8. Drop --fp8, or choose another --gpu.")
     rest += [] if given.simulate_world_size else [f"--devices={own.gpus}"]
-    job = b.resolve_options(b.parse_options(rest), any_gpu=True)
-    return own, b.choose_fast(job, rest, any_gpu=True) if job.fast else job
+    job = resolve_options(parse_options(rest), any_gpu=True)
+    return own, choose_fast(job, rest, any_gpu=True) if job.fast else job
 
 
-def traceable(job: b.Options) -> tuple[b.Options, list[str]]:
+def traceable(job: Options) -> tuple[Options, list[str]]:
     """The nearest recipe that runs on fake tensors, and the flags that it lacks."""
-    stand_ins: b.Json = {"jit_backend": "eager", "cuda_graphs": False, "activation_offload": False}
+    stand_ins: Json = {"jit_backend": "eager", "cuda_graphs": False, "activation_offload": False}
     if job.kernels == "liger":
         stand_ins["kernels"] = "stock"
     if job.attn_implementation not in ("sdpa", "eager"):
         stand_ins["attn_implementation"] = "sdpa"
     lacking = [
-        " ".join(b.as_flags({name: vars(job)[name]})) for name, value in stand_ins.items() if vars(job)[name] != value
+        " ".join(as_flags({name: vars(job)[name]})) for name, value in stand_ins.items() if vars(job)[name] != value
     ]
-    return b.altered(job, **stand_ins), lacking
+    return altered(job, **stand_ins), lacking
 
 
-def new_estimate(model: Any, config: b.Config, job: b.Options) -> Estimate:
-    ranks = b.job_size(job) if job.strategy == "fsdp2" and b.job_size(job) > 1 else None
-    estimate = Estimate(model, config, b.altered(traceable(job)[0], devices=1, simulate_world_size=ranks))
+def new_estimate(model: Any, config: Config, job: Options) -> Estimate:
+    ranks = job_size(job) if job.strategy == "fsdp2" and job_size(job) > 1 else None
+    estimate = Estimate(model, config, altered(traceable(job)[0], devices=1, simulate_world_size=ranks))
     estimate.add(job.mbs, job.mbs + max(2, 4096 // job.seq_length))
     return estimate
 
 
-def variant(job: b.Options, gpus: int, strategy: str, shard_size: int | None = None) -> b.Options:
-    changes: b.Json = {"cuda_graphs": job.cuda_graphs and strategy == "auto"}
+def variant(job: Options, gpus: int, strategy: str, shard_size: int | None = None) -> Options:
+    changes: Json = {"cuda_graphs": job.cuda_graphs and strategy == "auto"}
     if strategy == "fsdp2":
         changes |= {"shard_size": shard_size, "compile_scope": "block"}
     else:
-        changes |= b.UNSHARDED | {"prefetch": b.Options.prefetch}
-    return b.altered(job, **changes, devices=gpus, strategy=strategy, simulate_world_size=None)
+        changes |= UNSHARDED | {"prefetch": Options.prefetch}
+    return altered(job, **changes, devices=gpus, strategy=strategy, simulate_world_size=None)
 
 
-def layouts(job: b.Options, own: argparse.Namespace) -> list[b.Options]:
+def layouts(job: Options, own: argparse.Namespace) -> list[Options]:
     """Each way to run the recipe on 1 to 1,024 GPUs."""
     node, found = own.gpus_per_node, [variant(job, 1, "auto")]
     counts = {2**power for power in range(1, 11) if 2**power < node} | {node, own.gpus}
@@ -119,24 +145,24 @@ class Planner:
     memory_bytes: int
     compute_rate: float | None
     model: Any
-    config: b.Config
+    config: Config
     estimates: dict[Any, Estimate] = field(default_factory=dict)
 
-    def estimate(self, job: b.Options) -> Estimate:
+    def estimate(self, job: Options) -> Estimate:
         """The first job of each family is traced."""
         if family(job) not in self.estimates:
             self.estimates[family(job)] = new_estimate(self.model, self.config, job)
         return self.estimates[family(job)]
 
-    def fits(self, peak: int, job: b.Options) -> bool:
+    def fits(self, peak: int, job: Options) -> bool:
         return peak * (1 + HEADROOM) + RUNTIME_BYTES * (1 if job.strategy == "auto" else 2) <= self.memory_bytes
 
-    def row(self, job: b.Options) -> b.Json:
-        estimate, gpus, shards = self.estimate(job), b.job_size(job), b.shard_count(job)
+    def row(self, job: Options) -> Json:
+        estimate, gpus, shards = self.estimate(job), job_size(job), shard_count(job)
         peak = estimate.peak_of(job)
         sizes = range(1, max(LARGEST_BATCH, job.mbs) + 1)
         largest = bisect.bisect(sizes, False, key=lambda rows: not self.fits(sum(peak(rows).values()), job))
-        parts, traffic = peak(job.mbs), b.count_traffic(estimate.groups, job)
+        parts, traffic = peak(job.mbs), count_traffic(estimate.groups, job)
         tokens, seconds = job.mbs * job.seq_length * job.grad_acc_steps, self.links.seconds(traffic, job)
         link_rate, low, high = tokens / seconds if seconds else None, None, None
         if self.compute_rate:
@@ -150,7 +176,7 @@ class Planner:
             "fits": self.fits(sum(parts.values()), job),
             "largest_mbs": largest,
             "larger_may_fit": largest == len(sizes),
-            "bytes_per_step": b.bytes_sent(traffic),
+            "bytes_per_step": bytes_sent(traffic),
             "link_seconds_per_step": seconds,
             "link_tokens_per_second_per_gpu": link_rate,
             "compute_tokens_per_second_per_gpu": self.compute_rate,
@@ -159,25 +185,25 @@ class Planner:
         }
 
 
-def strategy_name(job: b.Options) -> str:
-    hybrid = job.strategy == "fsdp2" and b.shard_count(job) < b.job_size(job)
+def strategy_name(job: Options) -> str:
+    hybrid = job.strategy == "fsdp2" and shard_count(job) < job_size(job)
     return "hybrid" if hybrid else "plain" if job.strategy == "auto" else job.strategy
 
 
-def family(job: b.Options) -> tuple[bool, ...]:
+def family(job: Options) -> tuple[bool, ...]:
     """Jobs of one family hold the same tensors, apart from the size of their shards."""
     accumulates = job.grad_acc_steps > 1 and not job.forward_only
     holds_partial_sums = job.method == "full" and strategy_name(job) == "hybrid"  # Those of adapters are small.
     return (
         job.strategy == "fsdp2",
-        b.shard_count(job) > 1,
+        shard_count(job) > 1,
         job.no_reshard_after_forward,
         accumulates,
         holds_partial_sums,
     )
 
 
-def warn_about_limits(job: b.Options, assumes_mfu: bool, report: b.Report) -> None:
+def warn_about_limits(job: Options, assumes_mfu: bool, report: Report) -> None:
     if assumes_mfu and job.mbs * job.seq_length < 1024 and not job.cuda_graphs:
         message = "Under about 1,000 tokens a micro-batch, a GPU may wait for launches and miss the assumed MFU."
         report.warn("small_batch", f"{message} Raise --mbs or --seq-length, or give --one-gpu-rate.")
@@ -194,20 +220,20 @@ def warn_about_limits(job: b.Options, assumes_mfu: bool, report: b.Report) -> No
         report.warn("offload_not_timed", f"{message} Measure it with --simulate-world-size.")
 
 
-def make_planner(own: argparse.Namespace, job: b.Options, result: b.Json) -> Planner:
+def make_planner(own: argparse.Namespace, job: Options, result: Json) -> Planner:
     gpu, (recipe, result["not_traced"]) = GPUS[own.gpu], traceable(job)
-    config, source = b.load_config(job)
-    model, report = b.meta_model(config, recipe), b.Report(result | {"steps": [None]})  # With steps, it logs nothing.
-    b.check_length(model, job.seq_length, report)
-    flops, forward = (b.count_flops(model, forward_only) for forward_only in (job.forward_only, True))
-    result["model"] = b.describe_model(model, flops, job) | {"config_source": source}
+    config, source = load_config(job)
+    model, report = meta_model(config, recipe), Report(result | {"steps": [None]})  # With steps, it logs nothing.
+    check_length(model, job.seq_length, report)
+    flops, forward = (count_flops(model, forward_only) for forward_only in (job.forward_only, True))
+    result["model"] = describe_model(model, flops, job) | {"config_source": source}
     mfu = (
         None if own.one_gpu_rate else own.mfu or (0.4 if (job.jit_backend, job.kernels) == ("eager", "stock") else 0.5)
     )
     rate = own.one_gpu_rate
-    if mfu and isinstance(flops, b.Flops) and isinstance(forward, b.Flops):
+    if mfu and isinstance(flops, Flops) and isinstance(forward, Flops):
         work = flops.per_token(job.seq_length) + forward.per_token(job.seq_length) * job.gradient_checkpointing
-        rate = mfu * (b.datasheet_rate(gpu.device_name, job.dtype) or 0) / work
+        rate = mfu * (datasheet_rate(gpu.device_name, job.dtype) or 0) / work
     elif mfu:
         report.warn("compute_unknown", f"The speed of compute is unknown: {flops}. Give --one-gpu-rate.")
     warn_about_limits(job, mfu is not None, report)
@@ -215,35 +241,35 @@ def make_planner(own: argparse.Namespace, job: b.Options, result: b.Json) -> Pla
     memory = round((own.gpu_memory or gpu.memory_gib) * 2**30)
     result["assumptions"] = {"gpu": own.gpu, "memory_bytes": memory, "mfu": mfu, **asdict(links)}
     result["assumptions"] |= {"hop_seconds": HOP_SECONDS, "headroom": HEADROOM, "runtime_bytes": round(RUNTIME_BYTES)}
-    return Planner(own, links, memory, rate, b.quantised(model, job), config)
+    return Planner(own, links, memory, rate, quantised(model, job), config)
 
 
-def token_seconds(row: b.Json) -> float:
+def token_seconds(row: Json) -> float:
     """Where the speed of compute is unknown, the link decides."""
     return 1 / (row["tokens_per_second_per_gpu_low"] or row["link_tokens_per_second_per_gpu"] or math.inf)
 
 
-def fastest(planner: Planner, choices: list[b.Options]) -> b.Options | None:
+def fastest(planner: Planner, choices: list[Options]) -> Options | None:
     """The fastest that fits, with a rank's rows cut into the largest equal micro-batches that do."""
     found = []
     for choice in choices:
         rows = choice.mbs * choice.grad_acc_steps
         for mbs in range(min(rows, planner.row(choice)["largest_mbs"]), 0, -1):
-            cut = b.altered(choice, mbs=mbs, grad_acc_steps=rows // mbs)
+            cut = altered(choice, mbs=mbs, grad_acc_steps=rows // mbs)
             if not rows % mbs and planner.row(cut)["fits"]:  # Accumulating holds gradients beside activations.
                 found.append(cut)
                 break
     return min(found, key=lambda one: token_seconds(planner.row(one)), default=None)
 
 
-def recommend(planner: Planner, job: b.Options, jobs: list[b.Options]) -> tuple[b.Options | None, str]:
+def recommend(planner: Planner, job: Options, jobs: list[Options]) -> tuple[Options | None, str]:
     """The job to run and the reason. The tokens of a rank's step stay as they are."""
     gpus, asked = planner.own.gpus, planner.row(job)
     best = fastest(planner, [job] + [one for one in jobs if one.devices == gpus and not planner.own.keeps_strategy])
     if asked["fits"] and (best is None or token_seconds(asked) <= 1.05 * token_seconds(planner.row(best))):
         return job, "It should fit as it is."
     if best is None and job.no_reshard_after_forward:
-        best = fastest(planner, [b.altered(job, no_reshard_after_forward=False)])
+        best = fastest(planner, [altered(job, no_reshard_after_forward=False)])
     for count in sorted({one.devices for one in jobs if one.devices >= gpus}):
         best = best or fastest(planner, [one for one in jobs if one.devices == count])
     savers = {
@@ -257,18 +283,18 @@ def recommend(planner: Planner, job: b.Options, jobs: list[b.Options]) -> tuple[
     if best is None:
         return None, f"It fits on no number of these GPUs. {advice}"
     changes = {
-        f"on {b.job_size(best)} GPUs": b.job_size(best) != gpus,
-        f"with {strategy_name(best)}": strategy_name(best) != strategy_name(job) or b.job_size(best) != gpus,
-        f"with shards of {b.shard_count(best)}": strategy_name(best) == "hybrid" and best.shard_size != job.shard_size,
+        f"on {job_size(best)} GPUs": job_size(best) != gpus,
+        f"with {strategy_name(best)}": strategy_name(best) != strategy_name(job) or job_size(best) != gpus,
+        f"with shards of {shard_count(best)}": strategy_name(best) == "hybrid" and best.shard_size != job.shard_size,
         "with resharding": best.strategy == "fsdp2" and job.no_reshard_after_forward > best.no_reshard_after_forward,
         f"in micro-batches of {best.mbs}": best.mbs != job.mbs,
     }
     how = ", ".join(change for change, made in changes.items() if made)
     reason = f"It should {'be faster' if asked['fits'] else 'fit'} {how}."
-    return best, reason if b.job_size(best) == gpus else f"{advice} {reason}"
+    return best, reason if job_size(best) == gpus else f"{advice} {reason}"
 
 
-def warn_about_link(asked: b.Json, rows: list[b.Json], job: b.Options) -> list[b.Json]:
+def warn_about_link(asked: Json, rows: list[Json], job: Options) -> list[Json]:
     link, compute = (asked[f"{kind}_tokens_per_second_per_gpu"] for kind in ("link", "compute"))
     if not (link and compute and link < compute):
         return []
@@ -285,18 +311,18 @@ def warn_about_link(asked: b.Json, rows: list[b.Json], job: b.Options) -> list[b
     return [{"code": "link_bound", "message": message}]
 
 
-def make_plan(own: argparse.Namespace, job: b.Options) -> b.Json:
-    result: b.Json = {"plan_schema_version": 1, "estimate": True, "config": vars(job), "warnings": []}
+def make_plan(own: argparse.Namespace, job: Options) -> Json:
+    result: Json = {"plan_schema_version": 1, "estimate": True, "config": vars(job), "warnings": []}
     jobs, planner = layouts(job, own), make_planner(own, job, result)
     result["traced_layers"] = planner.estimate(job).depths
-    for one in sorted(jobs, key=lambda one: abs(b.job_size(one) - max(own.gpus, 8))):  # The nearest are traced.
+    for one in sorted(jobs, key=lambda one: abs(job_size(one) - max(own.gpus, 8))):  # The nearest are traced.
         planner.estimate(one)
     for _ in range(2):  # The job's largest batch is traced too, since the place of the peak can move with the batch.
         planner.estimate(job).add(min(planner.row(job)["largest_mbs"], LARGEST_TRACE // job.seq_length) or 1)
     best, reason = recommend(planner, job, jobs)
     asked, rows = planner.row(job), [planner.row(one) for one in jobs]
     result["warnings"] += warn_about_link(asked, rows, job)
-    command = best and b.repeat_command(best, min(best.devices, own.gpus_per_node))
+    command = best and repeat_command(best, min(best.devices, own.gpus_per_node))
     if best and command and best.devices > own.gpus_per_node:
         command = command.replace(
             " benchmark_peft.py", " --rdzv-backend=c10d --rdzv-endpoint=$HEAD_NODE benchmark_peft.py", 1
@@ -305,16 +331,16 @@ def make_plan(own: argparse.Namespace, job: b.Options) -> b.Json:
 
 
 def main(argv: Sequence[str]) -> int:
-    b.set_up_logs(verbose=False)
+    set_up_logs(verbose=False)
     verbose = "--verbose" in argv
     try:
         own, job = parse(argv)
-        with b.stdout_to_stderr():
+        with stdout_to_stderr():
             result = make_plan(own, job)
-    except b.InputError as error:
-        b.logger.opt(exception=verbose).error(str(error))
+    except InputError as error:
+        logger.opt(exception=verbose).error(str(error))
         return 2
     except KeyboardInterrupt:
         return 130
     print(plan_text.describe(result), file=sys.stderr if job.output == "-" else sys.stdout, flush=True)
-    return 0 if b.write_json(result, job.output) else 1
+    return 0 if write_json(result, job.output) else 1

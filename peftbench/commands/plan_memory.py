@@ -24,7 +24,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import benchmark_peft as b
+from peftbench.core.compile import keep_attention_maskless
+from peftbench.core.data.batches import Batch
+from peftbench.core.errors import InputError, first_line
+from peftbench.core.memory import tensor_bytes
+from peftbench.core.model.build import meta_model
+from peftbench.core.model.config import Config, with_layers
+from peftbench.core.model.kernels import apply_kernels
+from peftbench.core.model.structure import find_blocks
+from peftbench.core.options import Options, altered, shard_count
+from peftbench.core.parallel.links import padded_bytes, weight_groups
+from peftbench.core.parallel.sharding import Echo
+from peftbench.core.parallel.world import World, join_world
+from peftbench.core.steps import new_optimizer, update
+from peftbench.core.trainer import Trainer, assemble
 
 COMPONENTS = ("weights", "gradients", "optimizer", "gathered", "activations", "logits")
 WEIGHTS, GRADIENTS, OPTIMIZER, GATHERED, ACTIVATIONS, LOGITS = range(len(COMPONENTS))
@@ -95,7 +108,7 @@ class Ledger(TorchDispatchMode):
     @contextlib.contextmanager
     def watching_fsdp(self) -> Iterator[None]:
         """FSDP2 makes its buffers through `allocate`, and fills and frees gathered weights by resizing storages."""
-        stock_resize, stock_allocate = torch.UntypedStorage.resize_, b.Echo.allocate
+        stock_resize, stock_allocate = torch.UntypedStorage.resize_, Echo.allocate
 
         def resize(storage: Any, size: int) -> None:
             stock_resize(storage, size)
@@ -110,13 +123,13 @@ class Ledger(TorchDispatchMode):
 
         with (
             patch.object(torch.UntypedStorage, "resize_", resize),
-            patch.multiple(b.Echo, allocate=allocate, __call__=communicate),
+            patch.multiple(Echo, allocate=allocate, __call__=communicate),
         ):
             yield
 
 
 @contextlib.contextmanager
-def as_on_a_gpu(options: b.Options) -> Iterator[None]:
+def as_on_a_gpu(options: Options) -> Iterator[None]:
     """The fake tensors are CPU tensors. Where a CPU would keep other tensors than a GPU does, take the GPU's way."""
     stock_attention: Any = F.scaled_dot_product_attention
 
@@ -134,7 +147,7 @@ def as_on_a_gpu(options: b.Options) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(patch.multiple(F, dropout=dropout, scaled_dot_product_attention=attention))
-        b.keep_attention_maskless(stack)
+        keep_attention_maskless(stack)
         if options.kernels == "fused" or options.fp8:  # torch allocates for these kernels, so they need not run.
             stack.enter_context(
                 patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None)
@@ -157,9 +170,9 @@ def make_fake(model: nn.Module) -> None:
                 slots[name] = made.get(old)  # type: ignore[arg-type]
 
 
-def cut_at_blocks(trainer: b.Trainer, ledger: Ledger, edge: int) -> None:
+def cut_at_blocks(trainer: Trainer, ledger: Ledger, edge: int) -> None:
     """Name the stretches of a step so that they match in a model of any depth: blocks count from either end."""
-    blocks = b.find_blocks(trainer.model)
+    blocks = find_blocks(trainer.model)
 
     def begin(direction: str, index: int, *_: Any) -> None:
         ledger.begin(*((direction, place) for place in (index, index - len(blocks)) if -edge <= place < edge))
@@ -175,29 +188,29 @@ def cut_at_blocks(trainer: b.Trainer, ledger: Ledger, edge: int) -> None:
         block.register_forward_hook(functools.partial(after, index), prepend=True)
 
 
-def trace(config: b.Config, options: b.Options, batches: list[int], edge: int) -> list[Peaks]:
+def trace(config: Config, options: Options, batches: list[int], edge: int) -> list[Peaks]:
     """A step at each of these micro-batch sizes. A job of several ranks is simulated."""
-    o = b.altered(options, device="cpu", grad_acc_steps=min(2, options.grad_acc_steps), cuda_graphs=False)
-    model, text, found = b.meta_model(config, o), config.get_text_config(), []
+    o = altered(options, device="cpu", grad_acc_steps=min(2, options.grad_acc_steps), cuda_graphs=False)
+    model, text, found = meta_model(config, o), config.get_text_config(), []
     ledger, is_host = (
         Ledger(None if text.vocab_size in (text.hidden_size, o.seq_length) else text.vocab_size),
         o.cpu_offload,
     )
-    changes = b.apply_kernels(model, o)
+    changes = apply_kernels(model, o)
     with contextlib.ExitStack() as stack:
-        world = b.World(0, 1, torch.device("cpu"))
+        world = World(0, 1, torch.device("cpu"))
         if o.strategy == "fsdp2":
-            world = b.join_world(o)
+            world = join_world(o)
             stack.callback(dist.destroy_process_group)
-            world.mesh(b.shard_count(o))  # It needs real tensors.
+            world.mesh(shard_count(o))  # It needs real tensors.
             stack.enter_context(patch.object(dist, "all_reduce", lambda *_, **__: None))  # torch 2.10 cannot fake it.
         stack.enter_context(as_on_a_gpu(o))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         make_fake(model)
-        trainer = b.assemble(model, changes, o, world)
-        trainable, optimizer = list(trainer.trainable().values()), b.new_optimizer(trainer, o)
+        trainer = assemble(model, changes, o, world)
+        trainable, optimizer = list(trainer.trainable().values()), new_optimizer(trainer, o)
 
-        def update() -> None:
+        def note_update() -> None:
             ledger.assign(
                 (weight.grad for weight in trainable if weight.grad is not None), None if is_host else GRADIENTS
             )
@@ -213,7 +226,7 @@ def trace(config: b.Config, options: b.Options, batches: list[int], edge: int) -
             states = [value for state in optimizer.state.values() for value in state.values()]
             ledger.assign(states, None if is_host else OPTIMIZER)
             # Later ones allocate nothing, but torch 2.11 infers their shapes on whole fake tensors, which would count.
-            optimizer.step = update
+            optimizer.step = note_update
         ledger.assign(model.parameters(), None if is_host else WEIGHTS)
         ledger.assign(model.buffers(), WEIGHTS)
         cut_at_blocks(trainer, ledger, edge)
@@ -223,7 +236,7 @@ def trace(config: b.Config, options: b.Options, batches: list[int], edge: int) -
             ledger.begin(("start", 0))
             ids = torch.zeros(rows, o.seq_length, dtype=torch.long)
             mask = ids.clone() if getattr(text, "output_router_logits", False) else None
-            b.update(trainer, optimizer, o, [b.Batch(ids, ids.clone(), mask, [], 1.0)] * o.grad_acc_steps, True)
+            update(trainer, optimizer, o, [Batch(ids, ids.clone(), mask, [], 1.0)] * o.grad_acc_steps, True)
             if o.strategy == "fsdp2":  # Weights that stay gathered were never resized.
                 ledger.assign((weight for weight in model.parameters() if not isinstance(weight, DTensor)), GATHERED)
             found.append(ledger.take_peaks())
@@ -232,7 +245,7 @@ def trace(config: b.Config, options: b.Options, batches: list[int], edge: int) -
 
 def depths_to_trace(model: Any, edge: int) -> list[int]:
     """Two depths that have the model's first and last blocks and its pattern of blocks, or else its own depth."""
-    text, blocks = model.config.get_text_config(), b.find_blocks(model)
+    text, blocks = model.config.get_text_config(), find_blocks(model)
     types = getattr(text, "layer_types", None) or [None] * len(blocks)
     kinds = [
         (kind, [weight.shape for weight in block.parameters()]) for kind, block in zip(types, blocks, strict=False)
@@ -259,8 +272,8 @@ class Estimate:
     That of each stretch is, so each is extrapolated alone.
     """
 
-    def __init__(self, model: Any, config: b.Config, options: b.Options, every_layer: bool = False) -> None:
-        self.config, self.options, self.groups = config, options, b.weight_groups(model)
+    def __init__(self, model: Any, config: Config, options: Options, every_layer: bool = False) -> None:
+        self.config, self.options, self.groups = config, options, weight_groups(model)
         self.edge, self.layers = max(options.prefetch, 1) + 1, config.get_text_config().num_hidden_layers
         self.depths = [self.layers] if every_layer else depths_to_trace(model, self.edge)
         self.edge = self.layers if len(self.depths) == 1 else (self.depths[0] + 1) // 2
@@ -273,14 +286,12 @@ class Estimate:
         try:
             with patch.object(logger, "disabled", True), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They are about a run, and none is made.
-                found = [
-                    trace(b.with_layers(self.config, depth), self.options, new, self.edge) for depth in self.depths
-                ]
-        except b.InputError:
+                found = [trace(with_layers(self.config, depth), self.options, new, self.edge) for depth in self.depths]
+        except InputError:
             raise
         except Exception as error:  # A model's own code can fail on fake tensors in any way.
-            raise b.InputError(
-                f"Cannot trace {self.options.model} on fake tensors ({type(error).__name__}: {b.first_line(error)}). "
+            raise InputError(
+                f"Cannot trace {self.options.model} on fake tensors ({type(error).__name__}: {first_line(error)}). "
                 "Code that reads tensor values, as some routers do, has none to read. Measure it on one GPU with "
                 "--simulate-world-size instead."
             ) from error
@@ -296,17 +307,17 @@ class Estimate:
         low, high = sizes[index - 1], sizes[index]
         return between(self.traced[low], self.traced[high], (rows - low) / (high - low))
 
-    def peak_of(self, job: b.Options) -> Callable[[int], dict[str, int]]:
+    def peak_of(self, job: Options) -> Callable[[int], dict[str, int]]:
         """For a job with the traced recipe, the function from a batch size to the components of its peak."""
         weights = list(itertools.chain(*self.groups))
         trainable = [weight for weight in weights if weight.requires_grad]
-        shards, traced_shards = b.shard_count(job), b.shard_count(self.options)
+        shards, traced_shards = shard_count(job), shard_count(self.options)
         scale = np.ones(len(COMPONENTS))
         for component, tensors in {WEIGHTS: weights, GRADIENTS: trainable, OPTIMIZER: trainable}.items():
-            padding = b.padded_bytes(tensors, shards) / b.padded_bytes(tensors, traced_shards)
+            padding = padded_bytes(tensors, shards) / padded_bytes(tensors, traced_shards)
             scale[component] = padding * traced_shards / shards
         scale[GATHERED] = scale[WEIGHTS] * shards / traced_shards
-        buckets = b.tensor_bytes(trainable) if job.strategy == "ddp" and not job.forward_only else 0
+        buckets = tensor_bytes(trainable) if job.strategy == "ddp" and not job.forward_only else 0
         in_flight = max(weight.nbytes for weight in trainable)  # A new gradient, on its way into its bucket.
 
         def peak(rows: int) -> dict[str, int]:

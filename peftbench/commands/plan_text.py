@@ -1,6 +1,7 @@
 """A plan, for people."""
 
-import benchmark_peft as b
+from peftbench.core.options import Json, Options
+from peftbench.core.summary import recipe_text, size_text
 
 
 def rate_text(rate: float | None) -> str:
@@ -8,16 +9,16 @@ def rate_text(rate: float | None) -> str:
     return "" if rate is None else f"{float(f'{rate:.3g}'):,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
-def range_text(row: b.Json) -> str:
+def range_text(row: Json) -> str:
     ends = (rate_text(row[f"tokens_per_second_per_gpu_{end}"]) for end in ("low", "high"))
     return " to ".join(dict.fromkeys(ends)) or "unknown"
 
 
-def batch_text(row: b.Json) -> str:
+def batch_text(row: Json) -> str:
     return f"{row['largest_mbs'] or ''}" + " or more" * row["larger_may_fit"]
 
 
-def table(rows: list[b.Json]) -> str:
+def table(rows: list[Json]) -> str:
     lines = [["GPUs", "strategy", "peak GiB", "fits", "largest --mbs", "link allows", "tokens/s/GPU"]]
     for row in rows:
         strategy = row["strategy"] + f" of {row['shard_size']}" * (row["strategy"] == "hybrid")
@@ -28,23 +29,23 @@ def table(rows: list[b.Json]) -> str:
     return "\n".join("  ".join(map(str.rjust, line, widths)).rstrip() for line in lines)
 
 
-def describe(plan: b.Json) -> str:
-    o, job, assumed, model = b.Options(**plan["config"]), plan["job"], plan["assumptions"], plan["model"]
-    parts = [f"{name.removesuffix('_bytes')} {b.size_text(size)}" for name, size in job["by_component"].items() if size]
+def describe(plan: Json) -> str:
+    o, job, assumed, model = Options(**plan["config"]), plan["job"], plan["assumptions"], plan["model"]
+    parts = [f"{name.removesuffix('_bytes')} {size_text(size)}" for name, size in job["by_component"].items() if size]
     compute, link = (rate_text(job[f"{kind}_tokens_per_second_per_gpu"]) for kind in ("compute", "link"))
     basis = "as given" if assumed["mfu"] is None else f"at an assumed {assumed['mfu']:.0%} of the datasheet rate"
-    sent = f"each rank sends {b.size_text(job['bytes_per_step'])} a step, in {job['link_seconds_per_step']:.3g} s"
+    sent = f"each rank sends {size_text(job['bytes_per_step'])} a step, in {job['link_seconds_per_step']:.3g} s"
     speeds = (assumed[f"{kind}_bytes_per_second"] / 1e9 for kind in ("link", "network"))
     largest = f"the largest --mbs is {batch_text(job)}" if job["largest_mbs"] else "not even with one row"
     lacking = " and ".join(plan["not_traced"])
     rows = [
         ("model", f"{o.model} ({model['layers']} layers; traced at {' and '.join(map(str, plan['traced_layers']))})"),
-        ("recipe", b.recipe_text(o)),
+        ("recipe", recipe_text(o)),
         ("NOT TRACED", lacking and f"{lacking}. The memory figures are those of the same job without that."),
-        ("devices", f"{job['gpus']} x {assumed['gpu']} of {b.size_text(assumed['memory_bytes'])}, {job['strategy']}"),
+        ("devices", f"{job['gpus']} x {assumed['gpu']} of {size_text(assumed['memory_bytes'])}, {job['strategy']}"),
         ("links", "{:g} GB/s inside a node of {n}, {:g} GB/s out of it".format(*speeds, n=assumed["gpus_per_node"])),
         ("step", f"{o.grad_acc_steps} x {o.mbs} row(s) of {o.seq_length} tokens a rank\n"),
-        ("peak memory", f"{b.size_text(job['peak_bytes'])} allocated"),
+        ("peak memory", f"{size_text(job['peak_bytes'])} allocated"),
         (" ", ", ".join(parts)),
         ("fits", f"{'yes' if job['fits'] else 'no'}; {largest}"),
         (

@@ -1,13 +1,16 @@
-"""`peftbench run` and `benchmark-peft`: the script itself."""
+"""`peftbench run` and `benchmark-peft`: one run, as benchmark_peft.py makes it."""
 
-import runpy
+import importlib
 import sys
 from collections.abc import Sequence
 
+from peftbench.core.startup import STARTED, importing_libraries
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Like the script, it ends by raising SystemExit."""
     if argv is not None:
         sys.argv[1:] = argv
-    # Run as a script, it answers --help before it imports torch. It ends by raising SystemExit.
-    runpy.run_module("benchmark_peft", run_name="__main__", alter_sys=True)
-    return 0
+    with importing_libraries(as_program=True):
+        run = importlib.import_module("peftbench.core.run")
+    sys.exit(run.main(started=STARTED))

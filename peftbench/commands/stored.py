@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import benchmark_peft as b
+from peftbench.core.errors import InputError, first_line
+from peftbench.core.options import Json, Options, build_parser, why_unwritable
+from peftbench.core.result import EXIT_STATUS
 
 MANIFEST = "sweep.json"
 WRITERS = {
@@ -26,7 +28,7 @@ UNFINISHED = ("not_run", "interrupted")  # Neither a figure nor a failure.
 DAMAGE = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 
 
-class ForeignFile(b.InputError):
+class ForeignFile(InputError):
     """Whole JSON of another kind."""
 
 
@@ -35,11 +37,11 @@ class Run:
     """The parts of a result that are compared or drawn, each of a checked type."""
 
     path: Path
-    config: b.Json
+    config: Json
     status: str  # The result's; or timeout, crashed, untimed or not_run.
     error: str | None = None
     command: str = ""
-    machine: b.Json = field(default_factory=dict)  # Empty if the run ended before it knew.
+    machine: Json = field(default_factory=dict)  # Empty if the run ended before it knew.
     software: dict[str, str] = field(default_factory=dict)
     parameters: tuple[float | None, ...] = ()
     rate: float | None = None
@@ -60,47 +62,47 @@ class Run:
 
 
 @functools.cache
-def default_options() -> b.Json:
-    return vars(b.build_parser().parse_args([]))
+def default_options() -> Json:
+    return vars(build_parser().parse_args([]))
 
 
-def read_json(path: Path, version_key: str) -> b.Json:
+def read_json(path: Path, version_key: str) -> Json:
     try:
         found = json.loads(path.read_bytes())
     except OSError as error:
-        raise b.InputError(f"Cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise b.InputError(f"{path} is damaged or not JSON ({error}). Remove it, or make it again.") from error
+        raise InputError(f"{path} is damaged or not JSON ({error}). Remove it, or make it again.") from error
     keys = list(found) if isinstance(found, dict) else []
     if version_key not in keys or not {"config", "configurations"} & set(keys):
         writer = next((WRITERS[key] for key in WRITERS if key in keys and key != version_key), "another program")
         raise ForeignFile(f"{path} is from {writer}, not from {WRITERS[version_key]}.")
     if (version := found[version_key]) != 1:
-        raise b.InputError(f"{path} has {version_key} {version!r}, and this release reads 1. Upgrade peftbench.")
+        raise InputError(f"{path} has {version_key} {version!r}, and this release reads 1. Upgrade peftbench.")
     return found
 
 
-def damaged(path: Path, error: Exception) -> b.InputError:
-    cause = f"it lacks {error}" if isinstance(error, KeyError) else b.first_line(error)
-    return b.InputError(f"{path} is damaged ({cause}). Remove it, or make it again.")
+def damaged(path: Path, error: Exception) -> InputError:
+    cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+    return InputError(f"{path} is damaged ({cause}). Remove it, or make it again.")
 
 
-def number(source: b.Json, key: str, positive: bool = False) -> float:
+def number(source: Json, key: str, positive: bool = False) -> float:
     value = source[key]
     if type(value) not in (int, float) or not math.isfinite(value) or (positive and value <= 0):
         raise ValueError(f"its {key} is {value!r}")
     return value
 
 
-def maybe(source: b.Json, key: str) -> float | None:
+def maybe(source: Json, key: str) -> float | None:
     return None if source.get(key) is None else number(source, key)
 
 
-def numbers(source: b.Json) -> dict[str, float]:
+def numbers(source: Json) -> dict[str, float]:
     return {key: number(source, key) for key, value in source.items() if value is not None}
 
 
-def options_of(config: b.Json) -> b.Json:
+def options_of(config: Json) -> Json:
     """With the defaults of flags that are newer than the file."""
     found = default_options() | config
     for key in ("devices", "mbs", "seq_length", "grad_acc_steps"):
@@ -111,7 +113,7 @@ def options_of(config: b.Json) -> b.Json:
     return found
 
 
-def figures_of(result: b.Json, ranks: int) -> dict[str, Any]:
+def figures_of(result: Json, ranks: int) -> dict[str, Any]:
     speed, compiled, profile = result["throughput"], result["compile"], result.get("profile") or {}
     tokens = [number(step, "tokens") for step in result["steps"] if not step["warmup"]]
     if not sum(tokens) > 0:
@@ -136,7 +138,7 @@ def figures_of(result: b.Json, ranks: int) -> dict[str, Any]:
     }
 
 
-def software_of(environment: b.Json) -> dict[str, str]:
+def software_of(environment: Json) -> dict[str, str]:
     found = {name: str(version) for name, version in environment["versions"].items() if version}
     hashes = {key.removesuffix("_sha256"): value for key, value in environment.items() if key.endswith("_sha256")}
     return found | {name: str(value)[:8] for name, value in hashes.items()}
@@ -146,12 +148,12 @@ def read_run(path: Path) -> Run:
     result = read_json(path, "schema_version")
     try:
         config, environment, error = options_of(result["config"]), result["environment"], result["error"]
-        if result["status"] not in b.EXIT_STATUS:
+        if result["status"] not in EXIT_STATUS:
             raise ValueError(f"its status is {result['status']!r}")
         status = str((result.get("trial") or result)["status"])
         if status == "ok" and result["throughput"]["tokens_per_second_per_gpu"] is None:
             status, error = "untimed", "It has no timed step."
-        machine: b.Json = {"device_name": str(environment["device_name"])} if environment["device_name"] else {}
+        machine: Json = {"device_name": str(environment["device_name"])} if environment["device_name"] else {}
         if machine and config["device"] == "cpu":
             machine["cpu_threads"] = maybe(environment, "cpu_threads")
         return Run(
@@ -163,7 +165,7 @@ def read_run(path: Path) -> Run:
         raise damaged(path, problem) from problem
 
 
-def read_manifest(folder: Path) -> list[b.Json]:
+def read_manifest(folder: Path) -> list[Json]:
     """A sweep's configurations. Each has a `name`, its `given` options, the resolved `config` and `repeats`."""
     found = read_json(folder / MANIFEST, "sweep_schema_version")
     try:
@@ -181,7 +183,7 @@ def result_path(folder: Path, name: str, repeat: int) -> Path:
     return folder / "results" / f"{name}.{repeat}.json"
 
 
-def not_run(path: Path, configuration: b.Json) -> Run:
+def not_run(path: Path, configuration: Json) -> Run:
     return Run(path, options_of(configuration["config"]), "not_run", None, configuration["command"])
 
 
@@ -208,7 +210,7 @@ def read_all(argument: str, strict: bool, skipped: list[str]) -> list[Run]:
     If `strict`, that goes only for whole files of another kind.
     """
     if not argument or not Path(argument).exists():
-        raise b.InputError(f"There is no file or folder {argument!r}. Name a result or a folder of results.")
+        raise InputError(f"There is no file or folder {argument!r}. Name a result or a folder of results.")
     if (path := Path(argument)).name == MANIFEST and is_sweep(path.parent):
         path = path.parent
     if not path.is_dir():
@@ -217,12 +219,12 @@ def read_all(argument: str, strict: bool, skipped: list[str]) -> list[Run]:
     for place in places_in(path):
         try:
             runs.append(place if isinstance(place, Run) else read_run(place))
-        except b.InputError as error:
+        except InputError as error:
             if strict and not isinstance(error, ForeignFile):
                 raise
             problems.append(str(error))
     if not runs:
-        raise b.InputError(" ".join([f"{argument} holds no result. A run writes one with --output.", *problems[:3]]))
+        raise InputError(" ".join([f"{argument} holds no result. A run writes one with --output.", *problems[:3]]))
     skipped += problems
     return runs
 
@@ -232,11 +234,11 @@ def require_output(output: str | None, inputs: Sequence[Path] = ()) -> None:
     if output in (None, "-"):
         return
     path = Path(str(output))
-    reason = b.why_unwritable(b.Options(output=output, dataset=None, model=None, tokenizer=None))
+    reason = why_unwritable(Options(output=output, dataset=None, model=None, tokenizer=None))
     if not reason and path.is_file():
         with path.open("rb") as file:
             start = file.read(64)
         if b'"schema_version"' in start or b'"sweep_schema_version"' in start or path.resolve() in inputs:
             reason = "it holds a run's result or a sweep's settings"
     if reason:
-        raise b.InputError(f"Cannot write --output {output}: {reason}. Choose another file.")
+        raise InputError(f"Cannot write --output {output}: {reason}. Choose another file.")

@@ -14,7 +14,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import benchmark_peft as b
+from loguru import logger
+
+from peftbench.core.errors import InputError
+from peftbench.core.options import Json, Parser, number
+from peftbench.core.output import set_up_logs, write_text
 
 from .. import stored
 from . import noise, tables
@@ -28,16 +32,16 @@ def percentage(text: str) -> float:
     """The sign is needed, since 0.03 could mean either."""
     if not text.endswith("%") and text != "0":
         raise argparse.ArgumentTypeError(f"{text!r} is not a percentage, such as 3%")
-    return b.number(float, 0, 100)(text.removesuffix("%")) / 100
+    return number(float, 0, 100)(text.removesuffix("%")) / 100
 
 
-def new_parser(name: str, description: str | None) -> b.Parser:
+def new_parser(name: str, description: str | None) -> Parser:
     """With the flags that `compare` and `report` share."""
-    parser = b.Parser(name, description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = Parser(name, description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a result, a sweep's folder, or any folder of results")
-    add("--baseline", type=b.number(int, 1), metavar="ROW", help="hold every row against this one")
-    add("--price", type=b.number(float, 1e-9), metavar="X", help="of one GPU for an hour; adds the cost of tokens")
+    add("--baseline", type=number(int, 1), metavar="ROW", help="hold every row against this one")
+    add("--price", type=number(float, 1e-9), metavar="X", help="of one GPU for an hour; adds the cost of tokens")
     text = f"how much runs differ, assumed where neither side has repeats (default: {noise.RUN_NOISE:.0%}%)"
     add("--run-noise", type=percentage, default=noise.RUN_NOISE, metavar="PERCENT", help=text)
     return parser
@@ -46,13 +50,11 @@ def new_parser(name: str, description: str | None) -> b.Parser:
 def format_for(output: str | None) -> str:
     suffix = Path(output or "").suffix.lower()
     if suffix and suffix not in tables.FORMATS.values():
-        b.logger.warning(
-            f"{output} gets plain text. The other formats are .md, .csv and .json, and `peftbench report`."
-        )
+        logger.warning(f"{output} gets plain text. The other formats are .md, .csv and .json, and `peftbench report`.")
     return next((name for name, known in tables.FORMATS.items() if known == suffix), "text")
 
 
-def show(comparison: b.Json, output: str | None, style: str) -> bool:
+def show(comparison: Json, output: str | None, style: str) -> bool:
     """The table goes to standard output, and also to a file if there is one. False if that could not be written."""
     if output in (None, "-"):
         print(tables.render(comparison, style), end="", flush=True)
@@ -60,7 +62,7 @@ def show(comparison: b.Json, output: str | None, style: str) -> bool:
             print(*tables.notes(comparison), sep="\n", file=sys.stderr)
         return True
     print(tables.as_text(comparison), end="", flush=True)
-    return b.write_text(tables.render(comparison, style), output)
+    return write_text(tables.render(comparison, style), output)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -73,13 +75,13 @@ def main(argv: Sequence[str]) -> int:
     gating = own.fail_if_slower is not None
     if gating and (len(own.paths) < 2 or own.baseline):
         parser.error("--fail-if-slower takes the baseline as its first argument, then what to judge. No --baseline.")
-    b.set_up_logs(verbose=False)
+    set_up_logs(verbose=False)
     try:
         stored.require_output(own.output, [Path(path).resolve() for path in own.paths])
         settings = Settings(own.baseline, own.price, own.run_noise, own.fail_if_slower)
         comparison = compare(*gather(own.paths, gating), settings)
-    except b.InputError as error:
-        b.logger.error(tables.printable(str(error)))
+    except InputError as error:
+        logger.error(tables.printable(str(error)))
         return 2
     except KeyboardInterrupt:
         return 130

@@ -5,7 +5,8 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass
 
-import benchmark_peft as b
+from peftbench.core.options import Json, Options, recipe_flags
+from peftbench.core.stats import STEPS_FOR_INTERVAL
 
 from . import labels, noise
 from .rows import WORK, Row, choose_baselines, scaling_references
@@ -19,7 +20,7 @@ class Settings:
     fail_if_slower: float | None = None
 
 
-def with_interval(name: str, found: noise.Estimate | None, prefix: str) -> b.Json:
+def with_interval(name: str, found: noise.Estimate | None, prefix: str) -> Json:
     keys = (name, f"{prefix}ci95_low", f"{prefix}ci95_high")
     return dict(zip(keys, found, strict=True)) if found else dict.fromkeys(keys)
 
@@ -40,7 +41,7 @@ def payback_steps(row: Row, baseline: Row) -> int:
     return max(math.ceil((compile_seconds(row) - compile_seconds(baseline)) / saved), 0)
 
 
-def figures(row: Row, reference: Row | None, settings: Settings) -> b.Json:
+def figures(row: Row, reference: Row | None, settings: Settings) -> Json:
     good, baseline = row.good, row.baseline
     speed = noise.speed(row.speeds) if good else None
     ratio = noise.ratio(row.speeds, baseline.speeds, settings.run_noise) if good and baseline else None
@@ -64,7 +65,7 @@ def figures(row: Row, reference: Row | None, settings: Settings) -> b.Json:
     }
 
 
-def entry(row: Row, name: tuple[str, str], varying: list[str], found: b.Json) -> b.Json:
+def entry(row: Row, name: tuple[str, str], varying: list[str], found: Json) -> Json:
     failures = Counter((run.status, run.error) for run in row.runs if run.status != "ok")
     worst = next((run for run in row.runs if run.failed), row.first)
     warnings = dict(warning for run in row.runs for warning in run.warnings)  # One of each kind.
@@ -88,7 +89,7 @@ def entry(row: Row, name: tuple[str, str], varying: list[str], found: b.Json) ->
 def unlike(row: Row, other: Row) -> dict[str, str]:
     """How two rows differ, beyond the recipes that are being compared."""
 
-    def changes(mine: b.Json, theirs: b.Json) -> str:
+    def changes(mine: Json, theirs: Json) -> str:
         names = [name for name in mine if name in theirs and mine[name] != theirs[name]]
         return "; ".join(f"{name.replace('_', ' ')} {mine[name]} against {theirs[name]}" for name in names)
 
@@ -106,14 +107,14 @@ def unlike(row: Row, other: Row) -> dict[str, str]:
     return {code: text.format(detail) for code, (detail, text) in found.items() if detail}
 
 
-def warnings_about(rows: list[Row], settings: Settings) -> list[b.Json]:
+def warnings_about(rows: list[Row], settings: Settings) -> list[Json]:
     found: dict[tuple[str, str], list[int]] = {}
     for row in (row for row in rows if row.good):
         messages = unlike(row, row.baseline) if row.baseline else {}
         if row.options["simulate_world_size"]:
             messages["simulated"] = "This is a simulated rank. Its speed, ratio and cost leave out communication."
         if row.options["fast"]:
-            messages["fast_recipe"] = f"--fast chose {' '.join(b.recipe_flags(b.Options(**row.options)))}."
+            messages["fast_recipe"] = f"--fast chose {' '.join(recipe_flags(Options(**row.options)))}."
         if len({run.path.parent for run in row.good}) > 1:
             messages["pooled_folders"] = "Runs from several folders count as repeats. To compare those, name each."
         if len(row.good) == 1:
@@ -126,7 +127,7 @@ def warnings_about(rows: list[Row], settings: Settings) -> list[b.Json]:
     return [{"code": code, "message": message, "rows": numbers} for (code, message), numbers in found.items()]
 
 
-def gate(rows: list[Row], settings: Settings) -> b.Json:
+def gate(rows: list[Row], settings: Settings) -> Json:
     """A row fails if it is clearly slower, and by more than the limit; or if it fails where the baseline runs."""
     limit, pairs = settings.fail_if_slower or 0, [(row, row.baseline) for row in rows if row.baseline]
     tail = min(0.025, 0.05 / max(len(pairs), 1))  # However many rows there are, false alarms stay under 5%.
@@ -140,7 +141,7 @@ def gate(rows: list[Row], settings: Settings) -> b.Json:
         elif row.first.parameters[:1] != baseline.first.parameters[:1]:
             undecided.append(f"{subject} is another model than row {baseline.number}. Run both with the same one.")
         elif (found := noise.ratio(row.speeds, baseline.speeds, settings.run_noise, tail)).high is None:
-            undecided.append(f"{subject} has no interval. Time {b.STEPS_FOR_INTERVAL} steps or more, or add repeats.")
+            undecided.append(f"{subject} has no interval. Time {STEPS_FOR_INTERVAL} steps or more, or add repeats.")
         elif found.value < 1 - limit and found.high < 1:
             failed.append(f"{subject} is {1 - found.value:.1%} slower than row {baseline.number}.")
         elif noise.all_slower(row.speeds, baseline.speeds, limit, tail):
@@ -162,7 +163,7 @@ def gate(rows: list[Row], settings: Settings) -> b.Json:
     return {"limit": limit, "status": status, "rows_judged": len(pairs), "messages": failed + undecided + notes}
 
 
-def compare(rows: list[Row], skipped: list[str], settings: Settings) -> b.Json:
+def compare(rows: list[Row], skipped: list[str], settings: Settings) -> Json:
     gating = settings.fail_if_slower is not None
     choose_baselines(rows, settings.baseline, gating)
     references, varying = scaling_references(rows), labels.differing([row.options for row in rows])

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-import benchmark_peft as b
+from peftbench.core.options import Json, as_flags
 
 from .. import stored
 from .rows import MODEL, RECIPE, Row, key_of
@@ -12,23 +12,23 @@ ALWAYS_NAMED = ("model", "jit_backend", "method", "mbs", "seq_length", "devices"
 UNNAMED = "(no other flags)"  # Than those of all rows.
 
 
-def differing(records: Sequence[b.Json]) -> list[str]:
+def differing(records: Sequence[Json]) -> list[str]:
     names = dict.fromkeys(name for record in records for name in record)
     return [name for name in names if len({key_of(record.get(name)) for record in records}) > 1]
 
 
-def is_implied(name: str, options: b.Json) -> bool:
+def is_implied(name: str, options: Json) -> bool:
     follows = {"adapter_dtype": options["dtype"], "thunder_executors": ["sdpa", "torchcompile"]}
     if name in ALWAYS_NAMED:
         return False
     return options.get(name) in (None, follows.get(name), stored.default_options().get(name))
 
 
-def flags_text(options: b.Json, names: Sequence[str]) -> str:
-    return " ".join(b.as_flags({name: options[name] for name in names if not is_implied(name, options)}))
+def flags_text(options: Json, names: Sequence[str]) -> str:
+    return " ".join(as_flags({name: options[name] for name in names if not is_implied(name, options)}))
 
 
-def surroundings(row: Row) -> b.Json:
+def surroundings(row: Row) -> Json:
     threads, parameters = row.first.machine.get("cpu_threads"), row.first.parameters
     return {
         "source": row.source.removesuffix(" (baseline)"),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import mpmath
 
-import benchmark_peft as b
+from peftbench.core.stats import STUDENT_T_975, interval_waves
 
 RUN_NOISE = 0.01  # The standard deviation between runs that is assumed where none is repeated.
 MOST_FREEDOM = 200  # Student's t hardly changes beyond it.
@@ -70,8 +70,8 @@ class Speeds:
     def within_run(self) -> Variance | None:
         if self.interval is None:
             return None
-        waves = b.interval_waves(self.timed_steps)
-        return Variance(((self.interval[1] / self.mean - 1) / b.STUDENT_T_975[waves]) ** 2, waves)
+        waves = interval_waves(self.timed_steps)
+        return Variance(((self.interval[1] / self.mean - 1) / STUDENT_T_975[waves]) ** 2, waves)
 
 
 def around(value: float, width: float) -> Estimate:

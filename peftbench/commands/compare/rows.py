@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import benchmark_peft as b
+from peftbench.core.errors import InputError
+from peftbench.core.options import FSDP2_OPTIONS, FUSED_RECIPE, Json
 
 from .. import stored
 from ..stored import Run
@@ -15,8 +16,8 @@ from .noise import Speeds
 
 # These leave the timed steps as they are.
 INCIDENTAL = ("output", "verbose", "check", "profile", "report_to", "save_dir", "save_every", "stall_timeout")
-RECIPE = (*b.FUSED_RECIPE, "cuda_graphs")  # What --fast chooses.
-LAYOUT = ("devices", "strategy", "prefetch", "reduce_dtype", *b.FSDP2_OPTIONS)
+RECIPE = (*FUSED_RECIPE, "cuda_graphs")  # What --fast chooses.
+LAYOUT = ("devices", "strategy", "prefetch", "reduce_dtype", *FSDP2_OPTIONS)
 MODEL = ("model", "fixed_num_hidden_layers")
 WORK = (
     *MODEL, "method", "lora_rank", "lora_targets", "forward_only", "seq_length", "dataset", "dataset_column",
@@ -33,11 +34,11 @@ def whole_if_it_is(text: str) -> float:
     return int(value) if (value := float(text)).is_integer() else value
 
 
-def options_of(run: Run) -> b.Json:
+def options_of(run: Run) -> Json:
     return {name: value for name, value in run.config.items() if name not in INCIDENTAL}
 
 
-def job_of(options: b.Json, without: Sequence[str] = ()) -> str:
+def job_of(options: Json, without: Sequence[str] = ()) -> str:
     """What was asked for. --fast is one job, whatever it expands to."""
     hidden = (*without, *(RECIPE if options["fast"] else ()))
     return key_of({name: value for name, value in options.items() if name not in hidden})
@@ -62,7 +63,7 @@ class Row:
         return (self.good or self.runs)[0]
 
     @functools.cached_property
-    def options(self) -> b.Json:
+    def options(self) -> Json:
         return options_of(self.first)
 
     @functools.cached_property
@@ -117,7 +118,7 @@ def gather(arguments: Sequence[str], gating: bool) -> tuple[list[Row], list[str]
                 skipped.append(f"{run.path} is a copy of {seen[fingerprint]}, not a repeat.")
     rows, first = group(sourced), Path(arguments[0])
     if gating and first.is_file() and any(row.source == str(first.parent) and len(row.runs) > 1 for row in rows):
-        raise b.InputError(
+        raise InputError(
             f"Only {first} is the baseline, and the files beside it may be its repeats or the runs to judge. "
             "Put each side in a folder of its own, and name the folders."
         )
@@ -138,7 +139,7 @@ def choose_baselines(rows: list[Row], chosen: int | None, gating: bool) -> None:
     same_job = [lambda row: (row.job, key_of(row.first.machine)), lambda row: row.job]
     if chosen is not None:
         if chosen > len(rows) or not rows[chosen - 1].good:
-            raise b.InputError(f"--baseline {chosen} is no row with a speed. Run without it to see the rows.")
+            raise InputError(f"--baseline {chosen} is no row with a speed. Run without it to see the rows.")
         assign(rows, [rows[chosen - 1]], [lambda _: None])
     elif gating:
         assign(others, good, [*same_job, *[lambda _: None] * (len(firsts) == 1)])

@@ -7,7 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import benchmark_peft as b
+from peftbench.core.options import Json
+from peftbench.core.output import strict
+from peftbench.core.summary import size_text
 
 FORMATS = {"text": ".txt", "markdown": ".md", "csv": ".csv", "json": ".json"}
 STATUS_TEXT = {"oom": "out of memory", "timeout": "timed out", "untimed": "no timed step"}
@@ -23,12 +25,12 @@ def status_text(status: str) -> str:
     return STATUS_TEXT.get(status, status.replace("_", " "))
 
 
-def interval(row: b.Json, prefix: str, style: str) -> str:
+def interval(row: Json, prefix: str, style: str) -> str:
     low, high = row[f"{prefix}ci95_low"], row[f"{prefix}ci95_high"]
     return "" if low is None else f"{low:{style}} to {high:{style}}"
 
 
-def cells(row: b.Json, baselines: set[int]) -> dict[str, str]:
+def cells(row: Json, baselines: set[int]) -> dict[str, str]:
     def shown(key: str, style: str) -> str:
         return "" if row[key] is None else f"{row[key]:{style}}"
 
@@ -50,7 +52,7 @@ def cells(row: b.Json, baselines: set[int]) -> dict[str, str]:
         "its interval": interval(row, "ratio_", ".3f"),
         "verdict": ", ".join(filter(None, [verdict, "simulated" * row["simulated"]])),
         "MFU": shown("mfu", ".1%"),
-        "peak memory": b.size_text(allocated) if allocated else f"host {b.size_text(host)}" if host else "",
+        "peak memory": size_text(allocated) if allocated else f"host {size_text(host)}" if host else "",
         "compile": f"{row['compile_seconds']:.1f} s{', cached' * row['compile_cached']}"
         if row["compile_seconds"]
         else "",
@@ -60,7 +62,7 @@ def cells(row: b.Json, baselines: set[int]) -> dict[str, str]:
     }
 
 
-def grid(comparison: b.Json) -> list[list[str]]:
+def grid(comparison: Json) -> list[list[str]]:
     """The headings, then the rows. A column with nothing in it is left out."""
     baselines = {row["baseline_row"] for row in comparison["rows"]} - {None}
     rows = [cells(row, baselines) for row in comparison["rows"]]
@@ -75,24 +77,24 @@ def rows_text(numbers: Sequence[int]) -> str:
     return f"Row{'s' * (len(numbers) > 1)} {', '.join(spans)}"
 
 
-def heading(comparison: b.Json) -> str:
+def heading(comparison: Json) -> str:
     devices = {row["device_name"] for row in comparison["rows"]} - {None}
     return printable(f"All rows: {comparison['shared_flags']}" + (f", on {devices.pop()}" if len(devices) == 1 else ""))
 
 
-def own_warnings(comparison: b.Json) -> list[str]:
+def own_warnings(comparison: Json) -> list[str]:
     return [
         printable(f"{rows_text(one['rows']) if one['rows'] else 'Left out'}: {one['message']}")
         for one in comparison["warnings"]
     ]
 
 
-def failure_text(failure: b.Json, planned: int) -> str:
+def failure_text(failure: Json, planned: int) -> str:
     share = f" ({failure['count']} of {planned} runs)" * (failure["count"] < planned)
     return printable(f"{status_text(failure['status'])}{share}. {failure['error'] or ''}")
 
 
-def notes(comparison: b.Json) -> list[str]:
+def notes(comparison: Json) -> list[str]:
     """Rows with the same failure or kind of warning share a line, which has the first one's words."""
     kinds: dict[str, dict[int, str]] = {}
     for row in comparison["rows"]:
@@ -110,7 +112,7 @@ def notes(comparison: b.Json) -> list[str]:
     return found
 
 
-def as_text(comparison: b.Json) -> str:
+def as_text(comparison: Json) -> str:
     rows = grid(comparison)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     styles = [f"{'<' if name in WORDS else '>'}{width}" for name, width in zip(rows[0], widths, strict=True)]
@@ -118,7 +120,7 @@ def as_text(comparison: b.Json) -> str:
     return "\n".join([heading(comparison), "", *lines, "", *notes(comparison)]).rstrip() + "\n"
 
 
-def as_markdown(comparison: b.Json) -> str:
+def as_markdown(comparison: Json) -> str:
     def plain(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~$#@]|:(?=//))", r"\\\1", text)
 
@@ -138,7 +140,7 @@ def csv_cell(value: Any) -> Any:
     return "'" * text.startswith(("=", "+", "-", "@")) + text
 
 
-def as_csv(comparison: b.Json) -> str:
+def as_csv(comparison: Json) -> str:
     records = []
     for row in comparison["rows"]:
         codes = [one["code"] for one in comparison["warnings"] if row["row"] in one["rows"]]
@@ -151,7 +153,7 @@ def as_csv(comparison: b.Json) -> str:
     return text.getvalue()
 
 
-def render(comparison: b.Json, style: str) -> str:
+def render(comparison: Json, style: str) -> str:
     if style == "json":
-        return json.dumps(b.strict(comparison), indent=1) + "\n"
+        return json.dumps(strict(comparison), indent=1) + "\n"
     return {"text": as_text, "markdown": as_markdown, "csv": as_csv}[style](comparison)

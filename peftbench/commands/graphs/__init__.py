@@ -12,7 +12,22 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-import benchmark_peft as b
+from loguru import logger
+from tqdm import tqdm
+
+from peftbench.core.compile import compiler_settings
+from peftbench.core.environment import new_report
+from peftbench.core.errors import CompileError
+from peftbench.core.failures import record_failure
+from peftbench.core.options import Options, Parser, altered, build_parser, number, parse_options, uses_varlen
+from peftbench.core.output import set_up_logs, stdout_to_stderr, writable_folder
+from peftbench.core.parallel.world import join_world
+from peftbench.core.prepare import prepare
+from peftbench.core.resolve import resolve_options
+from peftbench.core.result import Report
+from peftbench.core.steps import new_optimizer, train_step
+from peftbench.core.trainer import build_trainer
+from peftbench.core.warmup import require_separate_documents
 
 from .capture import Recorder
 from .study import Study, measure, require_extra, study_step
@@ -23,8 +38,8 @@ __all__ = ["Study", "main", "measure"]
 ONE_RUN_ONLY = ("check", "profile", "nvtx", "save_dir", "resume", "report_to", "cuda_graphs", "fast", "fp8")
 
 
-def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
-    parser = b.Parser(
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
+    parser = Parser(
         "peftbench graphs",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -32,19 +47,19 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
     )
     add = parser.add_argument
     add("--group-by", type=str.lower, choices=GROUPS, default="part", help="of the table of details (default: part)")
-    add("--seconds", type=b.number(float, 0), default=1, metavar="X", help="for an executor on a part (default: 1)")
+    add("--seconds", type=number(float, 0), default=1, metavar="X", help="for an executor on a part (default: 1)")
     add("--repro", metavar="DIR", help="write a stand-alone script for each part")
     add("--output", metavar="FILE", help="write JSON that pytest-benchmark opens; - is standard output")
     own, rest = parser.parse_known_args(argv)
-    given = b.build_parser().parse_args(rest)
+    given = build_parser().parse_args(rest)
     if unfit := [name for name in ONE_RUN_ONLY if vars(given)[name]]:
         parser.error(f"--{unfit[0].replace('_', '-')} is not for timing graphs. Drop it.")
     if given.kernels.lower() == "fused":
         parser.error("--kernels fused has no graphs. benchmark-peft --profile shows where its time goes.")
     output = [] if own.output is None else [f"--output={own.output}"]
-    job = b.parse_options(["--max-steps=12", *rest, "--jit-backend=thunder", *output])
+    job = parse_options(["--max-steps=12", *rest, "--jit-backend=thunder", *output])
     own.baseline = (
-        b.build_parser().parse_args(["--jit-backend=thunder", *rest]).jit_backend.replace("torchjit", "inductor")
+        build_parser().parse_args(["--jit-backend=thunder", *rest]).jit_backend.replace("torchjit", "inductor")
     )
     refusals = {
         "thunder+jit does not go through dynamo, so it has no graphs. Use thunder.": own.baseline == "thunder+jit",
@@ -53,7 +68,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
         "--skip-iters must be at least 1, since a backend compiles in its first step.": not job.skip_iters,
         "--repro cannot be empty. Is a shell variable unset?": own.repro == "",
         "--packing, --method qlora and --kernels liger bring operators that a stand-alone script lacks. Drop them, or "
-        "--repro.": own.repro and (b.uses_varlen(job) or job.method == "qlora" or job.kernels == "liger"),
+        "--repro.": own.repro and (uses_varlen(job) or job.method == "qlora" or job.kernels == "liger"),
         "a stand-alone script does not set up Transformer Engine. Drop it from --thunder-executors, or drop --repro.": (
             own.repro and "transformer_engine" in map(str.lower, job.thunder_executors or ())
         ),
@@ -63,42 +78,42 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, b.Options]:
     return own, job
 
 
-def study_job(own: argparse.Namespace, job: b.Options, report: b.Report) -> Study:
-    world = b.join_world(job)
-    plan, data, _ = b.prepare(job, world, report)
-    with b.compiler_settings(job):
+def study_job(own: argparse.Namespace, job: Options, report: Report) -> Study:
+    world = join_world(job)
+    plan, data, _ = prepare(job, world, report)
+    with compiler_settings(job):
         report.enter("building the model")
-        trainer = b.build_trainer(plan, world, nonzero_adapters=True)  # With B at zero, A would have no gradient.
+        trainer = build_trainer(plan, world, nonzero_adapters=True)  # With B at zero, A would have no gradient.
         if job.packing:
-            b.require_separate_documents(trainer, data, world)
+            require_separate_documents(trainer, data, world)
         recorder = trainer.compiler.takes_graphs = Recorder(trainer.compiler.settings)
-        trainer.compiler.active, optimizer = True, b.new_optimizer(trainer, job)
+        trainer.compiler.active, optimizer = True, new_optimizer(trainer, job)
         report.enter("timing the graphs")
         study = study_step(
-            lambda: b.train_step(trainer, optimizer, data, world, b.tqdm(disable=True), 0),
+            lambda: train_step(trainer, optimizer, data, world, tqdm(disable=True), 0),
             recorder, own.baseline, own.seconds, (job.skip_iters, job.max_steps - job.skip_iters),
         )  # fmt: skip
-    return replace(study, result=study.result | {"config": vars(b.altered(job, jit_backend=own.baseline))})
+    return replace(study, result=study.result | {"config": vars(altered(job, jit_backend=own.baseline))})
 
 
 def main(argv: Sequence[str]) -> int:
     own, job = parse(argv)
-    b.set_up_logs(job.verbose)
-    report = b.new_report(job)
+    set_up_logs(job.verbose)
+    report = new_report(job)
     try:
-        with b.stdout_to_stderr():
+        with stdout_to_stderr():
             require_extra()
-            report = b.new_report(job := b.resolve_options(job))
-            folder = own.repro and b.writable_folder(own.repro, "--repro")
+            report = new_report(job := resolve_options(job))
+            folder = own.repro and writable_folder(own.repro, "--repro")
             study = study_job(own, job, report)
         print(study.tables(own.group_by), file=sys.stderr if own.output == "-" else sys.stdout, flush=True)
         written = own.output is None or study.save(own.output)
         if folder:
             report.enter("writing the scripts")
-            b.logger.info(f"Wrote {len(study.write_repros(folder))} script(s) to {folder}")
+            logger.info(f"Wrote {len(study.write_repros(folder))} script(s) to {folder}")
     except (Exception, KeyboardInterrupt) as error:
-        status = b.record_failure(error, report, None)
-        unforeseen = status == 1 and not isinstance(error, b.CompileError)
-        b.logger.opt(exception=error if unforeseen or job.verbose else None).error(report.result["error"])
+        status = record_failure(error, report, None)
+        unforeseen = status == 1 and not isinstance(error, CompileError)
+        logger.opt(exception=error if unforeseen or job.verbose else None).error(report.result["error"])
         return status
     return 0 if written else 1

@@ -14,7 +14,8 @@ from torch.fx import GraphModule
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-import benchmark_peft as b
+from peftbench.core.compile import import_thunder, split_reason_text, thunder_backend
+from peftbench.core.options import Json
 
 from .timing import Call, Exercise, copy_of
 
@@ -109,7 +110,7 @@ def break_reason(module: Any) -> str | None:
 def reasons_for(module: GraphModule, reasons: list[Any]) -> list[str]:
     """Thunder lists reasons for a whole graph. Each names its node."""
     names = {node.name for inner in module.modules() for node in inner.graph.nodes if node.op.startswith("call")}  # type: ignore[union-attr]
-    found = [b.split_reason_text(r) for r in reasons if names & set(re.findall(r"name:? (\w+)", r.info))]
+    found = [split_reason_text(r) for r in reasons if names & set(re.findall(r"name:? (\w+)", r.info))]
     return found or ["Thunder gives no reason."]
 
 
@@ -120,9 +121,9 @@ def main_device(devices: Iterable[torch.device]) -> torch.device:
 class Graph:
     """What dynamo calls in place of a graph. It runs in eager, and counts, until `run` is replaced."""
 
-    def __init__(self, number: int, module: GraphModule, inputs: list[Any], settings: b.Json) -> None:
+    def __init__(self, number: int, module: GraphModule, inputs: list[Any], settings: Json) -> None:
         self.number, self.module, self.break_reason = number, module, break_reason(module)
-        self.backend = b.thunder_backend(settings)
+        self.backend = thunder_backend(settings)
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # Hidden from a checkpoint.
             self.by_thunder = self.backend(copy.deepcopy(module), inputs)
         self.device = main_device(x.device for x in inputs if isinstance(x, Tensor))
@@ -163,7 +164,7 @@ class Graph:
                     name, jitted = f"thunder_{index}", info.submodule_to_compiled_functions[module].compiled_fn
                     reasons = []
                 else:
-                    name, jitted = f"inductor_{index}", b.import_thunder().jit(module, **graph.backend.thunder_options)
+                    name, jitted = f"inductor_{index}", import_thunder().jit(module, **graph.backend.thunder_options)
                     reasons = reasons_for(module, info.split_reasons)
                 call, outputs = observe(module, args, graph.device)
                 parts.append(part := Part(graph.number, name, module, call, jitted, reasons, Counter(), set()))
@@ -179,7 +180,7 @@ class Graph:
 class Recorder:
     """The backend. `settings` go to Thunder."""
 
-    def __init__(self, settings: b.Json) -> None:
+    def __init__(self, settings: Json) -> None:
         self.settings = settings
         self.graphs: list[Graph] = []
 

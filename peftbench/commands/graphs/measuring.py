@@ -9,9 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from loguru import logger
 from torch import Tensor
 
-import benchmark_peft as b
+from peftbench.core.clock import mark, seconds_between
+from peftbench.core.errors import first_line
+from peftbench.core.options import Json
 
 from .capture import Graph, Part, main_device
 from .timing import Exercise, by_inductor, synchronize, worst_error
@@ -23,7 +26,7 @@ MOST_ROUNDS = 250  # In a turn.
 TOLERANCES = {False: 1e-3, True: 0.1}  # Past these, by whether it has 16-bit values, a part is wrong, not rounded.
 
 
-def statistics_of(seconds: list[float]) -> b.Json:
+def statistics_of(seconds: list[float]) -> Json:
     from pytest_benchmark.stats import Stats
 
     found = Stats()
@@ -34,7 +37,7 @@ def statistics_of(seconds: list[float]) -> b.Json:
 
 def failure_text(error: Exception) -> str:
     cause = getattr(error, "inner_exception", error)
-    return f"{type(cause).__name__}: {b.first_line(cause)}"
+    return f"{type(cause).__name__}: {first_line(cause)}"
 
 
 def clock(device: torch.device) -> float:
@@ -69,7 +72,7 @@ class Trial:
 
     def __init__(self, part: Part, executor: str, exercise: Exercise, wanted: list[list[Any]] | None) -> None:
         self.exercise, self.failure = exercise, None
-        self.passes: dict[str, b.Json] = {}
+        self.passes: dict[str, Json] = {}
         self.seconds: list[list[float]] = [[] for _ in part.calls]
         self.launches: list[list[float]] = []  # For each turn on a GPU, each pass's time on the host.
         counters, now = torch._dynamo.utils.counters["inductor"], functools.partial(clock, part.call.device)
@@ -97,7 +100,7 @@ class Trial:
         if self.exercise.call.device.type == "cuda":
             self.launches.append(host_seconds(self.exercise, self.function))
 
-    def result(self, part: Part, tolerance: float) -> b.Json:
+    def result(self, part: Part, tolerance: float) -> Json:
         if self.failure:
             return {"status": "failed", "error": self.failure, "step_seconds": None, "passes": {}}
         hosts = list(map(statistics.median, zip(*self.launches, strict=True))) or [None] * len(self.passes)
@@ -124,8 +127,8 @@ def executor_of(part: str, backend: str) -> str:
     return "inductor" if backend == "thunder" and part.startswith("inductor") else backend
 
 
-def measure_part(part: Part, baseline: str, seconds: float) -> b.Json:
-    b.logger.info(f"Timing {part.label}")
+def measure_part(part: Part, baseline: str, seconds: float) -> Json:
+    logger.info(f"Timing {part.label}")
     exercise = Exercise.of(part.module, part.call, part.differentiated)
     wanted = exercise.reference(part.module)
     trials = {name: Trial(part, name, exercise, wanted) for name in EXECUTORS}
@@ -169,10 +172,10 @@ def whole(graph: Graph, backend: str) -> Callable[..., Any]:
 
 
 def measure_step(
-    step: Callable[[], Any], graphs: list[Graph], backend: str, parts: list[b.Json], counts: tuple[int, int]
-) -> b.Json:
+    step: Callable[[], Any], graphs: list[Graph], backend: str, parts: list[Json], counts: tuple[int, int]
+) -> Json:
     """The step with every graph run by one backend, beside the sum of its parts. `counts` are warm-up and timed."""
-    b.logger.info(f"Timing the step under {backend}")
+    logger.info(f"Timing the step under {backend}")
     device = main_device(graph.device for graph in graphs)
     times = [part["executors"][executor_of(part["name"], backend)]["step_seconds"] for part in parts]
     found = {"seconds": None, "parts_seconds": None if None in times else sum(times), "share": None, "error": None}
@@ -182,9 +185,9 @@ def measure_step(
         marks = []
         for _ in range(sum(counts)):
             step()
-            marks.append(b.mark(device))
+            marks.append(mark(device))
         synchronize(device)
     except Exception as error:
         return found | {"error": failure_text(error)}
-    seconds = statistics.median(map(b.seconds_between, marks[counts[0] - 1 :], marks[counts[0] :]))
+    seconds = statistics.median(map(seconds_between, marks[counts[0] - 1 :], marks[counts[0] :]))
     return found | {"seconds": seconds, "share": found["parts_seconds"] and found["parts_seconds"] / seconds}

@@ -17,7 +17,9 @@ from torch.fx import GraphModule
 from torch.fx.graph_module import _format_import_block
 from torch.package import sys_importer
 
-from benchmark_peft import InputError, first_line, import_thunder, mark, mend_thunder_cudnn, seconds_between
+from peftbench.core.clock import mark, seconds_between
+from peftbench.core.compile import import_thunder, mend_thunder_cudnn
+from peftbench.core.errors import InputError, first_line
 
 from .capture import Part
 from .timing import Call, Exercise, flat_span, random_state, synchronize, worst_error

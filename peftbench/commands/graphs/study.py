@@ -10,10 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from loguru import logger
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import benchmark_peft as b
+from peftbench.core.compile import import_thunder, mend_thunder_cudnn
+from peftbench.core.environment import device_name
+from peftbench.core.errors import CompileError, InputError
+from peftbench.core.options import Json
+from peftbench.core.output import strict, write_json
+from peftbench.core.provenance import versions
 
 from . import repro, text
 from .capture import Part, Recorder, distinct_parts, main_device
@@ -26,7 +32,7 @@ MEMORY_KEY = "max_allocated_memory_MB"  # Thunder's name. It counts in MiB.
 class Study:
     """`result` is what the JSON has under `peftbench`. Printing a study prints its tables."""
 
-    result: b.Json
+    result: Json
     parts: list[Part]
     thunder_executors: list[str] | None
 
@@ -35,7 +41,7 @@ class Study:
 
     __str__ = tables
 
-    def as_json(self) -> b.Json:
+    def as_json(self) -> Json:
         """In pytest-benchmark's layout, which has no place for a row that failed."""
         rows = [
             benchmark_row(part, executor, direction, figures)
@@ -45,7 +51,7 @@ class Study:
         ]
         machine = {"python_version": platform.python_version(), "system": platform.system()}
         now = datetime.datetime.now(datetime.timezone.utc).isoformat()
-        ours = b.strict(self.result)  # A copy.
+        ours = strict(self.result)  # A copy.
         for part in ours["parts"] + ours["split_graphs"]:
             for figures in (one for result in part["executors"].values() for one in result["passes"].values()):
                 del figures["stats"]["data"]  # The rows have them.
@@ -53,7 +59,7 @@ class Study:
 
     def save(self, file: str | Path) -> bool:
         """If the file cannot be written, this prints the JSON and returns False."""
-        return b.write_json(self.as_json(), str(file))
+        return write_json(self.as_json(), str(file))
 
     def write_repros(self, folder: str | Path) -> list[Path]:
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -61,11 +67,11 @@ class Study:
         for file, part in zip(files, self.parts, strict=True):
             file.write_text(repro.script(part, self.thunder_executors), encoding="utf-8")
         if older := sorted(file.name for file in set(Path(folder).glob("graph*_*.py")) - set(files)):
-            b.logger.warning(f"{folder} also holds scripts that are not of this study: {', '.join(older)}")
+            logger.warning(f"{folder} also holds scripts that are not of this study: {', '.join(older)}")
         return files
 
 
-def benchmark_row(part: b.Json, executor: str, direction: str, figures: b.Json) -> b.Json:
+def benchmark_row(part: Json, executor: str, direction: str, figures: Json) -> Json:
     group, peak = f"{direction}-{part['label']}", figures["peak_allocated_bytes"]
     name = f"{group}-executor[{executor}]"
     extra = {f"{name}_{MEMORY_KEY}": peak and peak / 2**20, "calls": part["calls"][direction]}
@@ -84,10 +90,10 @@ def benchmark_row(part: b.Json, executor: str, direction: str, figures: b.Json) 
 
 def require_extra() -> None:
     if not importlib.util.find_spec("pytest_benchmark"):
-        raise b.InputError("Timing graphs needs pytest-benchmark. In peftbench's folder, run: pip install '.[graphs]'")
+        raise InputError("Timing graphs needs pytest-benchmark. In peftbench's folder, run: pip install '.[graphs]'")
 
 
-def rank(part: b.Json) -> tuple[Any, ...]:
+def rank(part: Json) -> tuple[Any, ...]:
     """First a part on which its own executor fails; then by gain; then by time."""
     return (
         part["gain_seconds"] is not None,
@@ -101,7 +107,7 @@ def study_step(
 ) -> Study:
     """`step` runs code that dynamo hands to `recorder`."""
     if not (graphs := recorder.record(step)):
-        raise b.CompileError(
+        raise CompileError(
             "dynamo captured no graph. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks "
             "shows other causes."
         )
@@ -123,9 +129,9 @@ def study_step(
     result = {
         "graphs_schema_version": 1,
         "environment": {
-            "device_name": b.device_name(device),
+            "device_name": device_name(device),
             "cpu_threads": torch.get_num_threads(),
-            "versions": b.versions(),
+            "versions": versions(),
         },
         "config": None,
         "baseline": baseline,
@@ -178,11 +184,11 @@ def measure(
         raise ValueError(f"seconds is {seconds}. Give 0 or more.")
     require_extra()
     args, kwargs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_() if x.grad_fn else x, (args, kwargs))
-    known = {str(executor.name): executor for executor in b.import_thunder().get_all_executors()}
+    known = {str(executor.name): executor for executor in import_thunder().get_all_executors()}
     if unknown := [one for one in thunder_executors if isinstance(one, str) and one not in known]:
         raise ValueError(f"Thunder has no executor {unknown[0]}. Here it has {', '.join(sorted(known))}.")
     if "cudnn" in thunder_executors:
-        b.mend_thunder_cudnn()
+        mend_thunder_cudnn()
     recorder = Recorder({"executors": [known[one] if isinstance(one, str) else one for one in thunder_executors]})
     torch.compiler.reset()
     try:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import benchmark_peft as b
+from peftbench.core.options import Json
 
 from .measuring import EXECUTORS
 
@@ -31,11 +31,11 @@ def aligned(rows: Sequence[Sequence[str]], names: int) -> list[str]:
     return ["  ".join(padded(row, at) for at in range(len(row))).rstrip() for row in rows]
 
 
-def short_name(part: b.Json) -> str:
+def short_name(part: Json) -> str:
     return f"graph {part['graph']} {part['name']}"
 
 
-def ranking(parts: list[b.Json], title: str) -> list[str]:
+def ranking(parts: list[Json], title: str) -> list[str]:
     rows = [[title, "now", "fastest", "calls", *EXECUTORS, "gain"]]
     for part in parts:
         results = [part["executors"][name] for name in EXECUTORS]
@@ -45,7 +45,7 @@ def ranking(parts: list[b.Json], title: str) -> list[str]:
     return aligned(rows, 3) if parts else []
 
 
-def steps(found: b.Json) -> list[str]:
+def steps(found: Json) -> list[str]:
     rows = [["whole step", "ms", "parts' sum", "share"]]
     for name, step in found.items():
         share = "-" if step["share"] is None else f"{step['share']:.0%}"
@@ -54,7 +54,7 @@ def steps(found: b.Json) -> list[str]:
     return aligned(rows, 1)
 
 
-def cells(figures: b.Json) -> list[str]:
+def cells(figures: Json) -> list[str]:
     stats, peak, error = figures["stats"], figures["peak_allocated_bytes"], figures["error"]
     return [
         *(ms(stats[key]) for key in TIMES),
@@ -68,7 +68,7 @@ def cells(figures: b.Json) -> list[str]:
     ]
 
 
-def details(parts: list[b.Json], group_by: str) -> list[str]:
+def details(parts: list[Json], group_by: str) -> list[str]:
     groups: dict[str, list[Any]] = defaultdict(list)
     for part in parts:
         for number, (direction, calls) in enumerate(part["calls"].items()):
@@ -86,16 +86,16 @@ def details(parts: list[b.Json], group_by: str) -> list[str]:
     return aligned(rows, 3)
 
 
-def is_unsteady(passes: b.Json) -> bool:
+def is_unsteady(passes: Json) -> bool:
     return any(one["stats"]["iqr"] > UNSTEADY * one["stats"]["median"] for one in passes.values())
 
 
-def is_host_bound(passes: b.Json) -> bool:
+def is_host_bound(passes: Json) -> bool:
     host = sum(one.get("host_seconds") or 0 for one in passes.values())
     return host > HOST_BOUND * sum(one["stats"]["median"] for one in passes.values())
 
 
-def doubts(part: b.Json) -> list[str]:
+def doubts(part: Json) -> list[str]:
     """Why a part's times may not repeat."""
     kinds = {
         "is unsteady under {}: its IQR is over a tenth of its median. Raise --seconds, or idle the host.": is_unsteady,
@@ -107,7 +107,7 @@ def doubts(part: b.Json) -> list[str]:
     return [f"{short_name(part)} {text.format(', '.join(names))}" for text, names in found.items() if names]
 
 
-def notes(result: b.Json) -> list[str]:
+def notes(result: Json) -> list[str]:
     found = [f"graph {one['graph']} ends at a graph break: {one['break']}" for one in result["graphs"] if one["break"]]
     for part in result["parts"] + result.get("split_graphs", []):
         name, results = short_name(part), part["executors"]
@@ -130,7 +130,7 @@ def notes(result: b.Json) -> list[str]:
     return found
 
 
-def tables(result: b.Json, group_by: str) -> str:
+def tables(result: Json, group_by: str) -> str:
     if group_by not in GROUPS:
         raise ValueError(f"group_by is {group_by!r}. Choose from {', '.join(GROUPS)}.")
     blocks = [ranking(result["parts"], "ms a step"), ranking(result.get("split_graphs", []), "split graphs")]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from benchmark_peft import mark, seconds_between
+from peftbench.core.clock import mark, seconds_between
 
 
 def flat_span(x: Tensor) -> Tensor:

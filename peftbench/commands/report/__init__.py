@@ -10,7 +10,10 @@ import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-import benchmark_peft as b
+from loguru import logger
+
+from peftbench.core.errors import InputError
+from peftbench.core.output import set_up_logs, write_text
 
 from .. import stored
 from ..compare import findings, new_parser, tables
@@ -31,10 +34,10 @@ def main(argv: Sequence[str]) -> int:
         parser.error(f"--output {own.output!r} must end in .html, .svg or .png. For a table, use peftbench compare.")
     if own.chart and kind.startswith(".htm"):
         parser.error("the page has every chart. Drop --chart, or give an --output that ends in .svg or .png.")
-    b.set_up_logs(verbose=False)
+    set_up_logs(verbose=False)
     try:
         if not importlib.util.find_spec("matplotlib"):
-            raise b.InputError("A report needs matplotlib. In peftbench's folder, run: pip install '.[report]'")
+            raise InputError("A report needs matplotlib. In peftbench's folder, run: pip install '.[report]'")
         from . import charts, page
 
         stored.require_output(own.output)
@@ -42,20 +45,20 @@ def main(argv: Sequence[str]) -> int:
         comparison = findings.compare(rows, skipped, findings.Settings(own.baseline, own.price, own.run_noise))
         items = charts.items_of(rows, comparison)
         if kind.startswith(".htm"):
-            written = b.write_text(page.render(items, comparison), own.output)
+            written = write_text(page.render(items, comparison), own.output)
         else:
             written = save(
                 charts.image(own.chart or CHARTS[0], items, kind[1:], tables.heading(comparison)), own.output
             )
             for note in tables.notes(comparison):  # An image has no place for them.
-                b.logger.warning(note)
-    except b.InputError as error:
-        b.logger.error(tables.printable(str(error)))
+                logger.warning(note)
+    except InputError as error:
+        logger.error(tables.printable(str(error)))
         return 2
     except KeyboardInterrupt:
         return 130
     if written and own.output != "-":
-        b.logger.info(f"Wrote {own.output}")
+        logger.info(f"Wrote {own.output}")
     return int(not written)
 
 
@@ -63,6 +66,6 @@ def save(image: bytes, output: str) -> bool:
     try:
         Path(output).write_bytes(image)
     except OSError as error:
-        b.logger.error(f"Cannot write {output}: {error.strerror}. Choose another file.")
+        logger.error(f"Cannot write {output}: {error.strerror}. Choose another file.")
         return False
     return True

@@ -14,7 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
-import benchmark_peft as b
+from peftbench.core.errors import InputError
+from peftbench.core.options import Json
 
 from ..compare import labels, tables
 from ..compare.rows import Row
@@ -39,7 +40,7 @@ STYLE: Any = {
 @dataclass(frozen=True)
 class Item:
     row: Row
-    figures: b.Json  # Its entry in the comparison.
+    figures: Json  # Its entry in the comparison.
     model: str
     recipe: str
 
@@ -49,7 +50,7 @@ class Item:
         return f"#{self.row.number}  {text}" + " (simulated)" * self.figures["simulated"]
 
 
-def items_of(rows: list[Row], comparison: b.Json) -> list[Item]:
+def items_of(rows: list[Row], comparison: Json) -> list[Item]:
     names = labels.label_rows(rows)
     return [Item(row, entry, *name) for row, entry, name in zip(rows, comparison["rows"], names, strict=True)]
 
@@ -76,7 +77,7 @@ def colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-def whiskers(figures: b.Json, key: str, prefix: str = "") -> list[list[float]] | None:
+def whiskers(figures: Json, key: str, prefix: str = "") -> list[list[float]] | None:
     low, high = figures[f"{prefix}ci95_low"], figures[f"{prefix}ci95_high"]
     return None if low is None else [[max(figures[key] - low, 0)], [max(high - figures[key], 0)]]
 
@@ -264,7 +265,7 @@ CHARTS = {
 def image(name: str, items: list[Item], kind: str, heading: str = "") -> bytes:
     chart, data = CHARTS[name], io.BytesIO()
     if not (taken := list(filter(chart.takes, items))):
-        raise b.InputError(f"The {name} chart needs {chart.needs}, and these results have none.")
+        raise InputError(f"The {name} chart needs {chart.needs}, and these results have none.")
     cut = f"Only the first {chart.most_rows} of {len(taken):,} rows are drawn. " * (len(taken) > chart.most_rows)
     with matplotlib.style.context(["default", STYLE | {"svg.hashsalt": name}]), warnings.catch_warnings():
         if kind == "svg":  # Its viewer brings the fonts.

@@ -4,7 +4,7 @@ from importlib import resources
 
 import jinja2
 
-import benchmark_peft as b
+from peftbench.core.options import Json
 
 from ..compare import tables
 from . import charts
@@ -15,7 +15,7 @@ def inline_svg(name: str, items: list[charts.Item]) -> str:
     return text[text.index("<svg") :]
 
 
-def render(items: list[charts.Item], comparison: b.Json) -> str:
+def render(items: list[charts.Item], comparison: Json) -> str:
     jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     jinja.filters["printable"] = tables.printable
     template = jinja.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))

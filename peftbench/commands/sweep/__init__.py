@@ -15,7 +15,15 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import benchmark_peft as b
+from loguru import logger
+
+from peftbench.core.environment import new_report
+from peftbench.core.errors import InputError
+from peftbench.core.options import Json, Options, as_flags, parse_options
+from peftbench.core.output import set_up_logs
+from peftbench.core.provenance import own_kernels_hash
+from peftbench.core.result import EXIT_STATUS
+from peftbench.core.signals import stopping_on_sigterm
 
 from .. import compare, stored
 from ..compare import findings, rows
@@ -30,14 +38,14 @@ MANY = 20  # Trials.
 
 def confirm(count: int) -> None:
     if not sys.stdin.isatty():
-        raise b.InputError(f"That is {count} trials. Add --yes to run them, --dry-run to list them, or --max-trials.")
+        raise InputError(f"That is {count} trials. Add --yes to run them, --dry-run to list them, or --max-trials.")
     print(f"Run {count} trials? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise b.InputError("Nothing was run. --dry-run lists the trials.")
+        raise InputError("Nothing was run. --dry-run lists the trials.")
 
 
 def plan_trials(
-    folder: Folder, asked: grid.Grid, points: list[b.Json], jobs: list[b.Options], repeats: int | None
+    folder: Folder, asked: grid.Grid, points: list[Json], jobs: list[Options], repeats: int | None
 ) -> list[Trial]:
     """In the order that they run in. With no points, those that the folder is to hold."""
     varying = differing(points)
@@ -53,13 +61,13 @@ def plan_trials(
 
 def warn_about_changes(folder: Folder, runs: Iterable[stored.Run]) -> None:
     done = [run for run in runs if run.status == "ok"]
-    environment, changed = b.new_report(b.parse_options([])).result["environment"], set[str]()
+    environment, changed = new_report(parse_options([])).result["environment"], set[str]()
     for kernels in {run.config["kernels"] for run in done}:
-        now = stored.software_of(environment | b.own_kernels_hash(kernels))
+        now = stored.software_of(environment | own_kernels_hash(kernels))
         alike = [run.software for run in done if run.config["kernels"] == kernels]
         changed |= {name for then in alike for name in now if then.get(name, now[name]) != now[name]}
     if names := ", ".join(sorted(changed)):
-        b.logger.warning(f"{names} changed since results in {folder.path} were made. They are not redone.")
+        logger.warning(f"{names} changed since results in {folder.path} were made. They are not redone.")
 
 
 def missing(folder: Folder, planned: list[Trial], own: argparse.Namespace) -> list[Trial]:
@@ -71,7 +79,7 @@ def missing(folder: Folder, planned: list[Trial], own: argparse.Namespace) -> li
 
 def list_trials(todo: list[Trial], planned: list[Trial], own: argparse.Namespace) -> None:
     for trial in todo:
-        print(f"python benchmark_peft.py {shlex.join(b.as_flags(trial.configuration.given))}  # repeat {trial.repeat}")
+        print(f"python benchmark_peft.py {shlex.join(as_flags(trial.configuration.given))}  # repeat {trial.repeat}")
     for options, some in slurm.arrays_of(todo, own) if own.slurm else ():
         print(f"# {len(some)} trial(s): sbatch {shlex.join(options)}")
     print(f"# {len(todo)} of {len(planned)} trial(s) would run.")
@@ -79,14 +87,14 @@ def list_trials(todo: list[Trial], planned: list[Trial], own: argparse.Namespace
 
 def status_of(runs: list[stored.Run]) -> int:
     ended = {run.status for run in runs} - set(stored.UNFINISHED)
-    return 0 if "ok" in ended else b.EXIT_STATUS.get(ended.pop(), 1) if len(ended) == 1 else 1
+    return 0 if "ok" in ended else EXIT_STATUS.get(ended.pop(), 1) if len(ended) == 1 else 1
 
 
 def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
     folder = Folder(Path(own.out))
     goes_on = asked == grid.Grid(exclusions=asked.exclusions)
     if goes_on and not folder.configurations:
-        raise b.InputError(f"{own.out} holds no sweep to go on with. Correct --out, or give a grid, such as --mbs 1 2.")
+        raise InputError(f"{own.out} holds no sweep to go on with. Correct --out, or give a grid, such as --mbs 1 2.")
     points = [] if goes_on else asked.points()
     checker = Checker(elsewhere=own.slurm)
     jobs = checker.resolve_all(points)
@@ -108,7 +116,7 @@ def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
         todo = missing(folder, planned := plan_trials(folder, asked, points, jobs, own.repeats), own)
         folder.save()
         stored.require_output(own.output)
-        b.logger.info(f"{len(todo)} of {len(planned)} trial(s) to run, into {folder.path}")
+        logger.info(f"{len(todo)} of {len(planned)} trial(s) to run, into {folder.path}")
         try:
             if own.slurm:
                 slurm.submit(folder, todo, own)
@@ -120,14 +128,14 @@ def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
         slurm.wait(folder)
     elif own.slurm and (queued := slurm.in_queue(folder)):
         table = f"`peftbench compare {shlex.quote(own.out)}`"
-        b.logger.info(f"{len(queued)} trial(s) are in the queue. {table} shows what is done; --wait waits for them.")
+        logger.info(f"{len(queued)} trial(s) are in the queue. {table} shows what is done; --wait waits for them.")
         return 130 * interrupted
     runs = folder.runs(planned)
     comparison = findings.compare(rows.group([("", True, run) for run in runs]), [], findings.Settings())
     written = compare.show(comparison, own.output, compare.format_for(own.output))
     if left := sum(run.status == "not_run" for run in runs):
         logs = f" Slurm's logs in {folder.path / 'slurm'} may say why." * own.slurm
-        b.logger.info(f"{left} trial(s) have not run.{logs} The same command goes on with them.")
+        logger.info(f"{left} trial(s) have not run.{logs} The same command goes on with them.")
     return 130 if interrupted else status_of(runs) or int(not written)
 
 
@@ -142,7 +150,7 @@ def find_best(own: argparse.Namespace, asked: grid.Grid) -> int:
         status, comparison, ending = best.find(hunt, space)
     warn_about_changes(hunt.folder, hunt.seen.values())
     if not comparison:
-        b.logger.error(ending)
+        logger.error(ending)
         return status
     written = compare.show(comparison, own.output, compare.format_for(own.output))
     print(f"\n{ending}", file=sys.stderr if own.output == "-" else sys.stdout)
@@ -150,14 +158,14 @@ def find_best(own: argparse.Namespace, asked: grid.Grid) -> int:
 
 
 def main(argv: Sequence[str]) -> int:
-    b.set_up_logs(verbose=False)
-    with b.stopping_on_sigterm():
+    set_up_logs(verbose=False)
+    with stopping_on_sigterm():
         try:
             own, asked = parse(argv)
             return (find_best if own.best else sweep)(own, asked)
-        except b.InputError as error:
-            b.logger.error(str(error))
+        except InputError as error:
+            logger.error(str(error))
             return 2
         except KeyboardInterrupt:
-            b.logger.info("Interrupted. The same command goes on from here.")
+            logger.info("Interrupted. The same command goes on from here.")
             return 130

@@ -8,8 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from loguru import logger
 
-import benchmark_peft as b
+from peftbench.core.errors import InputError
+from peftbench.core.options import KERNEL_ADDONS, Json, Options, as_flags, repeat_command
+from peftbench.core.parallel.world import free_host_bytes
+from peftbench.core.summary import size_text
 
 from .. import plan, stored
 from ..compare import findings, rows, tables
@@ -24,28 +28,28 @@ FULL_TOKENS, MOST_TOKENS = 4096, 2**17  # Of a micro-batch.
 SCREEN_PASSES, FINAL_PASSES, WARMUP_STEPS = 8, 24, 3
 
 
-def recipes_of(axes: grid.Axes, job: b.Options) -> list[Recipe]:
+def recipes_of(axes: grid.Axes, job: Options) -> list[Recipe]:
     """The fused kernels and Liger bring their own loss, and are tried in eager unless backends are given."""
     addons = {"fused": "triton", "liger": "liger_kernel"} if job.device == "cuda" else {}
     installed = [name for name, package in addons.items() if importlib.util.find_spec(package)]
     found = []
     for kernels in axes.get("kernels") or [*installed, "stock"]:
-        own = kernels in b.KERNEL_ADDONS
+        own = kernels in KERNEL_ADDONS
         backends = axes.get("jit_backend") or (["eager"] if own else ["inductor", "thunder", "eager"])
         losses = ["stock"] if own else sorted(axes.get("loss") or ["chunked", "stock"])
         found += [Recipe(kernels, backend, loss) for backend in backends for loss in losses]
     return found
 
 
-def sizes_of(axes: grid.Axes, job: b.Options, global_batch: int | None) -> list[int]:
+def sizes_of(axes: grid.Axes, job: Options, global_batch: int | None) -> list[int]:
     most = max(MOST_TOKENS // job.seq_length, 1)
     if not global_batch:
         return sorted(set(axes.get("mbs") or (2**power for power in range(most.bit_length()))))
     if job.grad_acc_steps > 1:
-        raise b.InputError("--global-batch chooses --grad-acc-steps. Drop one.")
+        raise InputError("--global-batch chooses --grad-acc-steps. Drop one.")
     sizes = [size for size in axes.get("mbs") or range(1, most + 1) if not global_batch % (size * job.devices)]
     if len(sizes) < len(axes.get("mbs") or [0]):
-        raise b.InputError(f"--global-batch {global_batch} is no multiple of --mbs times --devices. Change one.")
+        raise InputError(f"--global-batch {global_batch} is no multiple of --mbs times --devices. Change one.")
     return sorted(set(sizes))
 
 
@@ -57,9 +61,9 @@ def memory_need(run: stored.Run) -> float:
     return peak + plan.RUNTIME_BYTES * (1 if run.config["strategy"] == "auto" else 2)
 
 
-def whole_memory(job: b.Options) -> float:
+def whole_memory(job: Options) -> float:
     if job.device == "cpu":
-        return b.free_host_bytes() / job.devices
+        return free_host_bytes() / job.devices
     return min(torch.cuda.get_device_properties(index).total_memory for index in range(job.devices))
 
 
@@ -67,8 +71,8 @@ def whole_memory(job: b.Options) -> float:
 class Hunt:
     own: argparse.Namespace
     folder: Folder
-    fixed: b.Json
-    job: b.Options
+    fixed: Json
+    job: Options
     budget: float
     checker: Checker
     started: int = 0  # Trials.
@@ -76,7 +80,7 @@ class Hunt:
     seen: dict[Path, stored.Run] = field(default_factory=dict)
     finals: dict[Point, list[stored.Run]] = field(default_factory=dict)
 
-    def given(self, point: Point, passes: int | None = None) -> b.Json:
+    def given(self, point: Point, passes: int | None = None) -> Json:
         """A trial times about `passes` micro-batches, unless the steps are given."""
         found = self.fixed | point.recipe._asdict()
         if point.recipe[:2] == ("fused", "eager") and self.job.device == "cuda" and "cuda_graphs" not in found:
@@ -88,7 +92,7 @@ class Hunt:
             found["max_steps"] = warmup + max(math.ceil(passes / each), 2)
         return found
 
-    def run(self, given: b.Json, repeat: int, spare: int = 0) -> stored.Run | None:
+    def run(self, given: Json, repeat: int, spare: int = 0) -> stored.Run | None:
         """From the folder if it is there. None if it would leave fewer than `spare` of --max-trials."""
         varying = ("fast", *SEARCHED, "check")
         known = self.folder.configurations.get(rows.key_of(grid.tidy(given)))
@@ -152,13 +156,13 @@ def prepare(own: argparse.Namespace, asked: grid.Grid, folder: Folder) -> tuple[
     }
     if asked.cases or (wide := [name for name, values in axes.items() if len(values) > 1 and name not in SEARCHED]):
         what = "[[case]]" if asked.cases else f"several values of --{wide[0].replace('_', '-')}"
-        raise b.InputError(f"--best searches one job, so it cannot take {what}. Run it once for each.")
+        raise InputError(f"--best searches one job, so it cannot take {what}. Run it once for each.")
     fixed = {name: values[0] for name, values in (asked.flags | asked.overrides).items() if name not in SEARCHED}
     fixed = {
         name: value for name, value in fixed.items() if name != "check" and (value is not None or name == "cuda_graphs")
     }
     if fixed.get("fast"):
-        raise b.InputError("--best tries the recipes of --fast among others. Drop --fast.")
+        raise InputError("--best tries the recipes of --fast among others. Drop --fast.")
     checker = Checker()
     job = checker.resolve(fixed | {"check": True, "jit_backend": "thunder" if "thunder_executors" in fixed else None})
     folder.require_device(job.device, folder.configurations.values())
@@ -171,12 +175,12 @@ def prepare(own: argparse.Namespace, asked: grid.Grid, folder: Folder) -> tuple[
             for choice in checkpointing:
                 checker.resolve(hunt.given(Point(recipe, choice, sizes[0]), SCREEN_PASSES))
             recipes.append(recipe)
-        except b.InputError as error:
-            faults.append(f"Not tried: {' '.join(b.as_flags(recipe._asdict()))}. {error}")
+        except InputError as error:
+            faults.append(f"Not tried: {' '.join(as_flags(recipe._asdict()))}. {error}")
     if not recipes:
-        raise b.InputError("\n".join(faults))
+        raise InputError("\n".join(faults))
     for fault in faults:
-        b.logger.info(fault)
+        logger.info(fault)
     room = budget - plan.RUNTIME_BYTES * (job.device == "cuda")
 
     def measure(point: Point) -> Outcome:
@@ -194,8 +198,8 @@ def prepare(own: argparse.Namespace, asked: grid.Grid, folder: Folder) -> tuple[
 def outline(hunt: Hunt, search: Search) -> str:
     return "\n".join(
         [
-            f"Within {b.size_text(hunt.budget)}, --best searches these recipes:",
-            *(f"  {' '.join(b.as_flags(recipe._asdict()))}" for recipe in search.recipes),
+            f"Within {size_text(hunt.budget)}, --best searches these recipes:",
+            *(f"  {' '.join(as_flags(recipe._asdict()))}" for recipe in search.recipes),
             f"with --gradient-checkpointing {' and '.join('on' if one else 'off' for one in search.checkpointing)},",
             f"from --mbs {search.full_size}, among {', '.join(map(str, search.sizes))}.",
             f"Up to {FINALISTS} finalists then run {hunt.own.repeats} more time(s) each, the first with --check.",
@@ -212,16 +216,16 @@ def why_none(hunt: Hunt, search: Search) -> tuple[int, str]:
     if not hunt.finals and any(found.too_big for found in search.outcomes.values()):
         return (
             3,
-            f"Nothing fits in {b.size_text(hunt.budget)}. Lower --seq-length, or try --method qlora.",
+            f"Nothing fits in {size_text(hunt.budget)}. Lower --seq-length, or try --method qlora.",
         )
     return 1, f"No configuration ran to its end. {logs}"
 
 
-def find(hunt: Hunt, search: Search) -> tuple[int, b.Json | None, str]:
+def find(hunt: Hunt, search: Search) -> tuple[int, Json | None, str]:
     """The exit status, the finalists' comparison, and the ending."""
     finalists = sorted(hunt.final_round(search), key=hunt.speed, reverse=True)
     pruned = [{"given": grid.tidy(hunt.given(point)), "reason": reason} for point, reason in search.pruned.items()]
-    record: b.Json = {"best_schema_version": 1, "memory_budget_bytes": round(hunt.budget), "complete": not hunt.capped}
+    record: Json = {"best_schema_version": 1, "memory_budget_bytes": round(hunt.budget), "complete": not hunt.capped}
     record |= {"command": None, "config": None, "memory_need_bytes": None, "finalists": None, "pruned": pruned}
     failed = [run for run in hunt.seen.values() if run.failed and run.status != "oom"]
     record["failed"] = [{"command": run.command, "status": run.status, "error": run.error} for run in failed]
@@ -232,11 +236,11 @@ def find(hunt: Hunt, search: Search) -> tuple[int, b.Json | None, str]:
     table = rows.group([("", True, run) for point in finalists for run in hunt.finals[point]])
     comparison, run = findings.compare(table, [], findings.Settings()), hunt.finals[finalists[0]][-1]
     steps = {name: hunt.fixed.get(name, stored.default_options()[name]) for name in ("max_steps", "skip_iters")}
-    winner, need = b.Options(**run.config | steps | {"check": False, "output": None}), round(memory_need(run))
-    record |= {"command": b.repeat_command(winner), "config": vars(winner), "memory_need_bytes": need}
+    winner, need = Options(**run.config | steps | {"check": False, "output": None}), round(memory_need(run))
+    record |= {"command": repeat_command(winner), "config": vars(winner), "memory_need_bytes": need}
     replace_file(hunt.folder.path / "best.json", record | {"finalists": comparison})
     lines = [
-        f"Row 1 is the fastest found. It passed --check, and needs {b.size_text(need)} of {b.size_text(hunt.budget)}.",
+        f"Row 1 is the fastest found. It passed --check, and needs {size_text(need)} of {size_text(hunt.budget)}.",
         f"{len(search.outcomes) - len(pruned)} configuration(s) were tried, and {len(pruned)} ruled out by memory.",
         *(tables.printable(f"Passed over {run.path.stem}, which failed: {run.error}") for run in failed),
         *["--max-trials cut the search short. Run it again to go on."] * hunt.capped,

@@ -7,7 +7,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import benchmark_peft as b
+from loguru import logger
+
+from peftbench.core.compile import thunder_settings
+from peftbench.core.data.documents import load_data
+from peftbench.core.environment import new_report
+from peftbench.core.errors import InputError, first_line
+from peftbench.core.model.build import meta_model
+from peftbench.core.model.config import load_config
+from peftbench.core.model.kernels import find_kernels
+from peftbench.core.model.structure import check_length
+from peftbench.core.options import Json, Options, altered, as_flags, parse_options
+from peftbench.core.resolve import choose_fast, resolve_options
+from peftbench.core.result import Report
 
 from ..compare.labels import differing
 from ..compare.rows import key_of
@@ -21,27 +33,27 @@ DATA_OPTIONS = ("model", "dataset", "dataset_column", "dataset_split", "tokenize
 SHOWN = 5  # Kinds of fault.
 
 
-def parsed(flags: Sequence[str]) -> b.Options:
+def parsed(flags: Sequence[str]) -> Options:
     with contextlib.redirect_stderr(io.StringIO()) as said:
         try:
-            return b.parse_options(flags)
+            return parse_options(flags)
         except SystemExit as error:
-            raise b.InputError(said.getvalue().removeprefix("Error: ").rpartition("\nSee --help")[0]) from error
+            raise InputError(said.getvalue().removeprefix("Error: ").rpartition("\nSee --help")[0]) from error
 
 
-def quiet_report(options: b.Options) -> b.Report:
+def quiet_report(options: Options) -> Report:
     """The trials give these warnings themselves."""
-    return b.Report(b.new_report(options).result | {"steps": [None]})
+    return Report(new_report(options).result | {"steps": [None]})
 
 
-def try_model(o: b.Options) -> None:
-    model = b.meta_model(b.load_config(o)[0], o)
-    b.check_length(model, o.seq_length, quiet_report(o))
+def try_model(o: Options) -> None:
+    model = meta_model(load_config(o)[0], o)
+    check_length(model, o.seq_length, quiet_report(o))
 
 
-def try_data(o: b.Options) -> None:
-    few = b.altered(o, max_steps=1, mbs=8, grad_acc_steps=1, devices=1, simulate_world_size=None, packing=False)
-    b.load_data(b.load_config(o)[0], few, quiet_report(o))
+def try_data(o: Options) -> None:
+    few = altered(o, max_steps=1, mbs=8, grad_acc_steps=1, devices=1, simulate_world_size=None, packing=False)
+    load_data(load_config(o)[0], few, quiet_report(o))
 
 
 @dataclass
@@ -49,55 +61,55 @@ class Checker:
     """`elsewhere` is for trials that run on other machines, whose GPUs and GPU packages this one may lack."""
 
     elsewhere: bool = False
-    outcomes: dict[str, b.InputError | None] = field(default_factory=dict)
+    outcomes: dict[str, InputError | None] = field(default_factory=dict)
 
-    def once(self, test: Callable[[b.Options], Any], o: b.Options, names: Sequence[str]) -> None:
+    def once(self, test: Callable[[Options], Any], o: Options, names: Sequence[str]) -> None:
         if (key := key_of(test.__name__, [vars(o)[name] for name in names])) not in self.outcomes:
             self.outcomes[key] = None
             try:
                 test(o)
-            except b.InputError as error:
+            except InputError as error:
                 self.outcomes[key] = error
             except Exception as error:  # It is no fault of the options, so the trial will be a row that shows it.
-                b.logger.warning(f"{o.model} may fail: {type(error).__name__}: {b.first_line(error)}.")
+                logger.warning(f"{o.model} may fail: {type(error).__name__}: {first_line(error)}.")
         if fault := self.outcomes[key]:
             raise fault
 
-    def resolve(self, given: b.Json) -> b.Options:
+    def resolve(self, given: Json) -> Options:
         """The options as a run would have them. Raises InputError if it would refuse them."""
-        flags = b.as_flags(grid.tidy(given))
-        b.logger.disable(b.__name__)
+        flags = as_flags(grid.tidy(given))
+        logger.disable("peftbench.core")
         try:
-            o = b.resolve_options(parsed(flags), any_gpu=self.elsewhere)
+            o = resolve_options(parsed(flags), any_gpu=self.elsewhere)
             self.once(try_model, o, MODEL_OPTIONS)
             if o.dataset:
                 self.once(try_data, o, DATA_OPTIONS)
             if o.resume and not Path(o.resume).is_dir() and o.resume != o.save_dir:
-                raise b.InputError(f"--resume {o.resume} is no folder. Name one that --save-dir wrote.")
+                raise InputError(f"--resume {o.resume} is no folder. Name one that --save-dir wrote.")
             if not self.elsewhere:
-                b.find_kernels(o.kernels, load=False)
+                find_kernels(o.kernels, load=False)
                 if o.thunder_executors and "thunder_executors" in given:
-                    self.once(b.thunder_settings, o, ("thunder_executors", "device"))
-            return b.choose_fast(o, flags, any_gpu=self.elsewhere) if o.fast else o
+                    self.once(thunder_settings, o, ("thunder_executors", "device"))
+            return choose_fast(o, flags, any_gpu=self.elsewhere) if o.fast else o
         finally:
-            b.logger.enable(b.__name__)
+            logger.enable("peftbench.core")
 
-    def resolve_all(self, points: Sequence[b.Json]) -> list[b.Options]:
-        found, faults = [], dict[str, list[b.Json]]()
+    def resolve_all(self, points: Sequence[Json]) -> list[Options]:
+        found, faults = [], dict[str, list[Json]]()
         for point in points:
             try:
                 found.append(self.resolve(point))
-            except b.InputError as error:
+            except InputError as error:
                 faults.setdefault(str(error), []).append(point)
         if not faults:
             return found
         lines = [f"{len(points) - len(found)} of {len(points)} configuration(s) cannot run, so none was started."]
         for message, bad in list(faults.items())[:SHOWN]:
             lines += [f"  {message}", *(f"    {line}" for line in remedy(bad, points))]
-        raise b.InputError("\n".join(lines + [f"  And {len(faults) - SHOWN} more fault(s)."] * (len(faults) > SHOWN)))
+        raise InputError("\n".join(lines + [f"  And {len(faults) - SHOWN} more fault(s)."] * (len(faults) > SHOWN)))
 
 
-def remedy(bad: list[b.Json], points: Sequence[b.Json]) -> list[str]:
+def remedy(bad: list[Json], points: Sequence[Json]) -> list[str]:
     """The exclusion that takes out the bad points, or failing that the first of them."""
     if len(bad) == len(points):
         return []

@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass, field
 
-import benchmark_peft as b
+from loguru import logger
+
+from peftbench.core.errors import InputError
+from peftbench.core.model.build import meta_model, quantised
+from peftbench.core.model.config import load_config
+from peftbench.core.options import KERNEL_ADDONS, Options, altered
 
 from .. import plan
 from ..plan_memory import Estimate
@@ -16,23 +21,23 @@ UNTRACED_FLOOR = 0.6  # A compiler or Liger is taken to need at least this share
 class Estimates:
     """plan traces eager and the fused kernels. For the rest it stands in with eager and a chunked loss."""
 
-    job: b.Options
+    job: Options
     traces: dict[tuple[str, str, bool], Estimate | None] = field(default_factory=dict)
 
     def parts(self, point: Point) -> dict[str, int] | None:
         kernels, _, loss = point.recipe
-        if kernels not in ("stock", *b.KERNEL_ADDONS) or self.job.var_seq_length or self.job.activation_offload:
+        if kernels not in ("stock", *KERNEL_ADDONS) or self.job.var_seq_length or self.job.activation_offload:
             return None
         if not self.is_traced(point):
             kernels, loss = "stock", "chunked"
         changes = {"kernels": kernels, "loss": loss, "gradient_checkpointing": point.checkpointing, "device": "cuda"}
-        job = plan.traceable(b.altered(self.job, **changes, mbs=1, grad_acc_steps=1))[0]
+        job = plan.traceable(altered(self.job, **changes, mbs=1, grad_acc_steps=1))[0]
         if (key := (kernels, loss, point.checkpointing)) not in self.traces:
             try:
-                config = b.load_config(job)[0]
-                self.traces[key] = plan.new_estimate(b.quantised(b.meta_model(config, job), job), config, job)
-            except b.InputError as error:
-                b.logger.warning(f"Only trials can tell what fits. {error}")
+                config = load_config(job)[0]
+                self.traces[key] = plan.new_estimate(quantised(meta_model(config, job), job), config, job)
+            except InputError as error:
+                logger.warning(f"Only trials can tell what fits. {error}")
                 self.traces[key] = None
         return trace.peak_of(job)(point.mbs) if (trace := self.traces[key]) else None
 

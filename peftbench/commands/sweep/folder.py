@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import filelock
 
-import benchmark_peft as b
+from peftbench.core.errors import InputError
+from peftbench.core.options import Json, Options, repeat_command
+from peftbench.core.output import strict, writable_folder
 
 from .. import stored
 from ..compare.rows import key_of
@@ -21,8 +23,8 @@ from . import grid
 @dataclass
 class Configuration:
     name: str
-    given: b.Json
-    config: b.Json  # As a run resolves it. It stands for a trial that has no result.
+    given: Json
+    config: Json  # As a run resolves it. It stands for a trial that has no result.
     command: str
     repeats: int
 
@@ -36,7 +38,7 @@ class Trial(NamedTuple):
         return f"{self.configuration.name}.{self.repeat}"
 
 
-def new_name(given: b.Json, varying: Sequence[str]) -> str:
+def new_name(given: Json, varying: Sequence[str]) -> str:
     """Only letters, digits and a few signs of a user's values reach a file's name. The hash keeps it unique."""
     values = (name if given[name] is True else f"{name}={given[name]}" for name in varying if name in given)
     words = re.sub(r"[^A-Za-z0-9=.+_]+", "-", "+".join(re.sub(r"=.*/(?=.)", "=", value) for value in values))
@@ -64,30 +66,30 @@ class Folder:
                 fields = (one[key] for key in ("name", "given", "config", "command", "repeats"))
                 self.configurations[key_of(one["given"])] = Configuration(*fields)
         elif any(self.path.glob("results/*")):
-            raise b.InputError(f"{self.path / 'results'} has files, but there is no {stored.MANIFEST}. Change --out.")
+            raise InputError(f"{self.path / 'results'} has files, but there is no {stored.MANIFEST}. Change --out.")
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         for name in ("results", "logs"):
-            b.writable_folder(self.path / name, "--out")
+            writable_folder(self.path / name, "--out")
         try:
             lock = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
         except filelock.Timeout as error:
-            raise b.InputError(f"Another sweep is at work in {self.path}. Wait for it, or change --out.") from error
+            raise InputError(f"Another sweep is at work in {self.path}. Wait for it, or change --out.") from error
         with lock:
             self.read()
             yield
 
     def require_device(self, device: str, among: Iterable[Configuration]) -> None:
         if other := next((one.config["device"] for one in among if one.config["device"] != device), None):
-            raise b.InputError(
+            raise InputError(
                 f"{self.path} holds trials for {other}, and these would run on {device}. "
                 "Change --out, or go on as the sweep began: on such a machine, or with its --slurm flags."
             )
 
-    def add(self, given: b.Json, options: b.Options, repeats: int, varying: Sequence[str]) -> Configuration:
+    def add(self, given: Json, options: Options, repeats: int, varying: Sequence[str]) -> Configuration:
         given = grid.tidy(given)
-        new = Configuration(new_name(given, varying), given, vars(options), b.repeat_command(options), repeats)
+        new = Configuration(new_name(given, varying), given, vars(options), repeat_command(options), repeats)
         found = self.configurations.setdefault(key_of(given), new)
         self.require_device(options.device, [found])
         found.repeats = max(found.repeats, repeats)
@@ -114,11 +116,11 @@ class Folder:
         ]
 
 
-def replace_file(path: Path, content: b.Json) -> None:
+def replace_file(path: Path, content: Json) -> None:
     """Whole or not at all."""
     draft = path.with_name(f".{path.name}.new")
     try:
-        draft.write_text(json.dumps(b.strict(content), indent=1) + "\n")
+        draft.write_text(json.dumps(strict(content), indent=1) + "\n")
         draft.replace(path)
     except OSError as error:
-        raise b.InputError(f"Cannot write {path}: {error.strerror}. Make room, and run the sweep again.") from error
+        raise InputError(f"Cannot write {path}: {error.strerror}. Make room, and run the sweep again.") from error

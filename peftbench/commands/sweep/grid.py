@@ -11,7 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import benchmark_peft as b
+from loguru import logger
+
+from peftbench.core.errors import InputError
+from peftbench.core.options import FUSED_RECIPE, Json, build_parser
 
 from .. import stored
 from ..compare.rows import key_of
@@ -24,7 +27,7 @@ LARGEST = 10_000  # Configurations.
 
 @functools.cache
 def script_flags() -> dict[str, argparse.Action]:
-    actions = (action for action in b.build_parser()._actions if action.dest not in ("help", "output"))
+    actions = (action for action in build_parser()._actions if action.dest not in ("help", "output"))
     return {flag: action for action in actions for flag in action.option_strings}
 
 
@@ -33,7 +36,7 @@ def find_flag(name: str) -> argparse.Action:
         return action
     close = "".join(f" Did you mean {one[2:]}?" for one in difflib.get_close_matches(flag, script_flags(), 1, 0.75))
     hint = close or " The sweep's own settings, such as repeats, go at the top of its file."
-    raise b.InputError(f"{name!r} is no flag that a sweep can vary.{hint}")
+    raise InputError(f"{name!r} is no flag that a sweep can vary.{hint}")
 
 
 def value_of(action: argparse.Action, given: Any) -> Any:
@@ -43,7 +46,7 @@ def value_of(action: argparse.Action, given: Any) -> Any:
         return None
     if action.nargs == 0:
         if text.lower() not in SWITCH:
-            raise b.InputError(f"{flag} takes on, off or both, not {text!r}. A sweep's file goes before the flags.")
+            raise InputError(f"{flag} takes on, off or both, not {text!r}. A sweep's file goes before the flags.")
         return SWITCH[text.lower()] or None
     try:
         if isinstance(given, (bool, dict)):
@@ -52,18 +55,18 @@ def value_of(action: argparse.Action, given: Any) -> Any:
         if action.choices and value not in action.choices:
             raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(action.choices)}")
     except argparse.ArgumentTypeError as error:
-        raise b.InputError(f"{flag}: {error}." + " Separate values with spaces." * ("," in text)) from error
+        raise InputError(f"{flag}: {error}." + " Separate values with spaces." * ("," in text)) from error
     return "inductor" if (action.dest, value) == ("jit_backend", "torchjit") else value
 
 
 def axes_of(table: Any) -> Axes:
     if not isinstance(table, dict):
-        raise b.InputError("Write [flags] once, and [[case]] or [[exclude]] before each case or exclusion.")
+        raise InputError("Write [flags] once, and [[case]] or [[exclude]] before each case or exclusion.")
     axes = {}
     for name, values in table.items():
         action = find_flag(name)
         if values == []:
-            raise b.InputError(f"{name} has no values. Give one, or drop it.")
+            raise InputError(f"{name} has no values. Give one, or drop it.")
         axes[action.dest] = [value_of(action, one) for one in (values if isinstance(values, list) else [values])]
     return axes
 
@@ -72,7 +75,7 @@ def exclusion_of(pairs: Sequence[str]) -> Axes:
     table: Axes = {}
     for name, sign, value in (pair.partition("=") for pair in pairs):
         if not sign:
-            raise b.InputError(f"--exclude takes NAME=VALUE pairs, such as jit-backend=thunder mbs=4, not {name!r}.")
+            raise InputError(f"--exclude takes NAME=VALUE pairs, such as jit-backend=thunder mbs=4, not {name!r}.")
         table.setdefault(name, []).append(value)
     return axes_of(table)
 
@@ -81,9 +84,9 @@ def effective(name: str, value: Any) -> Any:
     return stored.default_options()[name] if value is None else value
 
 
-def tidy(given: b.Json) -> b.Json:
+def tidy(given: Json) -> Json:
     """Without what changes nothing, so that one configuration has one spelling. Under --fast, a default is a choice."""
-    chosen = (*b.FUSED_RECIPE, "compile_scope") if given.get("fast") else ()
+    chosen = (*FUSED_RECIPE, "compile_scope") if given.get("fast") else ()
     defaults = stored.default_options()
     return {
         name: value
@@ -92,18 +95,18 @@ def tidy(given: b.Json) -> b.Json:
     }
 
 
-def excludes(exclusion: Axes, given: b.Json) -> bool:
+def excludes(exclusion: Axes, given: Json) -> bool:
     """--fast chooses its own recipe, so a default backend or loss does not stand for it."""
 
     def matches(name: str, value: Any) -> bool:
-        if given.get("fast") and name in b.FUSED_RECIPE:
+        if given.get("fast") and name in FUSED_RECIPE:
             return given.get(name) == value
         return effective(name, given.get(name)) == effective(name, value)
 
     return all(any(matches(name, value) for value in values) for name, values in exclusion.items())
 
 
-def as_pairs(given: b.Json) -> str:
+def as_pairs(given: Json) -> str:
     """In the form that --exclude takes."""
     texts = {name: ",".join(value) if isinstance(value, list) else value for name, value in given.items()}
     spelled = {name: "on" if text is True else UNSET if text is None else text for name, text in texts.items()}
@@ -117,26 +120,26 @@ class Grid:
     exclusions: list[Axes] = field(default_factory=list)
     overrides: Axes = field(default_factory=dict)  # From the command line.
 
-    def points(self) -> list[b.Json]:
+    def points(self) -> list[Json]:
         """Each has the axes of its case, with None for a flag that is left out."""
         tables = [self.flags | case | self.overrides for case in self.cases or [{}]]
         if (size := sum(math.prod(map(len, table.values())) for table in tables)) > LARGEST:
-            raise b.InputError(f"The grid has {size:,} configurations, and a sweep takes {LARGEST:,}. Vary less.")
+            raise InputError(f"The grid has {size:,} configurations, and a sweep takes {LARGEST:,}. Vary less.")
         points = [dict(zip(table, one, strict=True)) for table in tables for one in itertools.product(*table.values())]
         return list({key_of(tidy(point)): point for point in self.without_excluded(points)}.values())
 
-    def without_excluded(self, points: list[b.Json]) -> list[b.Json]:
+    def without_excluded(self, points: list[Json]) -> list[Json]:
         for exclusion in self.exclusions:
             if not any(excludes(exclusion, point) for point in points):
                 pairs = " ".join(as_pairs({name: one}) for name, values in exclusion.items() for one in values)
-                b.logger.warning(f"The exclusion {pairs} matches no configuration.")
+                logger.warning(f"The exclusion {pairs} matches no configuration.")
         kept = [point for point in points if not any(excludes(exclusion, point) for exclusion in self.exclusions)]
         if not kept:
-            raise b.InputError("The exclusions leave no configuration. Drop one.")
+            raise InputError("The exclusions leave no configuration. Drop one.")
         return kept
 
 
-def read_file(path: str) -> tuple[Grid, b.Json]:
+def read_file(path: str) -> tuple[Grid, Json]:
     """The file's grid, and its settings for the sweep itself."""
     try:
         import tomllib
@@ -144,16 +147,16 @@ def read_file(path: str) -> tuple[Grid, b.Json]:
         try:
             import tomli as tomllib  # type: ignore[no-redef]
         except ImportError as error:
-            raise b.InputError("On Python 3.10, TOML needs tomli. Run: pip install tomli") from error
+            raise InputError("On Python 3.10, TOML needs tomli. Run: pip install tomli") from error
     try:
         if not (table := tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))):
-            raise b.InputError("it is empty. Put the script's flags under [flags].")
+            raise InputError("it is empty. Put the script's flags under [flags].")
         lists = [table.pop(key, []) for key in ("case", "exclude")]
         cases, exclusions = (list(map(axes_of, one if isinstance(one, list) else [None])) for one in lists)
         return Grid(axes_of(table.pop("flags", {})), cases, exclusions), table
     except OSError as error:
-        raise b.InputError(f"Cannot read the sweep file {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read the sweep file {path}: {error.strerror}.") from error
     except ValueError as error:
-        raise b.InputError(f"{path} is not TOML in UTF-8: {error}.") from error
-    except b.InputError as error:
-        raise b.InputError(f"In {path}: {error}") from error
+        raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
+    except InputError as error:
+        raise InputError(f"In {path}: {error}") from error

@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-import benchmark_peft as b
+from peftbench.core.errors import InputError
+from peftbench.core.options import Json, Parser, number, under_launcher
 
 from . import grid, slurm
 
@@ -24,20 +25,20 @@ SLURM_ONLY = (
 BEST_ONLY = ("memory_budget", "global_batch")
 
 
-def build_parser() -> b.Parser:
+def build_parser() -> Parser:
     text, formatter = sys.modules[str(__package__)].__doc__, argparse.RawDescriptionHelpFormatter
-    parser = b.Parser("peftbench sweep", description=text, formatter_class=formatter, allow_abbrev=False)
-    add, count = parser.add_argument, b.number(int, 1, 10**6)
+    parser = Parser("peftbench sweep", description=text, formatter_class=formatter, allow_abbrev=False)
+    add, count = parser.add_argument, number(int, 1, 10**6)
     add("file", nargs="?", metavar="FILE", help="a grid in TOML; flags on the command line win")
     add("--out", metavar="DIR", help="the folder for results and logs")
     add(
         "--repeats",
-        type=b.number(int, 1, 10**4),
+        type=number(int, 1, 10**4),
         metavar="N",
         help="runs of each (default: 1; of --best's finalists, 3)",
     )
     add("--exclude", nargs="+", action="append", default=[], metavar="NAME=VALUE", help="leave out what matches all")
-    add("--timeout", type=b.number(float, 0.1), metavar="SECONDS", help=f"for a trial (default: {TIMEOUT_SECONDS})")
+    add("--timeout", type=number(float, 0.1), metavar="SECONDS", help=f"for a trial (default: {TIMEOUT_SECONDS})")
     add("--max-trials", type=count, metavar="N", help="start no more than this now")
     add("--cold-caches", action="store_true", help="give each trial empty compile caches")
     add("--retry-failed", action="store_true", help="run failed trials again")
@@ -46,7 +47,7 @@ def build_parser() -> b.Parser:
     add("--output", metavar="FILE", help="write the table there too, as .txt, .md, .csv or .json")
     add = parser.add_argument_group("search").add_argument
     add("--best", action="store_true", help="find the fastest batch size, backend, kernels, loss and checkpointing")
-    add("--memory-budget", type=b.number(float, 1e-6), metavar="GIB", help="of a device (default: all that it has)")
+    add("--memory-budget", type=number(float, 1e-6), metavar="GIB", help="of a device (default: all that it has)")
     add("--global-batch", type=count, metavar="ROWS", help="keep a step at this many rows, over all ranks")
     add = parser.add_argument_group("Slurm").add_argument
     add("--slurm", action="store_true", help="submit the trials as job arrays")
@@ -66,11 +67,11 @@ def build_parser() -> b.Parser:
     return parser
 
 
-def flags_from_file(path: str, table: b.Json, known: Sequence[str]) -> list[str]:
+def flags_from_file(path: str, table: Json, known: Sequence[str]) -> list[str]:
     flags = []
     for key, value in table.items():
         if (name := key.replace("-", "_")) not in known or name in ("file", "exclude") or isinstance(value, dict):
-            raise b.InputError(f"In {path}: {key} is no setting of a sweep. The script's flags go under [flags].")
+            raise InputError(f"In {path}: {key} is no setting of a sweep. The script's flags go under [flags].")
         flag = f"--{name.replace('_', '-')}"
         if isinstance(value, bool):
             flags += [flag] * value
@@ -97,7 +98,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, grid.Grid]:
     refusals = {
         **{f"--{name.replace('_', '-')} needs --{needed}.": True for name, needed in stray},
         "--out is needed: the folder for the results.": not own.out and not own.dry_run,
-        "a sweep starts its own ranks. Run it without torchrun, and give --devices.": b.under_launcher(),
+        "a sweep starts its own ranks. Run it without torchrun, and give --devices.": under_launcher(),
         "--best chooses each trial by the last. Run it inside an allocation, without --slurm.": own.best and own.slurm,
         f"--best keeps {own.repeats} trials for its finalist. Raise --max-trials, or lower --repeats.": (
             own.best and own.max_trials and own.max_trials <= own.repeats

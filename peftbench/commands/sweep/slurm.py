@@ -18,7 +18,12 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-import benchmark_peft as b
+from loguru import logger
+
+from peftbench.core.errors import InputError
+from peftbench.core.options import Json
+from peftbench.core.output import writable_folder
+from peftbench.core.provenance import script_path
 
 from .folder import Folder, Trial, replace_file
 
@@ -39,10 +44,10 @@ def seconds_of(text: str) -> int:
 
 def call(command: list[str], script: str = "") -> str:
     if not shutil.which(command[0]):
-        raise b.InputError(f"{command[0]} is not on PATH. Run this on a Slurm cluster's login node.")
+        raise InputError(f"{command[0]} is not on PATH. Run this on a Slurm cluster's login node.")
     done = subprocess.run(command, input=script, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise b.InputError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
+        raise InputError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
     return done.stdout
 
 
@@ -59,11 +64,11 @@ def in_queue(folder: Folder) -> set[str]:
     return {trials[name][int(index)] for index, name in tasks if name in trials}
 
 
-def shape_of(config: b.Json, per_node: int) -> tuple[int, int, bool]:
+def shape_of(config: Json, per_node: int) -> tuple[int, int, bool]:
     """Nodes, ranks on each, and whether they need GPUs."""
     ranks = config["devices"]
     if ranks > per_node and ranks % per_node:
-        raise b.InputError(f"--devices {ranks} does not fill nodes of {per_node}. Change it or --gpus-per-node.")
+        raise InputError(f"--devices {ranks} does not fill nodes of {per_node}. Change it or --gpus-per-node.")
     return math.ceil(ranks / per_node), min(ranks, per_node), config["device"] == "cuda"
 
 
@@ -87,15 +92,15 @@ def arrays_of(trials: Sequence[Trial], own: argparse.Namespace) -> list[tuple[li
 
 def job_script(array_file: Path) -> str:
     command = shlex.join([sys.executable, "-m", f"{__package__}.slurm_job", str(array_file)])
-    home = shlex.quote(os.path.dirname(os.path.abspath(b.__file__)))  # For a checkout that is not installed.
+    home = shlex.quote(str(script_path().parent))  # For a checkout that is not installed.
     return f"#!/bin/sh\ncd {home} && exec {command}\n"
 
 
 def submit(folder: Folder, trials: Sequence[Trial], own: argparse.Namespace) -> list[str]:
     """Returns the arrays' job ids. Under a cap each array waits for those before it, so that the cap holds for all."""
-    home, arrays = b.writable_folder(folder.path / "slurm", "--out").resolve(), arrays_of(trials, own)
+    home, arrays = writable_folder(folder.path / "slurm", "--out").resolve(), arrays_of(trials, own)
     if "\\" in str(home):
-        raise b.InputError(f"Slurm cannot write logs to {home}, which has a backslash. Change --out.")
+        raise InputError(f"Slurm cannot write logs to {home}, which has a backslash. Change --out.")
     for options, _ in arrays:
         call(["sbatch", "--test-only", *options], "#!/bin/sh\n")
     numbers: list[str] = []
@@ -106,7 +111,7 @@ def submit(folder: Folder, trials: Sequence[Trial], own: argparse.Namespace) -> 
         ours = [f"--job-name={array_file.stem}", f"--output={str(home).replace('%', '%%')}/%A_%a.log", "--parsable"]
         ours += [f"--dependency=afterany:{numbers[-1]}"] if own.max_jobs and numbers else []
         numbers.append(call(["sbatch", *options, *ours], job_script(array_file)).strip().partition(";")[0])
-        b.logger.info(f"Submitted {len(some)} trial(s) as job {numbers[-1]}")
+        logger.info(f"Submitted {len(some)} trial(s) as job {numbers[-1]}")
     return numbers
 
 
@@ -116,12 +121,12 @@ def wait(folder: Folder) -> None:
     while True:
         try:
             left, faults = len(in_queue(folder)), 0
-        except b.InputError:
+        except InputError:
             if (faults := faults + 1) > 30:
                 raise
         else:
             if not left:
                 return
             if left != before:
-                b.logger.info(f"{(before := left)} trial(s) are queued or running. Ctrl-C leaves them so.")
+                logger.info(f"{(before := left)} trial(s) are queued or running. Ctrl-C leaves them so.")
         time.sleep(POLL_SECONDS)

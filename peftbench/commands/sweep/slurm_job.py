@@ -6,7 +6,9 @@ import socket
 import sys
 from pathlib import Path
 
-import benchmark_peft as b
+from peftbench.core.output import set_up_logs
+from peftbench.core.result import EXIT_STATUS
+from peftbench.core.signals import stopping_on_sigterm
 
 from . import trials
 from .folder import Folder, Trial
@@ -26,7 +28,7 @@ def launcher(ranks: int) -> list[str]:
 
 
 def main(array_file: str) -> int:
-    b.set_up_logs(verbose=False)
+    set_up_logs(verbose=False)
     array = json.loads(Path(array_file).read_text())
     os.chdir(array["cwd"])
     folder = Folder(Path(array["folder"]))
@@ -35,10 +37,10 @@ def main(array_file: str) -> int:
     conditions = trials.Conditions(
         array["timeout"], array["cold_caches"], launcher(trial.configuration.config["devices"])
     )
-    with b.stopping_on_sigterm():  # A job that is cancelled or preempted leaves its trial missing.
+    with stopping_on_sigterm():  # A job that is cancelled or preempted leaves its trial missing.
         trials.run_all(folder, [trial], conditions)
     found = folder.outcome(trial)
-    return b.EXIT_STATUS.get(found.status, 1) if found else 130
+    return EXIT_STATUS.get(found.status, 1) if found else 130
 
 
 if __name__ == "__main__":

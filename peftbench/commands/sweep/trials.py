@@ -14,14 +14,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from loguru import logger
+from tqdm import tqdm
 
-import benchmark_peft as b
+from peftbench.core.environment import new_report
+from peftbench.core.failures import death_text
+from peftbench.core.options import Json, Options, as_flags
+from peftbench.core.provenance import script_path
 
 from .. import stored
 from ..compare import tables
 from .folder import Folder, Trial, replace_file
 
-SCRIPT = os.path.abspath(b.__file__)
+SCRIPT = str(script_path())
 GRACE_SECONDS = 10  # Between SIGTERM and SIGKILL.
 PR_SET_PDEATHSIG = 1
 
@@ -88,8 +93,8 @@ def supervise(
             stop(process)
 
 
-def failure(trial: Trial, message: str) -> b.Json:
-    result = b.new_report(b.Options(**stored.options_of(trial.configuration.config))).result
+def failure(trial: Trial, message: str) -> Json:
+    result = new_report(Options(**stored.options_of(trial.configuration.config))).result
     return result | {"status": "error", "error": message, "command": trial.configuration.command}
 
 
@@ -97,13 +102,13 @@ def run(folder: Folder, trial: Trial, conditions: Conditions, tick: Callable[[st
     """None if someone stopped the trial, which then stays missing."""
     path, log, given = folder.result_path(trial), folder.log_path(trial), trial.configuration.given
     draft, start = path.with_name(f".{path.name}"), time.monotonic()  # It counts only once its process has ended.
-    apart: b.Json = {name: os.path.join(given[name], trial.name) for name in ("profile", "save_dir") if name in given}
+    apart: Json = {name: os.path.join(given[name], trial.name) for name in ("profile", "save_dir") if name in given}
     if "resume" in given and given["resume"] == given.get("save_dir"):
         apart["resume"] = apart["save_dir"]
     draft.unlink(missing_ok=True)
     try:
         device = trial.configuration.config["device"]  # A node whose GPU is gone must fail, not use its CPU.
-        flags = b.as_flags(given | apart | {"device": device, "output": str(draft)})
+        flags = as_flags(given | apart | {"device": device, "output": str(draft)})
         code = supervise([*conditions.launcher, SCRIPT, *flags], log, draft, conditions, tick)
         result = json.loads(draft.read_bytes()) if draft.exists() else None
     finally:
@@ -113,7 +118,7 @@ def run(folder: Folder, trial: Trial, conditions: Conditions, tick: Callable[[st
         remedy = f"Raise --timeout and add --retry-failed, or see {log}."
         status, result = "timeout", failure(trial, f"No result within {conditions.timeout:g} s{where}. {remedy}")
     elif result is None:
-        cause = b.death_text(code).partition(" Look above")[0]
+        cause = death_text(code).partition(" Look above")[0]
         status, result = "crashed", failure(trial, f"{cause} Its log, {log}, ends: {last_line(log)}")
     elif (status := result["status"]) == "interrupted":
         return None
@@ -130,8 +135,8 @@ def outcome_text(found: stored.Run | None) -> str:
 
 
 def run_all(folder: Folder, trials: Sequence[Trial], conditions: Conditions) -> None:
-    with b.tqdm(trials, unit="trial", leave=False, disable=None, dynamic_ncols=True) as bar:
+    with tqdm(trials, unit="trial", leave=False, disable=None, dynamic_ncols=True) as bar:
         for number, trial in enumerate(bar, 1):
             start, found = time.monotonic(), run(folder, trial, conditions, bar.set_postfix_str)
             count = f"{number} of {len(trials)}  " * (len(trials) > 1)
-            b.logger.info(f"{count}{trial.name}: {outcome_text(found)}, after {time.monotonic() - start:.0f} s")
+            logger.info(f"{count}{trial.name}: {outcome_text(found)}, after {time.monotonic() - start:.0f} s")
