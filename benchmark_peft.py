@@ -25,56 +25,84 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 # Generated from peftbench/core/ by scripts/bundle. Edit the modules there, and not this file.
 #
 # Contents. A banner with its path begins each module.
-#   run.py                    Run.
-#   options.py                Measure the speed and memory of LoRA fine-tuning on a Hugging Face causal LM.
-#   startup.py                The start of a run as a program: the options are read before the libraries are.
-#   result.py                 Result.
-#   advice.py                 Advice.
-#   errors.py                 Errors.
-#   addon_loader.py           Addon loader.
-#   model/structure.py        Structure.
-#   data/packed_attention.py  Packed attention.
-#   model/config.py           Config.
-#   model/build.py            Build.
-#   compile.py                Compile.
-#   loss.py                   Loss.
-#   parallel/world.py         World.
-#   data/batches.py           Batches.
-#   parallel/sharding.py      Sharding.
-#   model/weights.py          Weights.
-#   model/kernels.py          Kernels.
-#   trainer.py                Trainer.
-#   warmup.py                 Warmup.
-#   check.py                  Check.
-#   provenance.py             Provenance.
-#   environment.py            Environment.
-#   memory.py                 Memory.
-#   stats.py                  Stats.
-#   summary.py                Summary.
-#   output.py                 Output.
-#   failures.py               Failures.
-#   hardware.py               Hardware.
-#   model/flops.py            Flops.
-#   clock.py                  Clock.
-#   parallel/links.py         Links.
-#   figures.py                Figures.
-#   gpu_watch.py              Gpu watch.
-#   data/documents.py         Documents.
-#   saving.py                 Saving.
-#   signals.py                Signals.
-#   steps.py                  Steps.
-#   measure.py                Measure.
-#   resolve.py                Resolve.
-#   parallel/launch.py        Launch.
-#   parallel/watchdog.py      Watchdog.
-#   prepare.py                Prepare.
-#   profile.py                Profile.
+#   run.py                     A run, stage by stage. Start reading here; steps.py has the timed region.
+#   errors.py                  The errors of a run, and the wording of those that libraries raise.
+#   flags.py                   How a flag is declared and parsed. The flags themselves are in options.py.
+#   options.py                 Every flag of a run, declared once.
+#   derived.py                 What follows from the options and the launcher's environment alone.
+#   validation.py              Refuses the options that are wrong on any machine.
+#   command_line.py            From a command line to options, and back.
+#   startup.py                 The start of a run as a program: the options are read before the libraries are.
+#   result.py                  The result of a run, as --output writes it. docs/reference defines each key.
+#   text.py                    Sizes, recipes and parts of a result in words, for summaries and messages.
+#   advice.py                  Warnings about a run's flags and steps, and what to try when it fails.
+#   compat/pytorch.py          What a run needs of torch, and torch offers under no public name or under several.
+#   signals.py                 Ctrl-C and SIGTERM in one process.
+#   parallel/world.py          The ranks of a job, and how they meet.
+#   data/batches.py            The rows of each step, collated into micro-batches.
+#   parallel/shards.py         Tensors that FSDP2 may have cut into a shard of rows for each rank.
+#   memory.py                  Free memory, peaks, and whether the weights can fit at all.
+#   model/config.py            The model's config: built in, from a folder or from the hub.
+#   addon_loader.py            Add-ons and the user's own kernels, which are imported only when a flag asks for them.
+#   compat/peft.py             Work-arounds for peft 0.21 and 0.22, and the layers on which its all-linear would put a useless adapter.
+#   compat/transformers.py     Work-arounds for transformers 5.17 to 5.27, and what is read off its private attributes.
+#   model/structure.py         What is read off a model: its blocks, its vision and audio towers, and the names of its tensors.
+#   model/storage.py           Ways to store a frozen weight in fewer bits. Each is an add-on that follows one protocol.
+#   compat/conversions.py      From a checkpoint's keys to a model's, by the machinery inside `from_pretrained` of transformers 5.17 to 5.27.
+#   model/lora.py              LoRA adapters: where they go, and their first values.
+#   compat/varlen.py           Causal attention inside each document of a packed row, as one operator that every backend can trace.
+#   model/packed_attention.py  Attention for --packing: transformers' blocks call the varlen operator, and need no mask.
+#   model/build.py             From a config to a model on the meta device, with its adapters and kernels.
+#   model/pretrained.py        --load-weights: finds each of the model's tensors in a checkpoint's files, and reads only what is asked for.
+#   model/weights.py           Gives the meta model its memory and its values, random or loaded, after it is sharded.
+#   compat/dynamo.py           dynamo's settings, counters and errors, all of which are private.
+#   compat/thunder.py          Work-arounds for lightning-thunder 0.2.7, and what is read off its internals.
+#   data/packing.py            Which documents share a row under --packing. The order is part of the checkpoint format.
+#   data/rows.py               The rows of --dataset as they are stored, and which of their columns to train on.
+#   data/tokens.py             A row's token ids: from the tokenizer, or as the data set gives them.
+#   data/documents.py          Reads as many documents of --dataset as the run needs, and no more.
+#   data/load.py               A run's data: the documents, the widths that they are padded to, and their packing.
+#   compile.py                 Compilation by inductor or Thunder, with an account of what really ran; and gradient checkpointing.
+#   clock.py                   Moments on the device's clock, which can be taken without waiting for it.
+#   parallel/sharding.py       FSDP2 and DDP.
+#   loss.py                    The root module that turns a batch into its mean loss: the model's own, or one that never holds all the logits.
+#   trainer.py                 From a plan to a model that can train: meta model, kernels, compilation, sharding, and only then weights.
+#   steps.py                   The timed region, and one step inside it.
+#   warmup.py                  The passes before the steps: the probe of packing, compilation, and a first pass at each length.
+#   check/outcomes.py          The first step's loss and gradients, from the chosen recipe and from the stock model.
+#   check/bounds.py            How far two outcomes are apart, and how far they may be.
+#   check/size.py              The job that the check runs: as many of the run's layers as fit in float32, and no dropout.
+#   check/verdict.py           Runs --check, on models of its own that are gone before the timing.
+#   provenance.py              Which of our code runs: where the single file is, and the hashes that a result records.
+#   environment.py             The machine and the software that a result records.
+#   output.py                  Files, logs and standard output.
+#   stats.py                   The 95% interval of one run's speed.
+#   summary.py                 The summary that a run prints. It reads only the result, so a stored one can be summarised too.
+#   publish.py                 Hands a result over: the summary, --output and --report-to.
+#   failures.py                Turns an exception into a message, a result and an exit status, on one rank only.
+#   hardware.py                The GPUs that MFU and `peftbench plan` know.
+#   saving.py                  --save-dir and --resume: where the checkpoint add-on joins a run.
+#   measure.py                 Runs the warm-up steps and the timed steps, in stretches with the saves between them.
+#   model/flops.py             Model FLOPs of a token, for MFU.
+#   parallel/traffic.py        The collectives of a step, counted from the weights' shapes. A test holds this to what FSDP2 and DDP send.
+#   parallel/link_advice.py    Says when the links limit a run, and which flags would help and fit.
+#   model/describe.py          What a result says of the model, all of it read off the meta device.
+#   prepare.py                 Reads and tests every input before any weight takes memory, and then makes the trainer ready.
+#   figures.py                 From a measurement to the result's figures.
+#   gpu_watch.py               Warns when the GPU was shared or throttled while it was timed.
+#   resolve.py                 The choices that depend on the machine: `auto`, the default model, and --fast.
+#   parallel/launch.py         Starts the ranks of --devices under torchrun.
+#   parallel/links.py          Measures the links between the ranks, before the model is built.
+#   parallel/watchdog.py       Ends every rank, with one report, when any rank fails, dies or stalls.
+#   profile.py                 --profile: a few more steps under torch's profiler, after the figures are made.
+#   released.py                Names of earlier releases, for the programs that take them from benchmark_peft.py. Nothing of ours uses them.
 
 from __future__ import annotations
 import argparse
 import atexit
 import contextlib
 import copy
+import enum
 import functools
 import gc
 import glob
@@ -102,76 +130,59 @@ import time
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, IO, NamedTuple, NoReturn, Protocol, TypedDict, cast
 from unittest.mock import patch
 
 
 # ---- run.py ----------------------------------------------------------------------------------------------------------
-# Run.
+# A run, stage by stage. Start reading here; steps.py has the timed region.
 
 
 def run(options: Options, world: World, report: Report, started: float) -> None:
     """One run, from resolved options to a filled-in report."""
-    result, foreign_bytes = report.result, 0
-    result["environment"]["device_name"] = " + ".join(sorted(set(world.gather(device_name(world.device)))))
-    if world.device.type == "cuda" and world.size == 1:  # With more ranks, NCCL's buffers would count as foreign.
-        free, total = torch.cuda.mem_get_info()
-        foreign_bytes = total - free - torch.cuda.memory_reserved()
-    plan, data, flops = prepare(options, world, report)
+    result = report.result
+    result["environment"]["device_name"] = device_names(world)
+    foreign_bytes = foreign_gpu_bytes(world)
+
+    # Read and test every input, while the model is still on the meta device.
+    job = prepare_job(options, world, report)
     require_one_job(options, result["model"], world)
-    groups = weight_groups(quantised(meta_model(plan.config, options), options)) if job_size(options) > 1 else []
-    if options.simulate_world_size:
-        result["simulation"] = describe_simulation(groups, options, report)
-    elif world.size > 1:
-        report.enter("the link probe")
-        result["link"] = probe_links(groups, options, world)
-        forget_peaks(world.device)
-    if options.check:
-        logger.info("Checking against stock eager in float32")
-        check = result["check"] = run_check(plan, data, world, report)
-        if not check["passed"]:
-            found = f"{check_text(check)}, worst in {check['worst_tensor']}"
-            advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
-            advice += " Then drop --fp8, whose rounding can send a router's tokens to other experts." * options.fp8
-            result.update(status="check_failed", error=f"The check failed: {found}. {advice}")
-            return
-        forget_peaks(world.device)
-    with compiler_settings(options):
-        logger.info(
-            f"Building {options.model}"
-            + f" and compiling with {options.jit_backend}" * (options.jit_backend != "eager")
-        )
-        report.enter("building the model")
-        trainer = build_trainer(plan, world)
-        result["model"]["kernel_changes"] = trainer.kernel_changes
-        report.enter("compilation and the first pass")
-        result["compile"]["seconds"] = max(world.gather(compile_ahead(trainer, data, world)))
-        if options.device == "cuda" and not data.widths:
-            result["timing"]["length_warmup_seconds"] = warm_lengths(trainer, data, world)
+    study_links(job.weight_groups, options, world, report)
+    if options.check and not passes_check(job.plan, job.data, world, report):
+        return
+
+    # Apply the kernels, shard, give the weights their values, and compile.
+    compiling = "" if options.jit_backend == "eager" else f" and compiling with {options.jit_backend}"
+    logger.info(f"Building {options.model}{compiling}")
+    with ready_trainer(job, world, report) as trainer:
+        if world.on_gpu and not job.data.widths:
+            result["timing"]["length_warmup_seconds"] = warm_lengths(trainer, job.data, world)
         release_memory()
+
+        # The warm-up steps and the timed steps.
         with watch_gpu(world, foreign_bytes, report):
             result["timing"]["setup_seconds"] = time.perf_counter() - started
-            failed_save = measure(trainer, data, world, report)
+            measurement = take_steps(trainer, job.data, world, report)
+
         result["compile"].update(trainer.compiler.describe())
         warn_about_executors(report, options)
-        if timed := [step for step in result["steps"] if not step["warmup"]]:
-            result["throughput"] = throughput_figures(timed, flops, data, result["environment"]["device_name"])
-            warn_about_steps(report, options)
-            if result["link"]:
-                judge_links(groups, options, report)
-            if options.profile and result["status"] == "ok" and not failed_save:
-                profile_run(trainer, data, world, report)
-    if failed_save:
-        raise failed_save
+        record_figures(measurement, job, world, report)
+        if options.profile and measurement.ran_to_the_end and timed_steps(measurement.steps):
+            profile_run(trainer, job.data, world, report)
+    if measurement.failed_save:
+        raise measurement.failed_save
 
 
 def run_and_publish(options: Options, argv: Sequence[str], started: float) -> int:
-    report, world, watchdog = new_report(options), None, None
+    """Join or start the ranks, run, and write a result however that ends. Returns the exit status."""
+    report = new_report(options)
+    world = None
+    watchdog = None
     with contextlib.ExitStack() as stack:
         try:
             with stdout_to_stderr():
@@ -181,7 +192,8 @@ def run_and_publish(options: Options, argv: Sequence[str], started: float) -> in
             report = new_report(options)
             with stdout_to_stderr():
                 if options.fast:
-                    report = new_report(options := choose_fast(options, argv))
+                    options = choose_fast(options, argv)
+                    report = new_report(options)
                     logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
                 world = join_world(options)
             if world.size > 1:
@@ -189,20 +201,28 @@ def run_and_publish(options: Options, argv: Sequence[str], started: float) -> in
             with stdout_to_stderr():
                 run(options, world, report, started)
         except (Exception, KeyboardInterrupt, SystemExit) as error:
-            if watchdog is not None:
+            if watchdog is None:
+                leave_world(world)
+            else:
                 watchdog.leaving.set()
-            elif dist.is_initialized() and world is not None and world.store is not None:
-                dist.destroy_process_group()
             return report_failure(error, report, world)
-    status = EXIT_STATUS[report.result["status"]]
+    return finish(options, report.result, world)
+
+
+def finish(options: Options, result: Result, world: World) -> int:
+    """Rank 0 publishes the result of a run that raised nothing."""
+    status = EXIT_STATUS[result["status"]]
     if world.rank == 0:
-        if report.result["error"]:
-            logger.error(report.result["error"])
-        status = status if publish(report.result, options.output) else 1
+        if result["error"]:
+            logger.error(result["error"])
+        if not publish(result, options.output):
+            status = 1
     if world.store is not None:
         world.synchronize()  # No rank may exit before the result is written.
-        dist.destroy_process_group()
-    return status if world.rank or report_to_trackers(options, report.result) else status or 1
+    leave_world(world)
+    if world.rank == 0 and not report_to_trackers(options, result):
+        return status or 1
+    return status
 
 
 def main(argv: Sequence[str] | None = None, started: float | None = None) -> int:
@@ -216,61 +236,155 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
         return run_and_publish(options, argv, started)
 
 
-# ---- options.py ------------------------------------------------------------------------------------------------------
+# ---- errors.py -------------------------------------------------------------------------------------------------------
+# The errors of a run, and the wording of those that libraries raise.
+
+
+class InputError(Exception):
+    """The options or the input cannot be used. The message gives the cause and the remedy."""
+
+
+class CompileError(RuntimeError):
+    """The backend did not compile all that it should have. The message gives the cause and the remedy."""
+
+
+class RankFailure(RuntimeError):
+    """What the watchdog found. The rank is None if no single one is to blame."""
+
+    def __init__(self, rank: int | None, message: str, died: bool = False) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.died = died
+
+
+def first_line(error: BaseException) -> str:
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    if first.rstrip().endswith((":", "(")):  # The sentence goes on.
+        first = " ".join(" ".join([first, *rest]).split())
+    return first.rstrip(". ")[:400]
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, then each one that led to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def explain_source_error(error: BaseException) -> str:
+    """The cause and the remedy, when a model, tokenizer or data set cannot be read."""
+    kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
+    if "trust_remote_code" in str(error):
+        return "it needs code from its own repository. Read that code, then pass --trust-remote-code."
+    if re.search("JSON parse error|JSON document stream", str(error)):
+        return "it is not valid JSON Lines. Each line must be one whole object, with no comment or trailing comma."
+    if "GatedRepoError" in kinds:
+        return "it is gated. Accept its licence on the hub, and log in with `hf auth login`."
+    if re.search("RepositoryNotFoundError|DatasetNotFoundError", kinds):
+        return "it is neither a local path nor on the hub. Check the spelling; if it is private, run `hf auth login`."
+    if re.search("LocalEntryNotFoundError|ConnectError|ConnectionError|OfflineMode|Timeout", kinds):
+        return "it is not cached, and the hub cannot be reached. Check the network and HF_HUB_OFFLINE, or give a path."
+    return f"{first_line(error)}. Check the name and the files."
+
+
+def death_text(code: int | None) -> str:
+    """How a process ended, from its exit code if that is known."""
+    if code is None:
+        return "Killed or crashed, which the launcher's log may explain. SIGKILL often means no host memory is left."
+    if code >= 0:
+        return f"Exited with status {code} before the run was over. Look above for its output."
+    if -code == signal.SIGKILL:
+        return "Killed by SIGKILL. That often means no host memory is left; see dmesg."
+    names = {int(known): known.name for known in signal.Signals}
+    return f"Killed by {names.get(-code, f'signal {-code}')}. Look above for why."
+
+
+# Where peftbench is installed, its commands raise these too. One `except` must catch both theirs and this file's.
+with contextlib.suppress(ImportError):
+    from peftbench.core.errors import CompileError, InputError
+
+
+# ---- flags.py --------------------------------------------------------------------------------------------------------
+# How a flag is declared and parsed. The flags themselves are in options.py.
 
 
 Json = dict[str, Any]
 
 
-FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
-
-FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
-
-KERNEL_ADDONS = ("fused", "liger")
-
-EXTRAS = {"fused": "[fused]", "liger": "[liger]", "quantise": "[qlora]", "fp8": "[fp8]"}  # What an add-on needs.
-
-FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
-
-UNSHARDED: Json = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
-
-THUNDER_EXECUTOR_PACKAGES = {
-    "cudnn": "nvidia-cudnn-frontend<1.23",
-    "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
-    "transformer_engine": "transformer-engine[pytorch]",
-}
+class UsageError(InputError):
+    """The flags are wrong on any machine."""
 
 
-class Options(argparse.Namespace):
-    """The flags. These defaults are for the config of a result that is older than they are."""
+class Affects(enum.Flag):
+    """What a flag changes. The commands and checkpoints derive their lists of flags from this."""
 
-    cuda_graphs = no_reshard_after_forward = cpu_offload = packing = activation_offload = fp8 = nvtx = False
-    profile: str | None = None
-    save_dir: str | None = None
-    save_every: int | None = None
-    resume: str | None = None
-    report_to: list[str] | None = None
-    shard_size: int | None = None
-    simulate_world_size: int | None = None
-    prefetch, reduce_dtype, stall_timeout = 1, "float32", 600
-
-
-def altered(options: Options, **changes: Any) -> Options:
-    return Options(**vars(options) | changes)
+    NOTHING = 0  # Runs that differ only in such flags are repeats.
+    STEPS = enum.auto()  # The timed steps, in a way that none of the others names.
+    SHAPE = enum.auto()  # Which base model it is.
+    MODEL = enum.auto()  # How the model is built. A sweep tries each such model before it starts.
+    DATA = enum.auto()  # The rows. A sweep reads each such data set first, and a resumed run warns of a change.
+    WORK = enum.auto()  # What a token costs, so that speeds on either side of it are not of one job.
+    UPDATE = enum.auto()  # What a step does to the weights. A resumed run warns of a change.
+    LAYOUT = enum.auto()  # How the job is spread over the ranks.
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"Error: {message}\nSee --help for the options.\n")
+@dataclass
+class Flag:
+    """A field of `Options`. Read from options that lack it, such as an older result's, it gives its default."""
+
+    default: Any  # False makes it a switch.
+    help: str
+    affects: Affects
+    kind: Callable[[str], Any] | tuple[str, ...] = str  # A parser of its value, or its choices.
+    metavar: str | None = None
+    alias: str | None = None
+    release: int = 1  # The first that has it. An abbreviation keeps the meaning that it had in an earlier one.
+    addons: dict[Any, str] = field(default_factory=dict)  # By its value, the add-on that then runs in the steps.
+    per_node: bool = False  # Whether the nodes of a job may each give their own value.
+    in_command: bool = True  # Whether the command that repeats a run has it.
+    in_graphs: bool = True  # Whether `peftbench graphs` takes it.
+    in_peers: bool = False  # Whether every contender of `peftbench peers` can follow it.
+
+    def __get__(self, _options: object, _owner: type) -> Any:
+        if isinstance(self.default, str) and callable(self.kind):
+            return self.kind(self.default)
+        return self.default
+
+    def argparse_settings(self) -> Json:
+        if self.default is False:
+            return {"action": "store_true"}
+        if isinstance(self.kind, tuple):
+            return {"default": self.default, "type": str.lower, "choices": self.kind}
+        return {"default": self.default, "type": self.kind, "metavar": self.metavar}
+
+    def help_with_default(self) -> str:
+        return self.help if self.default is None or self.default is False else f"{self.help} (default: {self.default})"
+
+
+class Heading(str):
+    """In `Options`, the title under which --help lists the flags that follow."""
+
+
+def declare(*arguments: Any, **settings: Any) -> Any:
+    """A `Flag`, typed so that it can stand for a field of any type."""
+    return Flag(*arguments, **settings)
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def number(kind: type, low: float, below: float = math.inf) -> Callable[[str], Any]:
+    """A parser of an int or a float in that range."""
+    wanted = "a whole number" if kind is int else "a number"
+    limits = f"at least {low} and below {below}" if below < math.inf else f"at least {low}"
+
     def parse(text: str) -> Any:
         with contextlib.suppress(ValueError):
-            if low <= (value := kind(text)) < below:
+            value = kind(text)
+            if low <= value < below:
                 return value
-        limit = f" and below {below}" if below < math.inf else ""
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number of at least {low}{limit}")
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted} of {limits}")
 
     return parse
 
@@ -282,204 +396,285 @@ def name_list(text: str) -> list[str]:
     return names
 
 
-def build_parser() -> Parser:
-    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-
-    def add(flags: str, default: Any, text: str, kind: Any = str, metavar: str | None = None) -> None:
-        """Add a flag to the current group. `kind` is a type or a tuple of choices; a default of False is a switch."""
-        if default is False:
-            group.add_argument(*flags.split(), action="store_true", help=text)
-            return
-        how: Json = {"type": str.lower, "choices": kind} if isinstance(kind, tuple) else {"type": kind}
-        text += "" if default is None else f" (default: {default})"
-        group.add_argument(*flags.split(), default=default, help=text, metavar=metavar, **how)
-
-    count = number(int, 1)
-    group = parser.add_argument_group("model")
-    add("--model", None, "hub id, folder or config.json (default: meta-llama/Llama-3.2-1B; on a CPU, tiny)")
-    add("--load-weights", False, "read the checkpoint; otherwise the weights are random and none are downloaded")
-    add("--fixed-num-hidden-layers", None, "use this many layers", count, "N")
-    add("--attn-implementation", "sdpa", "any that transformers accepts", metavar="NAME")
-    add("--trust-remote-code", False, "allow code from the model's repository to run")
-    add("--dtype", "auto", "auto is bfloat16 on a GPU and float32 on a CPU", ("auto", "bfloat16", "float32"))
-    group = parser.add_argument_group("training")
-    add("--method", "lora", "train adapters, adapters on 4-bit weights, or every weight", ("lora", "qlora", "full"))
-    add("--lora-rank", 16, "rank of each adapter", count, "N")
-    add("--lora-alpha", 32, "adapters are scaled by alpha / rank", number(float, 1e-6), "X")
-    add("--lora-dropout", 0, "dropout on the adapters' input", number(float, 0, 1), "P")
-    add("--lora-targets", "all-linear", "module names, such as q_proj,v_proj", name_list, "NAMES")
-    add("--adapter-dtype", "auto", "auto follows --dtype", ("auto", "bfloat16", "float32"))
-    add("--lr", 1e-5, "learning rate of fused AdamW", number(float, 0), "X")
-    add("--seed", 0, "decides the random weights and tokens", number(int, 0, 2**63), "N")
-    add("--forward-only", False, "no backward pass and no optimizer")
-    group = parser.add_argument_group("batches")
-    add("--mbs", 1, "rows in a micro-batch, on each rank", count, "N")
-    add("--seq-length", 128, "tokens in a row", number(int, 2), "N")
-    add("--grad-acc-steps", 1, "micro-batches in a step", count, "N")
-    add("--var-seq-length", False, "micro-batches vary in length, up to --seq-length")
-    add("--packing", False, "fill each row with documents that cannot see each other")
-    add("--dataset", None, "file, folder, glob or hub data set (default: random tokens)", metavar="SOURCE")
-    add("--dataset-column", None, "such as text, or question,answer (default: the one that fits)", metavar="NAME")
-    add("--dataset-split", "train", "split of a hub data set or a folder", metavar="NAME")
-    add("--tokenizer", None, "hub id or folder (default: the model's, else gpt2's)", metavar="SOURCE")
-    group = parser.add_argument_group("speed and memory")
-    add("--fast", False, "the best known recipe for this model and device; flags that you give win")
-    backends = ("eager", "inductor", "torchjit", "thunder", "thunder+jit")
-    add("--jit-backend --compile", "eager", "torchjit is another name for inductor", backends)
-    add("--compile-scope", "block", "compile each block, or the whole model", ("block", "model"))
-    add("--thunder-executors", None, "such as cudnn,nvfuser (default: sdpa,torchcompile)", name_list, "NAMES")
-    add("--kernels", "stock", "stock, fused, liger, or package.module:function to change the model", metavar="NAME")
-    add("--loss", "stock", "chunked never holds all the logits", ("stock", "chunked"))
-    add("--sdpa-backend", "auto", "the attention kernel", ("auto", "flash", "cudnn", "efficient", "math"))
-    add("--cuda-graphs", False, "replay each step as one graph, for steps that are bound by launches")
-    add("--fp8", False, "keep and multiply the blocks' frozen weights in FP8; --check gives the error")
-    add("--gradient-checkpointing", False, "recompute each block in the backward pass")
-    add("--activation-offload", False, "keep what the blocks save for the backward pass in host memory")
-    group = parser.add_argument_group("devices")
-    add("--device", "auto", "auto is cuda where there is a GPU", ("auto", "cuda", "cpu"))
-    add("--devices", None, "number of ranks; starts torchrun if need be (default: the launcher's, else 1)", count, "N")
-    add("--strategy", "auto", "auto is plain on one rank and fsdp2 on more", ("auto", "ddp", "fsdp2"))
-    add("--reduce-dtype", Options.reduce_dtype, "in which the ranks sum their gradients", ("float32", "bfloat16"))
-    add(
-        "--stall-timeout",
-        Options.stall_timeout,
-        "end the run when ranks wait this long",
-        number(int, 1, 10**6),
-        "SECONDS",
-    )
-    group = parser.add_argument_group("FSDP2")
-    add("--shard-size", None, "shard within groups of N ranks, and replicate across them (default: all)", count, "N")
-    add("--no-reshard-after-forward", False, "keep gathered weights; a frozen base is gathered only once")
-    add("--cpu-offload", False, "keep shards, gradients and the optimizer in host memory")
-    add("--prefetch", Options.prefetch, "blocks to gather ahead; 0 leaves it to torch", number(int, 0), "N")
-    add(
-        "--simulate-world-size",
-        None,
-        "run one rank of N on one device, with no communication",
-        number(int, 2, 2**16),
-        "N",
-    )
-    group = parser.add_argument_group("saving")
-    add("--save-dir", None, "write step-N/ there at the end, outside the timing", metavar="DIR")
-    add("--save-every", None, "and after every N steps", count, "N")
-    add("--resume", None, "go on from the newest complete step there, up to --max-steps", metavar="DIR")
-    group = parser.add_argument_group("measurement")
-    add("--max-steps", 100, "optimizer steps in all", count, "N")
-    add("--skip-iters", 2, "how many of them are warm-up", number(int, 0), "N")
-    add("--check", False, "first compare loss and gradients with stock eager in float32")
-    add("--profile", None, "trace a few more steps after the timed ones, and say where their time goes", metavar="DIR")
-    add("--nvtx", False, "mark steps and phases for Nsight, and make the timed steps its capture range")
-    add("--output", None, "write the result as JSON; - is standard output", metavar="FILE")
-    add("--report-to", None, "tensorboard, wandb or both, after the last step", name_list, "NAMES")
-    add("--verbose", False, "debug logs, and a traceback with every error")
-    return parser
-
-
 def as_flags(values: Json) -> list[str]:
-    flags = []
+    """The words of a command line that gives these values."""
+    words = []
     for name, value in values.items():
-        flag, text = "--" + name.replace("_", "-"), ",".join(value) if isinstance(value, list) else str(value)
-        flags += [flag] if value is True else [f"{flag}={text}"] if text.startswith("-") else [flag, text]
-    return flags
+        text = ",".join(value) if isinstance(value, list) else str(value)
+        if value is True:
+            words.append(flag_name(name))
+        elif text.startswith("-"):  # As a word of its own, it would be read as a flag.
+            words.append(f"{flag_name(name)}={text}")
+        else:
+            words += [flag_name(name), text]
+    return words
 
 
-def parse_options(argv: Sequence[str] | None = None) -> Options:
-    """Parse the flags, and refuse what is wrong on any machine."""
-    parser = build_parser()
-    if parser.parse_args(argv).fast:
-        parser.set_defaults(**FAST_RECIPE)
-        if (kernels := parser.parse_args(argv).kernels.lower()) in KERNEL_ADDONS:  # They bring a loss of their own.
-            parser.set_defaults(loss="stock", jit_backend="eager" if kernels == "fused" else "inductor")
-    o = Options(**vars(parser.parse_args(argv)))
-    o.jit_backend = "inductor" if o.jit_backend == "torchjit" else o.jit_backend
-    for name in ("attn_implementation", "kernels"):
-        if re.fullmatch(r"\w+", getattr(o, name)):  # A hub id or an import path keeps its case.
-            setattr(o, name, getattr(o, name).lower())
-    o.report_to = o.report_to and list(dict.fromkeys(map(str.lower, o.report_to)))
-    launched = int(os.environ["WORLD_SIZE"]) if under_launcher() else None
-    o.devices = o.devices or launched or 1
-    sharding = as_flags({name: True for name in FSDP2_OPTIONS if vars(o)[name]})
-    if o.strategy == "auto" and (o.devices > 1 or sharding):
-        o.strategy = "fsdp2"
-    refusals = {
-        f"--strategy ddp shards nothing, so drop {' and '.join(sharding)}. Or use --strategy fsdp2.": (
-            o.strategy == "ddp" and sharding
-        ),
-        "--simulate-world-size runs one rank on one device. Drop it, or --devices and the launcher.": (
-            o.simulate_world_size and o.devices > 1
-        ),
-        "--check compares losses, and that of --simulate-world-size means nothing. Check in a run of its own.": (
-            o.simulate_world_size and o.check
-        ),
-        f"--shard-size {o.shard_size} does not divide the {job_size(o)} rank(s). Choose a divisor.": (
-            o.shard_size and job_size(o) % o.shard_size
-        ),
-        f"--devices is {o.devices}, but the launcher started {launched} ranks. Drop --devices, or make them agree.": (
-            launched not in (None, o.devices)
-        ),
-        f"--skip-iters {o.skip_iters} leaves none of --max-steps {o.max_steps} to time. Raise --max-steps.": (
-            o.skip_iters >= o.max_steps
-        ),
-        "--gradient-checkpointing acts on the backward pass, and --forward-only has none. Drop one.": (
-            o.forward_only and o.gradient_checkpointing
-        ),
-        "--thunder-executors needs --jit-backend thunder or thunder+jit.": (
-            o.thunder_executors and "thunder" not in o.jit_backend
-        ),
-        "--compile-scope model cannot run under fsdp2, whose hooks cut the graph at each block. Use block.": (
-            o.compile_scope == "model" and o.strategy == "fsdp2" and o.jit_backend != "eager"
-        ),
-        "--lora-targets takes all-linear or a list of module names, not both.": (
-            len(o.lora_targets) > 1 and "all-linear" in map(str.lower, o.lora_targets)
-        ),
-        "--sdpa-backend needs --attn-implementation sdpa.": (
-            o.sdpa_backend != "auto" and o.attn_implementation != "sdpa"
-        ),
-        "Thunder ignores --sdpa-backend cudnn. Use --thunder-executors cudnn.": (
-            o.sdpa_backend == "cudnn" and "thunder" in o.jit_backend
-        ),
-        "--dataset-column, --dataset-split and --tokenizer need --dataset.": (
-            o.dataset is None and (o.dataset_column or o.tokenizer or o.dataset_split != "train")
-        ),
-        f"--kernels {o.kernels} is unknown. Use stock, fused, liger, or package.module:function.": (
-            o.kernels not in ("stock", *KERNEL_ADDONS) and not re.fullmatch(r"\w[\w.]*:\w+", o.kernels)
-        ),
-        "--kernels fused leaves a compiler nothing to do. Use --jit-backend eager.": (
-            o.kernels == "fused" and o.jit_backend != "eager"
-        ),
-        "--packing fills every row, so --var-seq-length has nothing to vary. Drop one.": o.packing and o.var_seq_length,
-        "--packing runs on flash attention's varlen kernel. Drop --sdpa-backend.": (
-            o.packing and o.sdpa_backend not in ("auto", "flash")
-        ),
-        "Only sdpa, flex_attention and eager keep packed documents apart. Use sdpa, which runs flash attention.": (
-            o.packing and o.attn_implementation not in ("sdpa", "flex_attention", "eager")
-        ),
-        "--activation-offload acts on the backward pass, and --forward-only has none. Drop one.": (
-            o.forward_only and o.activation_offload
-        ),
-        "--activation-offload acts on each block, which --compile-scope model hides. Use block.": (
-            o.activation_offload and o.compile_scope == "model" and o.jit_backend != "eager"
-        ),
-        "--save-every needs --save-dir.": o.save_every and not o.save_dir,
-        "--save-dir and --resume need real training. Drop them, or --forward-only and --simulate-world-size.": (
-            (o.save_dir or o.resume) and (o.forward_only or o.simulate_world_size)
-        ),
-        "--report-to takes tensorboard, wandb or both.": set(o.report_to or ()) - {"tensorboard", "wandb"},
-        "--fp8 needs frozen bfloat16 weights. Drop it, or use --method lora.": o.fp8 and o.method != "lora",
-        "Thunder cannot trace --fp8. Its own FP8 is --thunder-executors transformer_engine.": (
-            o.fp8 and "thunder" in o.jit_backend
-        ),
-        f"--cuda-graphs {why_no_graph(o)}. Drop one.": o.cuda_graphs and why_no_graph(o),
-        "--model, --dataset, --output, --profile, --save-dir and --resume cannot be empty. Is a variable unset?": (
-            "" in (o.model, o.dataset, o.output, o.profile, o.save_dir, o.resume)
-        ),
-    }
-    for message, applies in refusals.items():
-        if applies:
-            parser.error(message)
-    if o.output not in (None, "-") and (reason := why_unwritable(o)):
-        parser.error(f"cannot write --output {o.output}: {reason}. Choose another file.")
-    return o
+def exit_with_usage_error(message: str) -> NoReturn:
+    print(f"Error: {message}\nSee --help for the options.", file=sys.stderr)
+    sys.exit(2)
+
+
+@contextlib.contextmanager
+def exiting_on_usage_errors() -> Iterator[None]:
+    """For a command line. Code that is called from Python lets the error through."""
+    try:
+        yield
+    except UsageError as error:
+        exit_with_usage_error(str(error))
+
+
+class Parser(argparse.ArgumentParser):
+    """Ends the program on bad flags, with two lines and status 2."""
+
+    def error(self, message: str) -> NoReturn:
+        exit_with_usage_error(message)
+
+
+class RaisingParser(Parser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+# ---- options.py ------------------------------------------------------------------------------------------------------
+# Every flag of a run, declared once.
+
+
+FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
+FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
+KERNEL_ADDONS = ("fused", "liger")
+FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
+UNSHARDED: Json = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
+
+COUNT = number(int, 1)
+DTYPES = ("auto", "bfloat16", "float32")
+
+
+class Options(argparse.Namespace):
+    """The flags. `model` and `devices` are None only until the options are resolved."""
+
+    # fmt: off
+    _model = Heading("model")
+    model: str = declare(
+        None, "hub id, folder or config.json (default: meta-llama/Llama-3.2-1B; on a CPU, tiny)",
+        Affects.SHAPE | Affects.MODEL | Affects.WORK, per_node=True, in_peers=True)
+    load_weights: bool = declare(
+        False, "read the checkpoint; otherwise the weights are random and none are downloaded",
+        Affects.MODEL, in_peers=True)
+    fixed_num_hidden_layers: int | None = declare(
+        None, "use this many layers",
+        Affects.SHAPE | Affects.MODEL | Affects.WORK, COUNT, "N", in_peers=True)
+    attn_implementation: str = declare(
+        "sdpa", "any that transformers accepts",
+        Affects.MODEL, metavar="NAME")
+    trust_remote_code: bool = declare(
+        False, "allow code from the model's repository to run",
+        Affects.MODEL)
+    dtype: str = declare(
+        "auto", "auto is bfloat16 on a GPU and float32 on a CPU",
+        Affects.MODEL | Affects.UPDATE, DTYPES, in_peers=True)
+
+    _training = Heading("training")
+    method: str = declare(
+        "lora", "train adapters, adapters on 4-bit weights, or every weight",
+        Affects.MODEL | Affects.WORK, ("lora", "qlora", "full"), addons={"qlora": "quantise"})
+    lora_rank: int = declare(
+        16, "rank of each adapter",
+        Affects.WORK, COUNT, "N", in_peers=True)
+    lora_alpha: float = declare(
+        32, "adapters are scaled by alpha / rank",
+        Affects.STEPS, number(float, 1e-6), "X", in_peers=True)
+    lora_dropout: float = declare(
+        0, "dropout on the adapters' input",
+        Affects.MODEL | Affects.UPDATE, number(float, 0, 1), "P", in_peers=True)
+    lora_targets: list[str] = declare(
+        "all-linear", "module names, such as q_proj,v_proj",
+        Affects.MODEL | Affects.WORK, name_list, "NAMES", in_peers=True)
+    adapter_dtype: str = declare(
+        "auto", "auto follows --dtype",
+        Affects.UPDATE, DTYPES)
+    lr: float = declare(
+        1e-5, "learning rate of fused AdamW",
+        Affects.UPDATE, number(float, 0), "X", in_peers=True)
+    seed: int = declare(
+        0, "decides the random weights and tokens",
+        Affects.STEPS, number(int, 0, 2**63), "N", in_peers=True)
+    forward_only: bool = declare(
+        False, "no backward pass and no optimizer",
+        Affects.WORK)
+
+    _batches = Heading("batches")
+    mbs: int = declare(
+        1, "rows in a micro-batch, on each rank",
+        Affects.STEPS, COUNT, "N", in_peers=True)
+    seq_length: int = declare(
+        128, "tokens in a row",
+        Affects.MODEL | Affects.DATA | Affects.WORK, number(int, 2), "N", in_peers=True)
+    grad_acc_steps: int = declare(
+        1, "micro-batches in a step",
+        Affects.STEPS, COUNT, "N")
+    var_seq_length: bool = declare(
+        False, "micro-batches vary in length, up to --seq-length",
+        Affects.DATA)
+    packing: bool = declare(
+        False, "fill each row with documents that cannot see each other",
+        Affects.MODEL | Affects.DATA)
+    dataset: str | None = declare(
+        None, "file, folder, glob or hub data set (default: random tokens)",
+        Affects.DATA | Affects.WORK, metavar="SOURCE", per_node=True)
+    dataset_column: str | None = declare(
+        None, "such as text, or question,answer (default: the one that fits)",
+        Affects.DATA | Affects.WORK, metavar="NAME")
+    dataset_split: str = declare(
+        "train", "split of a hub data set or a folder",
+        Affects.DATA | Affects.WORK, metavar="NAME")
+    tokenizer: str | None = declare(
+        None, "hub id or folder (default: the model's, else gpt2's)",
+        Affects.DATA | Affects.WORK, metavar="SOURCE", per_node=True)
+
+    _speed = Heading("speed and memory")
+    fast: bool = declare(
+        False, "the best known recipe for this model and device; flags that you give win",
+        Affects.STEPS, in_command=False, in_graphs=False)
+    jit_backend: str = declare(
+        "eager", "torchjit is another name for inductor",
+        Affects.STEPS, ("eager", "inductor", "torchjit", "thunder", "thunder+jit"), alias="--compile")
+    compile_scope: str = declare(
+        "block", "compile each block, or the whole model",
+        Affects.STEPS, ("block", "model"))
+    thunder_executors: list[str] | None = declare(
+        None, "such as cudnn,nvfuser (default: sdpa,torchcompile)",
+        Affects.STEPS, name_list, "NAMES")
+    kernels: str = declare(
+        "stock", "stock, fused, liger, or package.module:function to change the model",
+        Affects.STEPS, metavar="NAME", addons={name: name for name in KERNEL_ADDONS})
+    loss: str = declare(
+        "stock", "chunked never holds all the logits",
+        Affects.STEPS, ("stock", "chunked"))
+    sdpa_backend: str = declare(
+        "auto", "the attention kernel",
+        Affects.STEPS, ("auto", "flash", "cudnn", "efficient", "math"))
+    cuda_graphs: bool = declare(
+        False, "replay each step as one graph, for steps that are bound by launches",
+        Affects.STEPS, addons={True: "cuda_graph"}, in_graphs=False)
+    fp8: bool = declare(
+        False, "keep and multiply the blocks' frozen weights in FP8; --check gives the error",
+        Affects.MODEL | Affects.UPDATE, addons={True: "fp8"}, in_graphs=False)
+    gradient_checkpointing: bool = declare(
+        False, "recompute each block in the backward pass",
+        Affects.STEPS, in_peers=True)
+    activation_offload: bool = declare(
+        False, "keep what the blocks save for the backward pass in host memory",
+        Affects.STEPS, addons={True: "activation_offload"})
+
+    _devices = Heading("devices")
+    device: str = declare(
+        "auto", "auto is cuda where there is a GPU",
+        Affects.STEPS, ("auto", "cuda", "cpu"), in_peers=True)
+    devices: int = declare(
+        None, "number of ranks; starts torchrun if need be (default: the launcher's, else 1)",
+        Affects.LAYOUT, COUNT, "N")
+    strategy: str = declare(
+        "auto", "auto is plain on one rank and fsdp2 on more",
+        Affects.LAYOUT, ("auto", "ddp", "fsdp2"))
+    reduce_dtype: str = declare(
+        "float32", "in which the ranks sum their gradients",
+        Affects.LAYOUT, ("float32", "bfloat16"))
+    stall_timeout: int = declare(
+        600, "end the run when ranks wait this long",
+        Affects.NOTHING, number(int, 1, 10**6), "SECONDS", per_node=True)
+
+    _fsdp2 = Heading("FSDP2")
+    shard_size: int | None = declare(
+        None, "shard within groups of N ranks, and replicate across them (default: all)",
+        Affects.LAYOUT, COUNT, "N")
+    no_reshard_after_forward: bool = declare(
+        False, "keep gathered weights; a frozen base is gathered only once",
+        Affects.LAYOUT)
+    cpu_offload: bool = declare(
+        False, "keep shards, gradients and the optimizer in host memory",
+        Affects.LAYOUT)
+    prefetch: int = declare(
+        1, "blocks to gather ahead; 0 leaves it to torch",
+        Affects.LAYOUT, number(int, 0), "N")
+    simulate_world_size: int | None = declare(
+        None, "run one rank of N on one device, with no communication",
+        Affects.LAYOUT, number(int, 2, 2**16), "N")
+
+    _saving = Heading("saving")
+    save_dir: str | None = declare(
+        None, "write step-N/ there at the end, outside the timing",
+        Affects.NOTHING, metavar="DIR", in_command=False, in_graphs=False)
+    save_every: int | None = declare(
+        None, "and after every N steps",
+        Affects.NOTHING, COUNT, "N", in_command=False)
+    resume: str | None = declare(
+        None, "go on from the newest complete step there, up to --max-steps",
+        Affects.STEPS, metavar="DIR", in_graphs=False)
+
+    _measurement = Heading("measurement")
+    max_steps: int = declare(
+        100, "optimizer steps in all",
+        Affects.STEPS, COUNT, "N", in_peers=True)
+    skip_iters: int = declare(
+        2, "how many of them are warm-up",
+        Affects.STEPS, number(int, 0), "N", in_peers=True)
+    check: bool = declare(
+        False, "first compare loss and gradients with stock eager in float32",
+        Affects.NOTHING, in_graphs=False)
+    profile: str | None = declare(
+        None, "trace a few more steps after the timed ones, and say where their time goes",
+        Affects.NOTHING, metavar="DIR", in_command=False, in_graphs=False)
+    nvtx: bool = declare(
+        False, "mark steps and phases for Nsight, and make the timed steps its capture range",
+        Affects.STEPS, in_graphs=False)
+    output: str | None = declare(
+        None, "write the result as JSON; - is standard output",
+        Affects.NOTHING, metavar="FILE", per_node=True, in_command=False)
+    report_to: list[str] | None = declare(
+        None, "tensorboard, wandb or both, after the last step",
+        Affects.NOTHING, name_list, "NAMES", per_node=True, in_graphs=False)
+    verbose: bool = declare(
+        False, "debug logs, and a traceback with every error",
+        Affects.NOTHING, per_node=True, in_command=False)
+    # fmt: on
+
+
+FLAGS = {name: declared for name, declared in vars(Options).items() if isinstance(declared, Flag)}
+
+
+def flags_affecting(part: Affects) -> tuple[str, ...]:
+    """Their names. With `Affects.NOTHING`, those of the flags that affect nothing."""
+    return tuple(name for name, declared in FLAGS.items() if declared.affects & part or declared.affects == part)
+
+
+def default_options() -> Json:
+    return {name: getattr(Options, name) for name in FLAGS}
+
+
+def altered(options: Options, **changes: Any) -> Options:
+    return Options(**vars(options) | changes)
+
+
+# ---- derived.py ------------------------------------------------------------------------------------------------------
+# What follows from the options and the launcher's environment alone.
+
+
+def under_launcher() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def launched_ranks() -> int | None:
+    return int(os.environ["WORLD_SIZE"]) if under_launcher() else None
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def ranks_here(options: Options) -> int:
+    """The number of ranks on this node."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_launcher() else options.devices
 
 
 def job_size(options: Options) -> int:
@@ -489,31 +684,154 @@ def job_size(options: Options) -> int:
 
 def shard_count(options: Options) -> int:
     """Into how many shards each weight is cut."""
-    return (options.shard_size or job_size(options)) if options.strategy == "fsdp2" else 1
+    if options.strategy != "fsdp2":
+        return 1
+    return options.shard_size or job_size(options)
+
+
+def sharding_flags(options: Options) -> list[str]:
+    """Those given that only FSDP2 takes."""
+    return [flag_name(name) for name in FSDP2_OPTIONS if getattr(options, name)]
+
+
+def keeps_base(options: Options) -> bool:
+    """Whether the frozen weights stay gathered from one step to the next."""
+    return options.no_reshard_after_forward and options.method != "full"
+
+
+def rows_per_step(options: Options) -> int:
+    return options.mbs * options.grad_acc_steps * options.devices
+
+
+def uses_varlen(options: Options) -> bool:
+    """Other kinds of attention get their masks from transformers, which finds the documents by their positions."""
+    return options.packing and options.attn_implementation == "sdpa"
 
 
 def why_no_graph(o: Options) -> str | None:
-    reasons = {
-        "records one shape, and --var-seq-length has many": o.var_seq_length,
-        "records no copies to the host, and --activation-offload makes some": o.activation_offload,
-        f"records no communication, and {o.strategy} has some": o.strategy != "auto",
-        f"takes two warm-up steps to record, and --skip-iters is {o.skip_iters}": o.skip_iters < 2,
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
+    """Why a CUDA graph cannot record this job's step. It completes "--cuda-graphs"."""
+    if o.var_seq_length:
+        return "records one shape, and --var-seq-length has many"
+    if o.activation_offload:
+        return "records no copies to the host, and --activation-offload makes some"
+    if o.strategy != "auto":
+        return f"records no communication, and {o.strategy} has some"
+    if o.skip_iters < 2:
+        return f"takes two warm-up steps to record, and --skip-iters is {o.skip_iters}"
+    return None
+
+
+def seed_for(seed: int, purpose: str) -> int:
+    """A seed of its own for each use of --seed."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {purpose}".encode()).digest()[:7], "big")
+
+
+# ---- validation.py ---------------------------------------------------------------------------------------------------
+# Refuses the options that are wrong on any machine.
+
+
+def validate(options: Options) -> None:
+    """Raises UsageError, a kind of InputError, for the first fault."""
+    for find_faults in (rank_faults, training_faults, kernel_faults, data_faults, file_faults):
+        for message in find_faults(options):
+            raise UsageError(message)
+
+
+def rank_faults(options: Options) -> Iterator[str]:
+    sharding = sharding_flags(options)
+    launched = launched_ranks()
+    if options.strategy == "ddp" and sharding:
+        yield f"--strategy ddp shards nothing, so drop {' and '.join(sharding)}. Or use --strategy fsdp2."
+    if options.simulate_world_size and options.devices > 1:
+        yield "--simulate-world-size runs one rank on one device. Drop it, or --devices and the launcher."
+    if options.simulate_world_size and options.check:
+        yield "--check compares losses, and that of --simulate-world-size means nothing. Check in a run of its own."
+    if options.shard_size and job_size(options) % options.shard_size:
+        yield f"--shard-size {options.shard_size} does not divide the {job_size(options)} rank(s). Choose a divisor."
+    if launched not in (None, options.devices):
+        yield (
+            f"--devices is {options.devices}, but the launcher started {launched} ranks. "
+            "Drop --devices, or make them agree."
+        )
+
+
+def training_faults(options: Options) -> Iterator[str]:
+    if options.skip_iters >= options.max_steps:
+        yield (
+            f"--skip-iters {options.skip_iters} leaves none of --max-steps {options.max_steps} to time. "
+            "Raise --max-steps."
+        )
+    if options.forward_only and options.gradient_checkpointing:
+        yield "--gradient-checkpointing acts on the backward pass, and --forward-only has none. Drop one."
+    if options.forward_only and options.activation_offload:
+        yield "--activation-offload acts on the backward pass, and --forward-only has none. Drop one."
+    if len(options.lora_targets) > 1 and "all-linear" in map(str.lower, options.lora_targets):
+        yield "--lora-targets takes all-linear or a list of module names, not both."
+    if options.fp8 and options.method != "lora":
+        yield "--fp8 needs frozen bfloat16 weights. Drop it, or use --method lora."
+
+
+def kernel_faults(options: Options) -> Iterator[str]:
+    thunder = "thunder" in options.jit_backend
+    whole_model = options.compile_scope == "model" and options.jit_backend != "eager"
+    if options.thunder_executors and not thunder:
+        yield "--thunder-executors needs --jit-backend thunder or thunder+jit."
+    if whole_model and options.strategy == "fsdp2":
+        yield "--compile-scope model cannot run under fsdp2, whose hooks cut the graph at each block. Use block."
+    if whole_model and options.activation_offload:
+        yield "--activation-offload acts on each block, which --compile-scope model hides. Use block."
+    if options.sdpa_backend != "auto" and options.attn_implementation != "sdpa":
+        yield "--sdpa-backend needs --attn-implementation sdpa."
+    if options.sdpa_backend == "cudnn" and thunder:
+        yield "Thunder ignores --sdpa-backend cudnn. Use --thunder-executors cudnn."
+    if options.kernels not in ("stock", *KERNEL_ADDONS) and not re.fullmatch(r"\w[\w.]*:\w+", options.kernels):
+        yield f"--kernels {options.kernels} is unknown. Use stock, fused, liger, or package.module:function."
+    if options.kernels == "fused" and options.jit_backend != "eager":
+        yield "--kernels fused leaves a compiler nothing to do. Use --jit-backend eager."
+    if options.fp8 and thunder:
+        yield "Thunder cannot trace --fp8. Its own FP8 is --thunder-executors transformer_engine."
+    if options.cuda_graphs and (reason := why_no_graph(options)):
+        yield f"--cuda-graphs {reason}. Drop one."
+
+
+def data_faults(options: Options) -> Iterator[str]:
+    describes_data = options.dataset_column or options.tokenizer or options.dataset_split != "train"
+    if options.dataset is None and describes_data:
+        yield "--dataset-column, --dataset-split and --tokenizer need --dataset."
+    if options.packing and options.var_seq_length:
+        yield "--packing fills every row, so --var-seq-length has nothing to vary. Drop one."
+    if options.packing and options.sdpa_backend not in ("auto", "flash"):
+        yield "--packing runs on flash attention's varlen kernel. Drop --sdpa-backend."
+    if options.packing and options.attn_implementation not in ("sdpa", "flex_attention", "eager"):
+        yield "Only sdpa, flex_attention and eager keep packed documents apart. Use sdpa, which runs flash attention."
+
+
+def file_faults(options: Options) -> Iterator[str]:
+    if options.save_every and not options.save_dir:
+        yield "--save-every needs --save-dir."
+    if (options.save_dir or options.resume) and (options.forward_only or options.simulate_world_size):
+        yield "--save-dir and --resume need real training. Drop them, or --forward-only and --simulate-world-size."
+    if set(options.report_to or ()) - {"tensorboard", "wandb"}:
+        yield "--report-to takes tensorboard, wandb or both."
+    if "" in (options.model, options.dataset, options.output, options.profile, options.save_dir, options.resume):
+        yield "--model, --dataset, --output, --profile, --save-dir and --resume cannot be empty. Is a variable unset?"
+    if options.output not in (None, "-") and (reason := why_unwritable(options)):
+        yield f"cannot write --output {options.output}: {reason}. Choose another file."
 
 
 def why_unwritable(options: Options) -> str | None:
-    path = Path(options.output)
+    """Why --output cannot be written, or must not be."""
+    output = str(options.output)
+    path = Path(output)
     try:
-        if path.is_dir() or options.output.endswith(os.sep):
+        if path.is_dir() or output.endswith(os.sep):
             return "it is a folder"
-        inputs = [Path(source).resolve() for source in (options.dataset, options.model, options.tokenizer) if source]
+        inputs = {Path(source).resolve() for source in (options.dataset, options.model, options.tokenizer) if source}
         if path.resolve() in inputs:
             return "it is an input of this run"
-        if path.is_file() and set(inputs) & set((path.parent.resolve() / path.name).parents):
-            with path.open("rb") as file:
-                if (start := file.read(64)) and b'"schema_version"' not in start:
-                    return "it is in an input folder of this run, and is not an earlier result"
+        folders = (path.parent.resolve() / path.name).parents
+        if path.is_file() and inputs.intersection(folders) and not is_result_or_empty(path):
+            return "it is in an input folder of this run, and is not an earlier result"
         if path.exists() and not os.access(path, os.W_OK):
             return "it is read-only"
         if path.is_file() or not path.exists():
@@ -523,46 +841,105 @@ def why_unwritable(options: Options) -> str | None:
     return None
 
 
-def under_launcher() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+def is_result_or_empty(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(64)
+    return not start or b'"schema_version"' in start
 
 
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
+# ---- command_line.py -------------------------------------------------------------------------------------------------
+# From a command line to options, and back.
 
 
-def ranks_here(options: Options) -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_launcher() else options.devices
+def spellings(name: str, declared: Flag) -> list[str]:
+    return [flag_name(name), declared.alias] if declared.alias else [flag_name(name)]
+
+
+def kept_abbreviations(flags: dict[str, Flag]) -> dict[str, list[str]]:
+    """For each flag, the abbreviations that a later release's flags would make ambiguous."""
+    owners = {spelling: name for name, declared in flags.items() for spelling in spellings(name, declared)}
+    kept: dict[str, list[str]] = {}
+    for spelling, name in owners.items():
+        later = [other for other in owners if flags[owners[other]].release > flags[name].release]
+        rivals = [other for other in owners if other != spelling and other not in later]
+        for prefix in (spelling[:length] for length in range(len("--") + 1, len(spelling))):
+            was_unique = not any(other.startswith(prefix) for other in rivals)
+            if was_unique and any(other.startswith(prefix) for other in later):
+                kept.setdefault(name, []).append(prefix)
+    return kept
+
+
+def build_parser(kind: type[Parser] = Parser) -> Parser:
+    parser = kind(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, declared in vars(Options).items():
+        if isinstance(declared, Heading):
+            group = parser.add_argument_group(declared)
+        elif isinstance(declared, Flag):
+            settings = declared.argparse_settings()
+            group.add_argument(*spellings(name, declared), help=declared.help_with_default(), **settings)
+    for name, abbreviations in kept_abbreviations(FLAGS).items():
+        parser.add_argument(*abbreviations, dest=name, help=argparse.SUPPRESS, **FLAGS[name].argparse_settings())
+    return parser
+
+
+def fast_defaults(kernels: str) -> Json:
+    """What --fast stands for until `choose_fast` has seen the machine and the model."""
+    if kernels not in KERNEL_ADDONS:
+        return FAST_RECIPE
+    return {"jit_backend": "eager" if kernels == "fused" else "inductor", "loss": "stock"}  # They bring their own loss.
+
+
+def normalise(options: Options) -> None:
+    """Give each choice one spelling, and fill in the ranks and the strategy."""
+    if options.jit_backend == "torchjit":
+        options.jit_backend = "inductor"
+    for name in ("attn_implementation", "kernels"):
+        if re.fullmatch(r"\w+", getattr(options, name)):  # A hub id or an import path keeps its case.
+            setattr(options, name, getattr(options, name).lower())
+    if options.report_to:
+        options.report_to = list(dict.fromkeys(map(str.lower, options.report_to)))
+    options.devices = options.devices or launched_ranks() or 1
+    if options.strategy == "auto" and (options.devices > 1 or sharding_flags(options)):
+        options.strategy = "fsdp2"
+
+
+def read_options(argv: Sequence[str] | None = None) -> Options:
+    """Parse the flags. Raises UsageError for what is wrong on any machine."""
+    parser = build_parser(RaisingParser)
+    given = parser.parse_args(argv)
+    if given.fast:
+        parser.set_defaults(**fast_defaults(given.kernels.lower()))
+    options = Options(**vars(parser.parse_args(argv)))
+    normalise(options)
+    validate(options)
+    return options
+
+
+def parse_options(argv: Sequence[str] | None = None) -> Options:
+    """The same for a command line, where bad flags end the program."""
+    with exiting_on_usage_errors():
+        return read_options(argv)
 
 
 def changed_options(options: Options) -> Json:
-    defaults = vars(build_parser().parse_args([])) | {"devices": 1, "adapter_dtype": options.dtype}
+    defaults = default_options() | {"devices": 1, "adapter_dtype": options.dtype}
     return {name: value for name, value in vars(options).items() if value != defaults[name]}
 
 
 def repeat_command(options: Options, per_node: int | None = None) -> str:
     """The command for this run. --fast is spelled out, so that a change of recipe does not change the run."""
-    changed = changed_options(options)
-    for name in ("fast", "output", "profile", "verbose", "save_dir", "save_every"):
-        changed.pop(name, None)
-    here = per_node or ranks_here(options)
-    starter = (
-        "python" if here == options.devices else f"torchrun --nnodes={options.devices // here} --nproc_per_node={here}"
-    )
+    changed = {name: value for name, value in changed_options(options).items() if FLAGS[name].in_command}
+    per_node = per_node or ranks_here(options)
+    starter = "python"
+    if per_node != options.devices:
+        starter = f"torchrun --nnodes={options.devices // per_node} --nproc_per_node={per_node}"
     return f"{starter} benchmark_peft.py {shlex.join(as_flags(changed))}"
 
 
-def uses_varlen(options: Options) -> bool:
-    """Other kinds of attention get their masks from transformers, which finds the documents by their positions."""
-    return options.packing and options.attn_implementation == "sdpa"
-
-
-def rows_per_step(options: Options) -> int:
-    return options.mbs * options.grad_acc_steps * options.devices
-
-
 def recipe_flags(options: Options) -> list[str]:
-    return as_flags({key: value for key in (*FUSED_RECIPE, "cuda_graphs") if (value := vars(options)[key])})
+    """The flags that --fast chooses, with their values in these options."""
+    values = {name: getattr(options, name) for name in (*FUSED_RECIPE, "cuda_graphs")}
+    return as_flags({name: value for name, value in values.items() if value})
 
 
 # ---- startup.py ------------------------------------------------------------------------------------------------------
@@ -611,92 +988,317 @@ with importing_libraries(as_program=__name__ == "__main__"):
     from torch.utils.checkpoint import checkpoint
     from tqdm import tqdm
     from transformers import conversion_mapping, core_model_loading
+    from transformers.modeling_outputs import BaseModelOutputWithPast
     from transformers.pytorch_utils import Conv1D
 
 
 # ---- result.py -------------------------------------------------------------------------------------------------------
-# Result.
+# The result of a run, as --output writes it. docs/reference defines each key.
+#
+# A section that is not `total` has keys that a failed run, or a result of an earlier release, may lack.
+
+
+EXIT_STATUS = {"ok": 0, "error": 1, "oom": 3, "check_failed": 4, "interrupted": 130}
+
+
+class ModelSection(TypedDict, total=False):
+    architecture: str
+    layers: int
+    vocabulary: int
+    config_source: str
+    parameters_base: int | None
+    parameters_trainable: int | None
+    parameters_fp8: int
+    parameters_quantised: int
+    flops_per_token: int | None
+    adapted_layers: dict[str, int]
+    unadapted_parameters: dict[str, int]
+    idle_parameters: dict[str, int]
+    kernel_changes: list[str]
+
+
+class DataSection(TypedDict):
+    column: str
+    tokenizer: str | None
+    rows: int
+    rows_skipped: int
+    rows_truncated: int
+
+
+class StepRecord(TypedDict):
+    """One step of all ranks together."""
+
+    step: int
+    warmup: bool
+    seconds: float
+    slots: int
+    tokens: int
+    targets: int
+    loss: float
+    grad_norm: float | None
+
+
+class ThroughputSection(TypedDict, total=False):
+    tokens_per_second_per_gpu: float | None
+    ci95_low: float | None
+    ci95_high: float | None
+    tokens_per_second_total: float | None
+    step_median_seconds: float
+    step_p90_seconds: float
+    model_flops_per_second_per_gpu: float | None
+    mfu: float | None
+    mfu_reason: str | None
+
+
+class MemorySection(TypedDict, total=False):
+    peak_allocated_bytes: int | None
+    peak_reserved_bytes: int | None
+    setup_peak_bytes: int | None
+    host_peak_bytes: int | None
+    offloaded_bytes: int | None
+    by_component: dict[str, int | None]
+
+
+class CompileSection(TypedDict, total=False):
+    seconds: float | None
+    graphs: int | None
+    recompiles_while_timed: int | None
+    cache_hits: int
+    executors: list[str]
+    fallbacks: list[str]
+
+
+class TimingSection(TypedDict, total=False):
+    setup_seconds: float | None
+    timed_wall_seconds: float | None
+    data_wait_seconds: float
+    length_warmup_seconds: float
+    save_seconds: float
+    profile_seconds: float
+
+
+class CheckSection(TypedDict):
+    passed: bool
+    loss_error: float
+    loss_bound: float
+    nf4: Json | None  # What the way of storing the frozen weights itself costs, as its add-on words it.
+    fp8: Json | None
+    gradient_error: float | None
+    gradient_bound: float | None
+    output_error: float | None
+    output_bound: float | None
+    worst_tensor: str
+    layers: int
+    seconds: float
+    compile_seconds: float
+
+
+class CollectiveRecord(TypedDict, total=False):
+    ranks: int
+    model_bytes: int
+    probe_bytes: int
+    seconds: float
+    bus_bytes_per_second: float
+    bytes_per_step: int
+
+
+class LinkSection(TypedDict):
+    nodes: int
+    interconnect: str | None
+    peer_access: bool | None
+    collectives: dict[str, CollectiveRecord]
+    bytes_per_step: int
+    seconds_per_step: float
+    share_of_step: float | None
+    ranks: list[dict[str, float]]
+    spread: dict[str, float] | None
+    probe_seconds: float
+
+
+class SimulationSection(TypedDict):
+    world_size: int
+    bytes_per_step: int
+    communication_included: bool
+    loss_meaningful: bool
+
+
+class WarningRecord(TypedDict):
+    code: str
+    message: str
+
+
+class Result(TypedDict):
+    schema_version: int
+    status: str  # A key of EXIT_STATUS.
+    error: str | None
+    failed_rank: int | None
+    command: str
+    config: Json  # The fields of `Options`.
+    environment: Json  # Its keys depend on the add-ons that ran.
+    model: ModelSection
+    data: DataSection | None
+    steps: list[StepRecord]
+    throughput: ThroughputSection
+    memory: MemorySection
+    compile: CompileSection
+    timing: TimingSection
+    check: CheckSection | None
+    link: LinkSection | None
+    simulation: SimulationSection | None
+    profile: Json | None  # Most of its keys are the add-on's.
+    resumed_from: str | None
+    saved: list[str]
+    warnings: list[WarningRecord]
+
+
+def empty_result(options: Options, environment: Json) -> Result:
+    """Every section, with null for all that is not known yet."""
+    return {
+        "schema_version": 1,
+        "status": "ok",
+        "error": None,
+        "failed_rank": None,
+        "command": repeat_command(options),
+        "config": vars(options),
+        "environment": environment,
+        "model": {"parameters_base": None, "parameters_trainable": None, "flops_per_token": None},
+        "data": None,
+        "steps": [],
+        "throughput": {
+            "tokens_per_second_per_gpu": None,
+            "ci95_low": None,
+            "ci95_high": None,
+            "tokens_per_second_total": None,
+            "mfu": None,
+        },
+        "memory": {
+            "peak_allocated_bytes": None,
+            "peak_reserved_bytes": None,
+            "host_peak_bytes": None,
+            "by_component": {},
+        },
+        "compile": {"seconds": None, "graphs": None, "recompiles_while_timed": None, "executors": [], "fallbacks": []},
+        "timing": {"setup_seconds": None, "timed_wall_seconds": None},
+        "check": None,
+        "link": None,
+        "simulation": None,
+        "profile": None,
+        "resumed_from": None,
+        "saved": [],
+        "warnings": [],
+    }
+
+
+def timed_steps(steps: list[StepRecord]) -> list[StepRecord]:
+    return [step for step in steps if not step["warmup"]]
 
 
 @dataclass
 class Report:
     """The result so far, which is written however the run ends, and the phase that the run is in."""
 
-    result: Json
+    result: Result
     phase: str = "set-up"
     passes: int = 0  # Of the steps on several ranks, for the watchdog.
     job: Json = field(default_factory=dict)  # What its checkpoints say of it.
+    quiet: bool = False  # Whether warnings are only recorded.
+
+    @property
+    def options(self) -> Options:
+        return Options(**self.result["config"])
 
     def warn(self, code: str, message: str) -> None:
-        if {"code": code, "message": message} not in self.result["warnings"]:
-            self.result["warnings"].append({"code": code, "message": message})
-            if not self.result["steps"]:  # Later ones are followed at once by the summary, which lists them all.
-                logger.warning(message)
+        warning = WarningRecord(code=code, message=message)
+        if warning in self.result["warnings"]:
+            return
+        self.result["warnings"].append(warning)
+        if not self.quiet and not self.result["steps"]:  # Later ones are followed at once by the summary's list.
+            logger.warning(message)
 
     def enter(self, phase: str) -> None:
         self.phase = phase
         logger.debug(f"Starting {phase}")
 
+    def end(self, status: str, error: str) -> None:
+        """Record that the run did not end well."""
+        self.result["status"] = status
+        self.result["error"] = error
 
-EXIT_STATUS = {"ok": 0, "error": 1, "oom": 3, "check_failed": 4, "interrupted": 130}
+
+# ---- text.py ---------------------------------------------------------------------------------------------------------
+# Sizes, recipes and parts of a result in words, for summaries and messages.
+
+
+Rows = Iterable[tuple[str, str]]  # A label and its text. An empty label goes on from the row above.
+
+
+def size_text(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 / 10 else f"{count / 2**20:.2f} MiB"
+
+
+def those_that_apply(phrases: Mapping[str, object]) -> list[str]:
+    """The phrases whose conditions are true, in order."""
+    return [phrase for phrase, applies in phrases.items() if applies]
+
+
+def labelled(rows: Rows) -> str:
+    return "\n".join(f"{label:<14}{text}" for label, text in rows)
+
+
+def recipe_text(o: Options) -> str:
+    methods = {"lora": f"LoRA rank {o.lora_rank}", "qlora": f"QLoRA (NF4) rank {o.lora_rank}", "full": "full fine-tune"}
+    extras = {
+        "forward only": o.forward_only,
+        "checkpointing": o.gradient_checkpointing,
+        "chunked loss": o.loss == "chunked",
+        f"kernels {o.kernels}": o.kernels != "stock",
+        "CUDA graph": o.cuda_graphs,
+        "activation offload": o.activation_offload,
+        "frozen matmuls in FP8": o.fp8,
+    }
+    return ", ".join([methods[o.method], o.dtype, o.jit_backend, *those_that_apply(extras)])
+
+
+def check_text(check: CheckSection) -> str:
+    errors = {
+        "loss": (check["loss_error"], check["loss_bound"]),
+        "gradient": (check["gradient_error"], check["gradient_bound"]),
+        "output": (check["output_error"], check["output_bound"]),
+    }
+    known = [(kind, error, bound) for kind, (error, bound) in errors.items() if error is not None]
+    text = ", ".join(f"{kind} error {error:.1e} (bound {bound:.1e})" for kind, error, bound in known)
+    if cost := check.get("nf4"):
+        tensor_kind = "gradient" if check["output_error"] is None else "output"
+        text += f"; NF4 itself moves the loss by {cost['loss_error']:.2%} (bound {cost['loss_bound']:.0%})"
+        text += f", the median {tensor_kind} by {cost['median_error']:.0%}"
+    return text
+
+
+def wiring_text(link: LinkSection) -> str:
+    wiring = {
+        str(link["interconnect"]): link["interconnect"],
+        "peer access": link["peer_access"] is True,
+        "no peer access": link["peer_access"] is False,
+        f"{link['nodes']} nodes": link["nodes"] > 1,
+    }
+    parts = those_that_apply(wiring)
+    for kind, collective in link["collectives"].items():
+        parts.append(f"{kind.replace('_', '-')} {collective['bus_bytes_per_second'] / 1e9:.3g} GB/s")
+    return ", ".join(parts)
 
 
 # ---- advice.py -------------------------------------------------------------------------------------------------------
-# Advice.
+# Warnings about a run's flags and steps, and what to try when it fails.
 
 
-def warn_about_executors(report: Report, options: Options) -> None:
-    ran = report.result["compile"]["executors"]
-    no_use_for_sdpa = (
-        options.device == "cpu" or options.packing or options.attn_implementation != "sdpa" or "cudnn" in ran
-    )
-    for name in options.thunder_executors or ():
-        if name not in (*ran, "torch") and not (name == "sdpa" and no_use_for_sdpa):
-            message = f"Thunder's {name} executor took no operation, so the figures say nothing about it."
-            report.warn("executor_unused", f"{message} Check --dtype, and its place in --thunder-executors.")
-
-
-def warn_about_steps(report: Report, options: Options) -> None:
-    result = report.result
-    timed = [step for step in result["steps"] if not step["warmup"]]
-    seconds, slots = np.array([step["seconds"] for step in timed]), np.array([step["slots"] for step in timed])
-    expected = np.polyval(np.polyfit(slots, seconds, 1), slots) if np.ptp(slots) else seconds.mean()
-    if (spread := np.std(seconds - expected) / seconds.mean()) > 0.1:
-        report.warn(
-            "unsteady_steps",
-            f"Step times vary by {spread:.0%} (slowest: step {timed[seconds.argmax()]['step']}). If the first steps "
-            "are the slow ones, raise --skip-iters; otherwise stop other work on this machine, or raise --max-steps.",
-        )
-    if recompiles := result["compile"]["recompiles_while_timed"]:
-        report.warn(
-            "recompiled_while_timed",
-            f"{recompiles} graph(s) were compiled during the timed steps, so the speed is understated. "
-            "Raise --skip-iters; TORCH_LOGS=recompiles shows the cause.",
-        )
-    if (padding := 1 - sum(step["tokens"] for step in timed) / slots.sum()) > 0.5:
-        remedy = "Lower --mbs" if options.var_seq_length else "Use --packing or --var-seq-length"
-        report.warn(
-            "mostly_padding",
-            f"{padding:.0%} of the slots are padding, which is timed but not counted. {remedy}, or lower --seq-length.",
-        )
-    if bad := [s["step"] for s in result["steps"] if not math.isfinite(s["loss"] + (s["grad_norm"] or 0))]:
-        report.warn(
-            "loss_not_finite",
-            f"The loss or gradient is not finite from step {bad[0]}, and such values run at another speed. "
-            "Lower --lr, or run --check.",
-        )
-    wall = result["timing"]["timed_wall_seconds"]
-    if result["status"] == "ok" and abs(wall - seconds.sum()) > 0.02 * wall + 0.02:
-        report.warn(
-            "clocks_disagree",
-            f"The steps add up to {seconds.sum():.3f} s, but the wall clock says {wall:.3f} s. Distrust this run; "
-            "repeat it on an idle machine.",
-        )
+UNSTEADY_SPREAD = 0.1
+MOSTLY_PADDING = 0.5
 
 
 def warn_about_idle_flags(o: Options, report: Report) -> None:
     """A warning and not a refusal, so that one command line can serve a comparison of methods or backends."""
-    changed, tokenizer = changed_options(o), (report.result["data"] or {}).get("tokenizer")
+    changed = changed_options(o)
+    data = report.result["data"]
     for when, applies, names in (
         ("with --method full", o.method == "full", "lora_rank lora_alpha lora_dropout lora_targets adapter_dtype"),
         ("with --forward-only", o.forward_only, "lr lora_dropout"),
@@ -705,310 +1307,648 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
         ("with no gradients to reduce", o.strategy == "auto" or o.forward_only, "reduce_dtype"),
         ("on one rank", o.devices == 1, "stall_timeout"),
         ("on a CPU", o.device == "cpu", "cpu_offload"),
-        ("on token ids", tokenizer is None, "tokenizer"),
+        ("on token ids", data is None or data["tokenizer"] is None, "tokenizer"),
     ):
         for name in names.split():
             if applies and name in changed:
-                report.warn("flag_unused", f"--{name.replace('_', '-')} has no effect {when}. Drop it.")
+                report.warn("flag_unused", f"{flag_name(name)} has no effect {when}. Drop it.")
     if o.kernels == "fused" and o.adapter_dtype != o.dtype:
-        message = f"The adapters are kept in {o.adapter_dtype}, but the fused route computes them in {o.dtype}."
-        report.warn("adapters_cast", f"{message} Drop --adapter-dtype or --kernels fused.")
+        report.warn(
+            "adapters_cast",
+            f"The adapters are kept in {o.adapter_dtype}, but the fused route computes them in {o.dtype}. "
+            "Drop --adapter-dtype or --kernels fused.",
+        )
 
 
-# ---- errors.py -------------------------------------------------------------------------------------------------------
-# Errors.
+def warn_about_executors(report: Report, options: Options) -> None:
+    ran = report.result["compile"]["executors"]
+    excused = {"torch"}
+    if options.device == "cpu" or options.packing or options.attn_implementation != "sdpa" or "cudnn" in ran:
+        excused.add("sdpa")
+    for name in options.thunder_executors or ():
+        if name not in ran and name not in excused:
+            report.warn(
+                "executor_unused",
+                f"Thunder's {name} executor took no operation, so the figures say nothing about it. "
+                "Check --dtype, and its place in --thunder-executors.",
+            )
 
 
-class InputError(Exception):
-    """The options or the input cannot be used. The message gives the cause and the remedy."""
+def step_time_spread(timed: list[StepRecord]) -> float:
+    """The standard deviation as a share of the mean, after allowing for the steps' lengths."""
+    seconds = np.array([step["seconds"] for step in timed])
+    slots = np.array([step["slots"] for step in timed])
+    expected = np.polyval(np.polyfit(slots, seconds, 1), slots) if np.ptp(slots) else seconds.mean()
+    return np.std(seconds - expected) / seconds.mean()
 
 
-class CompileError(RuntimeError):
-    """The backend did not compile all that it should have. The message gives the cause and the remedy."""
+def warn_about_steps(report: Report, options: Options) -> None:
+    result = report.result
+    timed = timed_steps(result["steps"])
+    spread = step_time_spread(timed)
+    if spread > UNSTEADY_SPREAD:
+        slowest = max(timed, key=lambda step: step["seconds"])
+        report.warn(
+            "unsteady_steps",
+            f"Step times vary by {spread:.0%} (slowest: step {slowest['step']}). If the first steps "
+            "are the slow ones, raise --skip-iters; otherwise stop other work on this machine, or raise --max-steps.",
+        )
+    if recompiles := result["compile"]["recompiles_while_timed"]:
+        report.warn(
+            "recompiled_while_timed",
+            f"{recompiles} graph(s) were compiled during the timed steps, so the speed is understated. "
+            "Raise --skip-iters; TORCH_LOGS=recompiles shows the cause.",
+        )
+    padding = 1 - sum(step["tokens"] for step in timed) / sum(step["slots"] for step in timed)
+    if padding > MOSTLY_PADDING:
+        remedy = "Lower --mbs" if options.var_seq_length else "Use --packing or --var-seq-length"
+        report.warn(
+            "mostly_padding",
+            f"{padding:.0%} of the slots are padding, which is timed but not counted. {remedy}, or lower --seq-length.",
+        )
+    not_finite = [step for step in result["steps"] if not math.isfinite(step["loss"] + (step["grad_norm"] or 0))]
+    if not_finite:
+        report.warn(
+            "loss_not_finite",
+            f"The loss or gradient is not finite from step {not_finite[0]['step']}, and such values run at another "
+            "speed. Lower --lr, or run --check.",
+        )
+    wall = result["timing"]["timed_wall_seconds"] or 0
+    summed = sum(step["seconds"] for step in timed)
+    if result["status"] == "ok" and abs(wall - summed) > 0.02 * wall + 0.02:
+        report.warn(
+            "clocks_disagree",
+            f"The steps add up to {summed:.3f} s, but the wall clock says {wall:.3f} s. Distrust this run; "
+            "repeat it on an idle machine.",
+        )
 
 
-def first_line(error: BaseException) -> str:
-    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
-    if first.rstrip().endswith((":", "(")):  # The sentence goes on.
-        first = " ".join(" ".join([first, *rest]).split())
-    return first.rstrip(". ")[:400]
+def failed_check_advice(check: CheckSection, options: Options) -> str:
+    advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
+    if options.fp8:
+        advice += " Then drop --fp8, whose rounding can send a router's tokens to other experts."
+    return f"The check failed: {check_text(check)}, worst in {check['worst_tensor']}. {advice}"
 
 
-def explain_source_error(error: BaseException) -> str:
-    kinds = " ".join(kind.__name__ for cause in causes(error) for kind in type(cause).__mro__)
-    if "trust_remote_code" in str(error):
-        return "it needs code from its own repository. Read that code, then pass --trust-remote-code."
-    if re.search("JSON parse error|JSON document stream", str(error)):
-        return "it is not valid JSON Lines. Each line must be one whole object, with no comment or trailing comma."
-    if "GatedRepoError" in kinds:
-        return "it is gated. Accept its licence on the hub, and log in with `hf auth login`."
-    if re.search("RepositoryNotFoundError|DatasetNotFoundError", kinds):
-        return "it is neither a local path nor on the hub. Check the spelling; if it is private, run `hf auth login`."
-    if re.search("LocalEntryNotFoundError|ConnectError|ConnectionError|OfflineMode|Timeout", kinds):
-        return "it is not cached, and the hub cannot be reached. Check the network and HF_HUB_OFFLINE, or give a path."
-    return f"{first_line(error)}. Check the name and the files."
+def holds_whole_logits(options: Options, model: ModelSection) -> bool:
+    fused_loss = any(text.startswith("head and loss: fused") for text in model.get("kernel_changes", []))
+    liger_loss = options.kernels == "liger" and not options.forward_only
+    return not (options.loss == "chunked" or fused_loss or liger_loss)
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
+def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
+    """What to try after running out of memory in that phase."""
+    running = phase not in ("set-up", "building the model")
+    training = running and not options.forward_only
+    whole_logits = running and holds_whole_logits(options, model)
+    on_gpu = options.device == "cuda"
+    sharded = options.strategy == "fsdp2"
+    remedies = {
+        "dropping --check": phase == "the check's reference",
+        "--attn-implementation sdpa": running and options.attn_implementation == "eager",
+        "--loss chunked": whole_logits,
+        "--gradient-checkpointing": training and not options.gradient_checkpointing,
+        "--activation-offload": training and on_gpu and not options.activation_offload,
+        "a smaller --mbs with more --grad-acc-steps": running and options.mbs > 1,
+        "a shorter --seq-length": running,
+        "--dtype bfloat16": options.dtype == "float32",
+        "--method lora": running and options.method == "full",
+        "--method qlora": options.method == "lora",
+        "dropping --no-reshard-after-forward": options.no_reshard_after_forward,
+        "a larger --shard-size": sharded and shard_count(options) < job_size(options),
+        "a larger --simulate-world-size": options.simulate_world_size,
+        "--strategy fsdp2 on more GPUs": not options.simulate_world_size,
+        "--cpu-offload": sharded and on_gpu and not options.cpu_offload,
+        "--fixed-num-hidden-layers": not running,
+    }
+    advice = f"Try {', then '.join(those_that_apply(remedies))}."
+    if not whole_logits:
+        return advice
+    logits = size_text(4 * options.mbs * options.seq_length * model["vocabulary"])
+    return f"One float32 copy of the logits takes {logits} at {options.mbs} x {options.seq_length} tokens. {advice}"
 
 
-# Where peftbench is installed, its commands raise these too. One `except` must catch both theirs and this file's.
-with contextlib.suppress(ImportError):
-    from peftbench.core.errors import CompileError, InputError
+# ---- compat/pytorch.py -----------------------------------------------------------------------------------------------
+# What a run needs of torch, and torch offers under no public name or under several.
 
 
-# ---- addon_loader.py -------------------------------------------------------------------------------------------------
-# Addon loader.
+def defined_operator(name: str) -> Any:
+    """What `torch.library.custom_op` last made under that name, or None."""
+    return torch._library.custom_ops.OPDEFS.get(name)
 
 
-def load_addon(name: str, flag: str) -> Any:
-    try:
-        return importlib.import_module(f"peftbench.addons.{name}")
-    except ImportError as error:
-        extra = EXTRAS.get(name, "")
-        raise InputError(
-            f"{flag} needs an add-on: {error}. In peftbench's folder, run: pip install '.{extra}'"
-        ) from error
+def custom_op_once(name: str) -> Callable[[Callable[..., Any]], Any]:
+    """A process can hold both the single file and the package. Defining an operator again would break the first's."""
+    return lambda function: defined_operator(name) or torch.library.custom_op(name, function, mutates_args=())
+
+
+def init_fake_process_group(world_size: int) -> None:
+    """Rank 0 of a group whose collectives do nothing. Up to 2.14, torch keeps it among its test tools."""
+    fake = importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("fake", store=fake.FakeStore(), rank=0, world_size=world_size)
+
+
+def set_group_timeout(group: Any, timeout: timedelta) -> None:
+    """The groups of a device mesh get torch's default, and not that of the group that they are made from."""
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def collectives_begun(group: Any) -> int:
+    return group._get_sequence_number_for_group()
+
+
+def collective_function(kind: str) -> Callable[..., Any]:
+    """all_gather or reduce_scatter on flat tensors, which torch 2.13 renamed; or all_reduce."""
+    older_names = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+    return getattr(dist, f"{kind}_single", None) or getattr(dist, older_names.get(kind, kind))
+
+
+def norm_of_all(tensors: list[Tensor]) -> Tensor:
+    """Their joint L2 norm in float32, in a few launches. torch's get_total_norm would sum in their own dtype."""
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).norm()
+
+
+def replace_own_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    """As `module.to` does, but by any function, and not in its children."""
+    module._apply(change, False)
 
 
 @contextlib.contextmanager
-def addon_errors(kind: type[Exception]) -> Iterator[None]:
-    """An add-on has an exception of its own for bad input, whose message is ready for the user."""
+def recording_allocations(file: Path) -> Iterator[None]:
+    """Write a snapshot for torch's memory viewer."""
+    torch.cuda.memory._record_memory_history(stacks="python")
     try:
         yield
-    except kind as error:
-        raise InputError(str(error)) from error
+        torch.cuda.memory._dump_snapshot(str(file))
+    finally:
+        torch.cuda.memory._record_memory_history(None)
 
 
-# ---- model/structure.py ----------------------------------------------------------------------------------------------
-# Structure.
+def main_thread_place() -> str:
+    """The file and line that the main thread has reached, for another thread to ask."""
+    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
 
-def has_attention(module: nn.Module) -> bool:
-    return any(re.search("Attention|MLA$", type(part).__name__) for part in module.modules())
+# ---- signals.py ------------------------------------------------------------------------------------------------------
+# Ctrl-C and SIGTERM in one process.
 
 
-def idle_towers(model: Any) -> dict[str, nn.Module]:
-    """The parts of a multimodal model that text does not train: those beside its decoder, and models inside it."""
-    base, found = base_of(model), {}
-    text = base.config.get_text_config()
-    others = [part for key in base.config.sub_configs if (part := getattr(base.config, key, None)) and part is not text]
-    if text is base.config and not others:
-        return {}
-    decoder = base if text is base.config else base.get_decoder()
-    used = {decoder, base.get_input_embeddings(), base.get_output_embeddings()}
-
-    def is_other(module: nn.Module) -> bool:
-        return isinstance(module, transformers.PreTrainedModel) and any(module.config is part for part in others)
-
-    def search(module: nn.Module, path: str, inside: bool) -> None:
-        for name, child in module.named_children():
-            if not used.isdisjoint(child.modules()):
-                search(child, f"{path}{name}.", inside or child is decoder)
-            elif list(child.parameters()) and (not inside or any(map(is_other, child.modules()))):
-                found[path + name] = child
-
-    search(base, "", base is decoder)
-    return found
+@contextlib.contextmanager
+def on_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
-def idle_modules(model: Any) -> set[nn.Module]:
-    return {module for tower in idle_towers(model).values() for module in tower.modules()}
+@contextlib.contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """A scheduler's SIGTERM acts as Ctrl-C, and ends the process once the result is safe. A second ends it at once."""
+    terminated = False
+
+    def stop(*_: Any) -> None:
+        nonlocal terminated
+        terminated = True
+        signal.signal(signal.SIGTERM, previous)
+        handler = signal.getsignal(signal.SIGINT)
+        if not callable(handler):
+            handler = signal.default_int_handler
+        handler(signal.SIGINT, None)
+
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        if terminated:
+            signal.raise_signal(signal.SIGTERM)
 
 
-@functools.cache
-def code_of(kind: type) -> str:
-    """The source of a module's methods, less torch's and those that initialise."""
-    found = ""
-    for name, function in inspect.getmembers(kind, inspect.isfunction):
-        if "init" not in name and not function.__module__.startswith("torch."):
-            with contextlib.suppress(OSError):
-                found += inspect.getsource(function)
-    return found
+# ---- parallel/world.py -----------------------------------------------------------------------------------------------
+# The ranks of a job, and how they meet.
 
 
-def is_adapter(name: str) -> bool:
-    return ".lora_" in name
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    store: dist.Store | None = None
+    hosts: Any = None  # A gloo group: the ranks talk through it without waiting for their GPUs.
+    patience: timedelta = timedelta(minutes=30)  # torch's own time-outs, which come after the watchdog's.
+    meshes: dict[int, Any] = field(default_factory=dict)
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
 
-def is_original(name: str) -> bool:
-    """Whether the model had this tensor before LoRA and --fp8."""
-    return not is_adapter(name) and not name.endswith(".weight_scale")
-
-
-def base_name(name: str) -> str:
-    """A tensor's name in the model without peft."""
-    return name.removeprefix("base_model.model.").replace(".base_layer", "")
-
-
-def base_of(model: Any) -> Any:
-    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
-
-
-def find_blocks(model: Any) -> list[nn.Module]:
-    """The repeated layers: the unit of checkpointing, compilation, sharding and initialisation."""
-    base = base_of(model)
-    layers, whole = base.config.get_text_config().num_hidden_layers, base._no_split_modules or ()
-    idle = idle_modules(model)
-
-    def search(module: nn.Module) -> list[nn.Module]:
-        if isinstance(module, nn.ModuleList) and (
-            len(module) == layers or any(type(m).__name__ in whole for m in module)
-        ):
-            return list(module)
-        return [block for child in module.children() if child not in idle for block in search(child)]
-
-    if not (blocks := search(base)):
-        raise InputError(
-            f"{type(base).__name__} has no list of repeated layers to shard or compile. Try another model."
-        )
-    return blocks
-
-
-def attention_windows(model: Any) -> list[int | None] | None:
-    """Each layer's sliding window, if the config gives every layer plain or sliding attention."""
-    text = model.config.get_text_config()
-    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
-    windows = {"full_attention": None, "sliding_attention": getattr(text, "sliding_window", None)}
-    return None if set(kinds) - set(windows) else [windows[kind] for kind in kinds]
-
-
-def check_length(model: Any, length: int, report: Report) -> None:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if not isinstance(limit, int) or not 0 < limit < length:
-        return
-    words = model.get_input_embeddings().weight
-    modules = set(model.modules()) - idle_modules(model)
-    tables = [m.weight for m in modules if isinstance(m, nn.Embedding) and m.weight is not words]
-    tables += [buffer for buffer in model.buffers() if buffer.ndim > 1]
-    if any(limit <= len(table) <= limit + 2 for table in tables):  # Some tables begin with two spare rows.
-        raise InputError(
-            f"--seq-length {length} is beyond this model's table of {limit} positions. Use {limit} or less."
-        )
-    report.warn(
-        "beyond_trained_length",
-        f"--seq-length {length} is beyond the {limit} positions that this model was made for. Speed and memory hold; "
-        f"for a loss that means something, use {limit} or less.",
-    )
-
-
-# ---- data/packed_attention.py ----------------------------------------------------------------------------------------
-# Packed attention.
-
-
-VARLEN = "peftbench_varlen"
-
-DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
-
-
-def by_document(starts: Tensor, window: int, *tensors: Tensor) -> Iterator[tuple[list[Tensor], Json]]:
-    """For a CPU, which has no varlen kernel: each document's part of the tensors as a batch of one, and its mask."""
-    for start, end in itertools.pairwise(starts.unique_consecutive().tolist()):
-        mask = tensors[0].new_full([end - start] * 2, -math.inf).tril(-window) if 0 < window < end - start else None
-        yield [x[None, start:end].transpose(1, 2) for x in tensors], {"attn_mask": mask}
-
-
-def flash_window(window: int) -> Json:
-    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-
-
-@torch.library.custom_op("peftbench::varlen", mutates_args=())
-def varlen(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, scale: float, window: int
-) -> tuple[Tensor, Tensor]:
-    """Causal attention inside each document, and its log-sum-exp. Tensors are tokens x heads x head size."""
-    if q.is_cuda:
-        how = (starts, starts, longest, longest, 0.0, True, False)
-        out, sums, *_ = torch.ops.aten._flash_attention_forward(q, k, v, *how, scale=scale, **flash_window(window))
-        return out.contiguous(), sums.contiguous()
-    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    parts = [attend(*xs, 0.0, True, scale=scale, **mask) for xs, mask in by_document(starts, window, q, k, v)]
-    out, sums = (torch.cat(column, 2)[0] for column in zip(*parts, strict=True))
-    return out.transpose(0, 1).contiguous(), sums.contiguous()
-
-
-@torch.library.custom_op("peftbench::varlen_backward", mutates_args=())
-def varlen_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, starts: Tensor, longest: int,
-    scale: float, window: int,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    tensors = (d_out.contiguous(), q, k, v, out)
-    if q.is_cuda:
-        idle = q.new_empty(2, dtype=torch.uint64)  # For dropout's state.
-        how = (sums, starts, starts, longest, longest, 0.0, True, idle, idle[0])
-        found = torch.ops.aten._flash_attention_backward(*tensors, *how, scale=scale, **flash_window(window))
-    else:
-        back = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        documents = by_document(starts, window, *tensors, sums.T)
-        parts = [back(*xs, 0.0, True, scale=scale, **mask) for xs, mask in documents]
-        found = [torch.cat(column, 2)[0].transpose(0, 1) for column in zip(*parts, strict=True)]
-    return tuple(gradient.contiguous() for gradient in found)
-
-
-def keep_for_varlen(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
-    ctx.numbers = inputs[4:]
-
-
-varlen.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)))
-
-varlen_backward.register_fake(lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)))
-
-varlen.register_autograd(
-    lambda ctx, d_out, _: (*varlen_backward(d_out, *ctx.saved_tensors, *ctx.numbers), *[None] * 4),
-    setup_context=keep_for_varlen,
-)
-
-
-def varlen_attention(_module: Any, q: Tensor, k: Tensor, v: Tensor, *_mask: Any, **how: Any) -> tuple[Tensor, None]:
-    """An attention function for transformers. The documents' starts count through all the rows."""
-    for name, feature in {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}.items():
-        if how.get(name) is not None:
-            raise InputError(
-                f"This model's attention has {feature}, and the kernel of --packing has not. {DENSE_REMEDY}"
+    def mesh(self, shards: int) -> Any:
+        """The ranks as replicas by shards. Neighbours share a replica, so its gathers can stay inside a node."""
+        if shards not in self.meshes:
+            replicas = dist.get_world_size() // shards
+            shape = {"replica": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
+            mesh = dist.device_mesh.init_device_mesh(
+                self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
             )
-    if how.get("dropout"):
-        raise InputError("The kernel of --packing has no attention dropout. Use --attn-implementation eager.")
-    (rows, heads, length, size), width, starts = q.shape, v.shape[3], how.get("cu_seq_lens_q")
-    if starts is None:
-        starts = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
-    flat = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, F.pad(v, (0, size - width)) if width < size else v)]
-    numbers = (length, how.get("scaling") or size**-0.5, how.get("sliding_window") or 0)
-    out = torch.ops.peftbench.varlen(*flat, starts, *numbers)[0]
-    return out.view(rows, length, heads, size)[..., :width], None
+            self.meshes[shards] = mesh
+            if replicas > 1 and self.hosts:
+                for group in mesh.get_all_groups():
+                    set_group_timeout(group, self.patience)
+        return self.meshes[shards]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def synchronize(self) -> None:
+        """Wait until every rank's device is idle."""
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)
+        if self.size > 1:
+            dist.barrier(group=self.hosts)
 
 
-def use_varlen_attention(model: Any, options: Options) -> None:
-    base = base_of(model)
-    if not has_attention(base):
-        raise InputError(f"{type(base).__name__} is recurrent, so it cannot keep documents apart. Drop --packing.")
-    if options.device == "cuda" and options.dtype == "float32":
-        raise InputError(f"On a GPU, the kernel of --packing needs --dtype bfloat16. {DENSE_REMEDY}")
-    if not (base._supports_flash_attn and base._can_set_attn_implementation()):  # Then it may need its mask.
-        raise InputError(f"{type(base).__name__} cannot use the kernel of --packing. {DENSE_REMEDY}")
-    window = min(filter(None, attention_windows(base) or ()), default=math.inf)
-    kinds: set[Any] = {type(part) for block in find_blocks(base) for part in block.modules()}
-    if window < options.seq_length and not any("sliding_window" in code_of(kind) for kind in kinds):
-        raise InputError(f"{type(base).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")
-    transformers.AttentionInterface.register(VARLEN, varlen_attention)
-    base.config.get_text_config()._attn_implementation = VARLEN
+def join_world(options: Options) -> World:
+    device = torch.device("cpu")
+    if options.device == "cuda":
+        device = torch.device("cuda", local_rank())
+        torch.cuda.set_device(device)
+    if options.strategy == "auto":
+        return World(0, 1, device)
+    if options.simulate_world_size:
+        init_fake_process_group(options.simulate_world_size)
+        return World(0, 1, device, dist.HashStore())
+    patience = timedelta(seconds=options.stall_timeout + 60)
+    if under_launcher():
+        store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+    else:
+        store, rank, size = dist.HashStore(), 0, 1
+    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)  # It outlives a restart.
+    backend: Json = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
+    dist.init_process_group(store=store, rank=rank, world_size=size, timeout=patience, **backend)
+    hosts = dist.new_group(backend="gloo", timeout=patience) if size > 1 else None
+    return World(rank, size, device, store, hosts, patience)
+
+
+def leave_world(world: World | None) -> None:
+    if world is not None and world.store is not None and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def interrupt_together(world: World, whole_steps: bool = False) -> Iterator[Callable[[], None]]:
+    """A rank that stopped mid-step would hang the others, so Ctrl-C is held until `poll` raises it on all of them.
+
+    A single rank holds it only with `whole_steps`.
+    """
+    if world.size == 1 and not whole_steps:
+        yield lambda: None
+        return
+    presses: list[bool] = []
+    votes = []
+
+    def poll_alone() -> None:
+        if presses:
+            raise KeyboardInterrupt
+
+    def poll_ranks() -> None:
+        vote = torch.tensor([len(presses)])
+        votes.append((vote, dist.all_reduce(vote, group=world.hosts, async_op=True)))
+        if len(votes) > 1:
+            vote, work = votes.pop(0)  # The vote of the step before, which has long arrived.
+            work.wait()
+            if vote:
+                raise KeyboardInterrupt
+
+    poll = poll_alone if world.size == 1 else poll_ranks
+    with on_ctrl_c(lambda *_: presses.append(True)):
+        yield poll
+        poll()  # One to send the last step's vote,
+        poll()  # and one to read it.
+
+
+# ---- data/batches.py -------------------------------------------------------------------------------------------------
+# The rows of each step, collated into micro-batches.
+
+
+IGNORED = -100  # The label of a token that is not a target, and of padding.
+
+
+@dataclass(frozen=True)
+class Batch:
+    input_ids: Tensor
+    labels: Tensor
+    mask: Tensor | None
+    lengths: list[int]  # Of its documents.
+    share: float | Tensor  # Its targets, over those of the whole step on all ranks.
+    packing: dict[str, Tensor] = field(default_factory=dict)  # What tells the model where each document starts.
+    filled: Sequence[int] = ()  # The tokens of each row.
+    targets: int = 0
+
+    def to(self, device: torch.device) -> Batch:
+        if device.type != "cuda":
+            return self
+
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.pin_memory().to(device, non_blocking=True)
+
+        return replace(
+            self,
+            input_ids=move(self.input_ids),
+            labels=move(self.labels),
+            mask=None if self.mask is None else move(self.mask),
+            packing={name: move(tensor) for name, tensor in self.packing.items()},
+        )
+
+
+def count_targets(document: Any) -> int:
+    return int((document[1:] >= 0).sum())
+
+
+def fill_row(documents: list[Any], ids: Any, labels: Any, mask: Any, positions: Any) -> list[int]:
+    """Write the documents into a row of each array. Returns where each begins, and then where the padding does."""
+    tokens = np.concatenate(documents)
+    end = len(tokens)
+    edges = np.cumsum([0, *map(len, documents)])
+    ids[:end] = np.maximum(tokens, ~tokens)
+    labels[:end] = np.where(tokens < 0, IGNORED, tokens)
+    labels[end:] = IGNORED
+    labels[edges[1:-1]] = IGNORED  # No document predicts the first token of the next.
+    mask[:end] = 1
+    width = len(positions)
+    positions[:] = np.arange(width) - np.repeat(edges, np.diff([*edges, width]))
+    return edges.tolist()
+
+
+@dataclass(frozen=True)
+class Data:
+    """One endless sequence of rows, of which each step takes the next global batch, whatever the number of ranks.
+
+    A document is an array of token ids, in which `~id` stands for a token that is not a target.
+    """
+
+    options: Options
+    vocabulary: int
+    lengths: list[int]  # Of the documents. They repeat when they run out.
+    documents: list[Any] | None  # None means random tokens.
+    widths: list[int]  # A micro-batch is padded to the first that holds it; with none, to its longest row.
+    masked: bool  # Padding comes last, where a causal model cannot see it. Only a router loss needs the mask.
+    packs: Sequence[list[int]] = ()  # With --packing, the documents of each row.
+    most_documents: int = 2  # In a packed row.
+    first_step: int = 0  # Where a resumed run goes on.
+    first_row: int = 0
+    resumed_from: Path | None = None  # The checkpoint that those two are from.
+
+    def length(self, document: int) -> int:
+        return self.lengths[document % len(self.lengths)]
+
+    def tokens(self, document: int) -> Any:
+        if self.documents is not None:
+            return self.documents[document % len(self.documents)]
+        random = np.random.default_rng([self.options.seed, 0, document])
+        return random.integers(self.vocabulary, size=self.length(document))
+
+    def targets(self, document: int) -> int:
+        return self.length(document) - 1 if self.documents is None else count_targets(self.tokens(document))
+
+    def members(self, row: int) -> list[int]:
+        """The documents of a row."""
+        return self.packs[row % len(self.packs)] if self.packs else [row]
+
+    def rows(self, step: int, steps: int = 1) -> range:
+        """Those of all ranks, in `steps` steps from that one."""
+        per_step = rows_per_step(self.options)
+        start = self.first_row + (step - self.first_step) * per_step
+        return range(start, start + steps * per_step)
+
+    def micro_batch_rows(self, rows: range, world: World) -> Iterator[range]:
+        """The rows of each micro-batch that falls to this rank."""
+        mbs = self.options.mbs
+        for start in rows[world.rank * mbs :: world.size * mbs]:
+            yield range(start, start + mbs)
+
+    def step(self, step: int, world: World, unpacked: bool = False) -> Iterator[Batch]:
+        """This rank's micro-batches. `unpacked` gives each packed document a pass, or for a router loss a row."""
+        step_targets = sum(self.targets(document) for row in self.rows(step) for document in self.members(row))
+        for rows in self.micro_batch_rows(self.rows(step), world):
+            packs = [list(map(self.tokens, self.members(row))) for row in rows]
+            documents = list(itertools.chain(*packs))
+            if self.packs and unpacked:
+                plain = replace(self, packs=(), widths=[])
+                groups = [documents] if self.masked else [[document] for document in documents]
+                yield from (plain.collate(group, step_targets, world.device) for group in groups)
+            else:
+                yield self.collate(packs if self.packs else documents, step_targets, world.device)
+
+    def warmup_batch(self, width: int, device: torch.device) -> Batch:
+        """A full micro-batch that belongs to no step."""
+        document = np.arange(width) % self.vocabulary
+        row = [document] if self.packs else document
+        return self.collate([row] * self.options.mbs, width * self.options.mbs, device)
+
+    def collate(self, rows: list[Any], step_targets: int, device: torch.device) -> Batch:
+        """Each row is a document or, with --packing, a list of them. Labels are not shifted: the loss does that."""
+        packs = rows if self.packs else [[row] for row in rows]
+        filled = [sum(map(len, documents)) for documents in packs]
+        width = next((width for width in self.widths if width >= max(filled)), max(filled))
+        planes = torch.zeros((4, len(rows), width), dtype=torch.long)
+        starts = []  # Through all the rows. A row's padding is a document too.
+        for index, documents in enumerate(packs):
+            edges = fill_row(documents, *planes.numpy()[:, index])
+            starts += [index * width + edge for edge in edges]
+        ids, labels, mask, positions = planes
+        packing = {}
+        if self.packs:
+            packing["position_ids"] = positions
+            if uses_varlen(self.options):
+                packing["cu_seq_lens_q"] = self.closed_starts(starts, len(rows), width)
+        documents = list(itertools.chain(*packs))
+        targets = sum(map(count_targets, documents))
+        lengths = list(map(len, documents))
+        batch = Batch(
+            ids, labels, mask if self.masked else None, lengths, targets / step_targets, packing, filled, targets
+        )
+        return batch.to(device)
+
+    def closed_starts(self, starts: list[int], rows: int, width: int) -> Tensor:
+        """With the end of the last row. Where shapes must not change, empty documents there make up a fixed number."""
+        ends = 1
+        if self.options.jit_backend != "eager" or self.options.cuda_graphs:
+            ends = max(1, rows * (self.most_documents + 1) + 1 - len(starts))
+        return torch.tensor(starts + [rows * width] * ends, dtype=torch.int32)
+
+
+@contextlib.contextmanager
+def prefetching(data: Data, world: World) -> Iterator[Callable[[int], list[Batch]]]:
+    """Gives a step's batches, while a thread collates the next step's. It leaves CUDA alone, for a graph's sake."""
+    host = replace(world, device=torch.device("cpu"))
+    ahead: dict[int, Future[list[Batch]]] = {}
+
+    def collate(step: int) -> list[Batch]:
+        return list(data.step(step, host))
+
+    def fetch(step: int) -> list[Batch]:
+        batches = ahead.pop(step).result() if step in ahead else collate(step)
+        moved = [batch.to(world.device) for batch in batches]
+        ahead[step + 1] = pool.submit(collate, step + 1)
+        return moved
+
+    with ThreadPoolExecutor(1) as pool:
+        yield fetch
+
+
+# ---- parallel/shards.py ----------------------------------------------------------------------------------------------
+# Tensors that FSDP2 may have cut into a shard of rows for each rank.
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def own_rows(tensor: DTensor) -> slice:
+    mesh = tensor.device_mesh
+    start = math.ceil(len(tensor) / mesh.size(-1)) * mesh.get_local_rank(mesh.ndim - 1)
+    return slice(start, start + len(tensor.to_local()))
+
+
+def fill(target: Tensor, whole: Any) -> None:
+    """Copy this rank's rows of `whole`, which is a tensor or a lazy slice of a file."""
+    if not isinstance(target, DTensor):
+        target.copy_(whole[...])
+    elif len(target.to_local()):
+        target.to_local().copy_(whole[own_rows(target)])
+
+
+def unsharded(tensor: Tensor) -> Tensor:
+    """Not `full_tensor`: gloo's worker threads race after its coalesced gather, and now and then corrupt the heap."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    mesh = tensor.device_mesh
+    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
+    whole[own_rows(tensor)] = tensor.to_local()
+    dist.all_reduce(whole, group=mesh.get_group(mesh.ndim - 1))
+    return whole
+
+
+def tensor_bytes(tensors: Any) -> int:
+    """Of this rank's shards."""
+    return sum(local(tensor).nbytes for tensor in tensors)
+
+
+def padded_bytes(weights: list[Tensor], shards: int, width: int | None = None) -> int:
+    """Their whole size, with rows added until the shards are equal. `width` is that of an element, if not their own."""
+    total = 0
+    for weight in weights:
+        rows = shards * math.ceil(len(weight) / shards)
+        total += rows * math.prod(weight.shape[1:]) * (width or weight.element_size())
+    return total
+
+
+# ---- memory.py -------------------------------------------------------------------------------------------------------
+# Free memory, peaks, and whether the weights can fit at all.
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def free_host_bytes() -> int:
+    """This rank's share of its node's free memory."""
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def free_bytes(world: World) -> int:
+    """On the device of the rank that has least."""
+    release_memory()
+    world.synchronize()
+    free = torch.cuda.mem_get_info(world.device)[0] if world.on_gpu else free_host_bytes()
+    return min(world.gather(free))
+
+
+def spare_bytes(world: World) -> int:
+    """By how much this rank's peak could grow."""
+    if not world.on_gpu:
+        return free_host_bytes()
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
+
+
+def host_peak_bytes() -> int:
+    with contextlib.suppress(OSError, IndexError):
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def take_peak(device: torch.device) -> int | None:
+    """The GPU's peak allocation so far. Its peaks then start afresh."""
+    if device.type != "cuda":
+        return None
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
+
+
+def forget_peaks(device: torch.device, release: bool = True) -> None:
+    if release:
+        release_memory()
+    take_peak(device)
+    with contextlib.suppress(OSError):  # Only Linux can forget the host's peak.
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def worst_memory(ranks: list[MemorySection]) -> MemorySection:
+    """Each peak from the rank where it is highest, and the split from the rank that allocated most."""
+    sections = cast(list[Json], ranks)
+    worst = max(sections, key=lambda section: section["peak_allocated_bytes"] or 0)
+    peaks = [key for key, value in worst.items() if isinstance(value, int)]
+    return cast(MemorySection, worst | {key: max(section[key] for section in sections) for key in peaks})
+
+
+def offloaded_bytes(weights: list[Tensor], shards: int) -> int:
+    """A rank's host memory under --cpu-offload."""
+    total = 0
+    for weight in weights:
+        size = padded_bytes([weight], shards) // shards
+        pinned = 2 ** (size - 1).bit_length()  # torch rounds each pinned tensor up to a power of two.
+        total += pinned
+        if weight.requires_grad:
+            total += pinned + 2 * size  # Its gradient, and Adam's two moments.
+    return total
+
+
+def require_room(weights: list[Tensor], options: Options, world: World) -> None:
+    whole = tensor_bytes(weights)
+    offloaded = options.cpu_offload and world.on_gpu
+    needed = 0 if offloaded else whole // shard_count(options)
+    if options.no_reshard_after_forward:
+        needed += whole
+    free = free_bytes(world)
+    if needed > free:
+        raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")
+    if offloaded:
+        needed = offloaded_bytes(weights, shard_count(options))
+        free = min(world.gather(free_host_bytes()))
+        if needed > free:
+            raise MemoryError(f"--cpu-offload takes {size_text(needed)} a rank, and the host has {size_text(free)}")
 
 
 # ---- model/config.py -------------------------------------------------------------------------------------------------
-# Config.
+# The model's config: built in, from a folder or from the hub.
 
 
 Config = transformers.PreTrainedConfig
-
 
 SHAPE_KEYS = (
     "model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
     "vocab_size", "max_position_embeddings", "tie_word_embeddings", "sliding_window",
 )  # fmt: skip
-
 SHAPES: dict[str, tuple[Any, ...]] = {
     "tiny": ("llama", 64, 128, 2, 4, 2, 256, 131072, False),
     "meta-llama/Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 128256, 131072, True),
@@ -1019,25 +1959,32 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "meta-llama/CodeLlama-34b-Instruct-hf": ("llama", 8192, 22016, 48, 64, 8, 32000, 16384, False),
     "meta-llama/Llama-2-70b-hf": ("llama", 8192, 28672, 80, 64, 8, 32000, 4096, False),
 }
+UNSHIFTED_FAMILIES = ("cpmant", "trocr", "xlnet")  # They do not shift their labels, and their configs do not show it.
 
 
-def load_config(options: Options) -> tuple[Config, str]:
-    """The model's config, and where it came from: built-in, local or hub."""
-    name, path = options.model, Path(options.model)
+def config_source(options: Options) -> str:
+    """Where the config comes from: built-in, local or hub."""
+    name = options.model
+    path = Path(name)
     if path.is_file() or (path / "config.json").is_file():
-        source = "local"
-    elif name == "tiny" and options.load_weights:
+        return "local"
+    if name == "tiny" and options.load_weights:
         raise InputError(
             "`tiny` is a shape and has no weights. Drop --load-weights, or name a checkpoint with --model."
         )
-    elif name in SHAPES and not options.load_weights:
-        source = "built-in"
-    elif (path / "adapter_config.json").is_file():
+    if name in SHAPES and not options.load_weights:
+        return "built-in"
+    if (path / "adapter_config.json").is_file():
         raise InputError(f"--model {name} is an adapter. Name its base model, and give a saved step to --resume.")
-    elif path.exists() or name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if path.exists() or name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"No config.json at --model {name}. Give a model folder, a config.json or a hub id.")
-    else:
-        source = "hub"
+    return "hub"
+
+
+def load_config(options: Options) -> tuple[Config, str]:
+    """The model's config, and where it came from."""
+    name = options.model
+    source = config_source(options)
     if source == "built-in":
         config = transformers.AutoConfig.for_model(**dict(zip(SHAPE_KEYS, SHAPES[name], strict=False)))
     else:
@@ -1053,17 +2000,19 @@ def load_config(options: Options) -> tuple[Config, str]:
 
 def why_unusable(config: Config) -> str | None:
     """transformers builds some models as causal LMs that do not predict the next token from the earlier ones."""
-    text, kind = config.get_text_config(), type(config)
-    if getattr(kind, "is_encoder_decoder", False):
+    text = config.get_text_config()
+    if getattr(type(config), "is_encoder_decoder", False):
         return f"{config.model_type} is an encoder-decoder family. Choose a decoder-only model"
-    if config.model_type in ("cpmant", "trocr", "xlnet"):  # Nothing in their configs shows it.
+    if config.model_type in UNSHIFTED_FAMILIES:
         return f"{config.model_type} does not shift its labels, so its loss is not next-token loss. Choose another"
-    one_way = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
-    if (kind in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation") and not one_way:
+    may_be_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation"
+    is_causal = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
+    if may_be_encoder and not is_causal:
         return "it is an encoder, whose tokens see those that follow. Choose a decoder-only model"
     if getattr(text, "use_bidirectional_attention", None) in (True, "all") or vars(text).get("is_causal") is False:
         return "its config lets tokens see those that follow. Choose a causal model"
-    heads, groups = (vars(text).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
+    heads = vars(text).get("num_attention_heads")
+    groups = vars(text).get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(groups, int) and groups and heads % groups:
         return f"its {heads} attention heads are no multiple of its {groups} key-value heads. Correct the config"
     return None
@@ -1074,111 +2023,499 @@ def model_home(options: Options) -> str:
     return str(Path(options.model).parent) if Path(options.model).is_file() else options.model
 
 
+def layer_count(config: Config) -> int:
+    return config.get_text_config().num_hidden_layers
+
+
 def with_layers(config: Config, layers: int | None) -> Config:
     """A copy with that many layers. Per-layer lists such as `layer_types` are cut or repeated to match."""
     config = copy.deepcopy(config)
+    if layers is None:
+        return config
     text = config.get_text_config()
-    if layers is not None:
-        for key, value in list(vars(text).items()):
-            if isinstance(value, list) and len(value) == text.num_hidden_layers and re.search("layer|block", key):
-                setattr(text, key, list(itertools.islice(itertools.cycle(value), layers)))
-        text.num_hidden_layers = layers
+    for key, value in list(vars(text).items()):
+        if isinstance(value, list) and len(value) == text.num_hidden_layers and re.search("layer|block", key):
+            setattr(text, key, list(itertools.islice(itertools.cycle(value), layers)))
+    text.num_hidden_layers = layers
     return config
 
 
-# ---- model/build.py --------------------------------------------------------------------------------------------------
-# Build.
+def without_dropout(config: Config) -> Config:
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    for key, value in list(vars(text).items()):
+        if isinstance(value, float) and re.search("drop|jitter", key):
+            setattr(text, key, 0.0)
+    return config
 
 
-def construct(config: Config, options: Options) -> Any:
-    def build(attention: str) -> Any:
-        how = {"dtype": getattr(torch, options.dtype), "trust_remote_code": options.trust_remote_code}
-        auto = transformers.AutoModelForCausalLM
-        return auto.from_config(copy.deepcopy(config), attn_implementation=attention, **how)
+# ---- addon_loader.py -------------------------------------------------------------------------------------------------
+# Add-ons and the user's own kernels, which are imported only when a flag asks for them.
 
+
+EXTRAS = {"fused": "[fused]", "liger": "[liger]", "quantise": "[qlora]", "fp8": "[fp8]"}  # What an add-on needs.
+
+
+def load_addon(name: str, flag: str) -> Any:
     try:
-        return build(options.attn_implementation)
-    except (ValueError, ImportError, KeyError) as error:
-        with contextlib.suppress(ValueError, ImportError, KeyError):
-            if not has_attention(model := build("eager")):
-                return model
-            remedy = "Use --attn-implementation eager."
-            raise InputError(
-                f"Cannot build {options.model} with --attn-implementation {options.attn_implementation}: "
-                f"{first_line(error)}. {remedy}"
-            ) from error
-        raise InputError(f"Cannot build {options.model} as a causal LM: {explain_source_error(error)}") from error
+        return importlib.import_module(f"peftbench.addons.{name}")
+    except ImportError as error:
+        extra = EXTRAS.get(name.partition(".")[0], "")
+        remedy = f"In peftbench's folder, run: pip install '.{extra}'"
+        raise InputError(f"{flag} needs an add-on: {error}. {remedy}") from error
 
 
-def meta_model(config: Config, options: Options) -> Any:
-    """The model with its adapters, on the meta device."""
-    with torch.device("meta"):
-        model = construct(config, options).to("meta")  # Some factories, such as torch.normal, ignore the context.
-        for tower in idle_towers(model).values():
-            tower.requires_grad_(False)
-        if options.method != "full":
-            model = add_lora(model, options)
-    if options.fp8:
-        try:
-            load_addon("fp8", "--fp8").apply(find_blocks(model))
-        except ValueError as error:
-            raise InputError(f"--fp8 does not suit. {error}. Drop it.") from error
-    return model.train(not options.forward_only)
+def addons_in_use(options: Options) -> dict[str, str]:
+    """The add-ons that run in this job's steps, each with the flag that asks for it."""
+    found = {}
+    for name, declared in FLAGS.items():
+        value = getattr(options, name)
+        if declared.addons and value in declared.addons:
+            found[declared.addons[value]] = " ".join(as_flags({name: value}))
+    return found
 
 
-def takes_no_adapter(model: Any, path: str) -> bool:
-    """Whether an adapter on this linear layer would be bypassed, get no gradient, or break the model."""
-    (above, _, leaf), layer = path.rpartition("."), model.get_submodule(path)
-    parent = model.get_submodule(above)
+@contextlib.contextmanager
+def addon_errors(kind: type[Exception]) -> Iterator[None]:
+    """An add-on has an exception of its own for bad input, whose message is ready for the user."""
     try:
-        peft.tuners.tuners_utils._check_lora_target_modules_mamba(peft.LoraConfig(), model, leaf)
-        if type(layer) not in (nn.Linear, Conv1D):  # Routers and grouped layers do more than multiply.
-            x = layer.weight.new_empty(2, 3, layer.weight.shape[isinstance(layer, nn.Linear)])
-            if layer(x).shape != (2, 3, layer.weight.numel() // x.shape[2]):
-                return True
-    except (ValueError, RuntimeError, AttributeError, TypeError):
-        return True
-    code = code_of(parent.__class__)
-    reads_weight = re.search(rf"self\.{leaf}\.weight\b(?!\.(dtype|device|shape|size|is_))", code)
-    bypassed = f"self.{leaf}(" not in code or hasattr(parent, "conv1d")  # A state-space kernel takes the weights.
-    bypassed = bypassed or bool(re.search(rf"if self\.training\b.*:\n.*self\.{leaf}\.weight", code))
-    return bool(reads_weight and bypassed) or "Indexer" in type(parent).__name__  # That only picks positions.
+        yield
+    except kind as error:
+        raise InputError(str(error)) from error
+
+
+@contextlib.contextmanager
+def importing_from_working_folder() -> Iterator[None]:
+    before = sys.path
+    sys.path = [*before, os.getcwd()]
+    try:
+        yield
+    finally:
+        sys.path = before
+
+
+def find_kernels(spec: str, load: bool = True) -> Any:
+    """The --kernels function. Without `load`, only look for its package, whose import may already patch classes."""
+    if spec == "stock":
+        return None
+    if spec in KERNEL_ADDONS:
+        return load_addon(spec, f"--kernels {spec}").apply
+    module, _, function = spec.partition(":")
+    try:
+        with importing_from_working_folder():
+            if not load and importlib.util.find_spec(module.partition(".")[0]):
+                return None
+            found = getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError) as error:
+        remedy = "Drop the .py" if module.endswith(".py") else "Install it, or put it on PYTHONPATH"
+        raise InputError(f"Cannot load --kernels {spec}: {error}. {remedy}.") from error
+    if not callable(found):
+        raise InputError(f"--kernels {spec} is a {type(found).__name__}. Name a function that takes the model.")
+    return found
+
+
+# ---- compat/peft.py --------------------------------------------------------------------------------------------------
+# Work-arounds for peft 0.21 and 0.22, and the layers on which its all-linear would put a useless adapter.
 
 
 def import_bitsandbytes_offline() -> None:
     """peft imports it wherever it is installed, and on some CPUs 0.50 then asks the hub for an inference kernel."""
-    if "bitsandbytes" not in sys.modules and all(map(importlib.util.find_spec, ("bitsandbytes", "kernels"))):
-        with patch("kernels.get_kernel", return_value=argparse.Namespace(gemm_4bit_forward=None)), torch.device("cpu"):
-            importlib.import_module("bitsandbytes")
+    if "bitsandbytes" in sys.modules or not all(map(importlib.util.find_spec, ("bitsandbytes", "kernels"))):
+        return
+    with patch("kernels.get_kernel", return_value=argparse.Namespace(gemm_4bit_forward=None)), torch.device("cpu"):
+        importlib.import_module("bitsandbytes")
 
 
-def add_lora(model: Any, options: Options) -> Any:
-    import_bitsandbytes_offline()
-    targets: Any = options.lora_targets
+@functools.cache
+def code_of(kind: type) -> str:
+    """The source of a module's methods, less torch's and those that initialise."""
+    found = ""
+    for name, function in inspect.getmembers(kind, inspect.isfunction):
+        if "init" not in name and not function.__module__.startswith("torch."):
+            with contextlib.suppress(OSError):
+                found += inspect.getsource(function)
+    return found
+
+
+def is_bypassed(parent: Any, name: str) -> bool:
+    """Whether the parent hands its layer's weight to a kernel, and so never calls the adapter.
+
+    This reads the source, since no probe can tell: such a branch runs only on a GPU that has the kernel's package.
+    """
+    code = code_of(parent.__class__)
+    if not re.search(rf"self\.{name}\.weight\b(?!\.(dtype|device|shape|size|is_))", code):
+        return False
+    never_called = f"self.{name}(" not in code
+    in_state_space_kernel = hasattr(parent, "conv1d")
+    read_in_training = re.search(rf"if self\.training\b.*:\n.*self\.{name}\.weight", code)
+    return bool(never_called or in_state_space_kernel or read_in_training)
+
+
+def only_multiplies(layer: Any) -> bool:
+    """Routers and grouped layers are subclasses of nn.Linear that do more."""
+    if type(layer) in (nn.Linear, Conv1D):
+        return True
+    in_features = layer.weight.shape[1 if isinstance(layer, nn.Linear) else 0]
+    out_features = layer.weight.numel() // in_features
+    return layer(layer.weight.new_empty(2, 3, in_features)).shape == (2, 3, out_features)
+
+
+def takes_no_adapter(model: Any, path: str) -> bool:
+    """Whether an adapter on this linear layer would be bypassed, get no gradient, or break the model."""
+    parent_path, _, name = path.rpartition(".")
+    parent = model.get_submodule(parent_path)
+    try:
+        peft.tuners.tuners_utils._check_lora_target_modules_mamba(peft.LoraConfig(), model, name)
+        if not only_multiplies(model.get_submodule(path)):
+            return True
+    except (ValueError, RuntimeError, AttributeError, TypeError):
+        return True
+    picks_positions = "Indexer" in type(parent).__name__
+    return picks_positions or is_bypassed(parent, name)
+
+
+# ---- compat/transformers.py ------------------------------------------------------------------------------------------
+# Work-arounds for transformers 5.17 to 5.27, and what is read off its private attributes.
+
+
+def unsplit_module_names(model: Any) -> Collection[str]:
+    """The class names of the modules that transformers never spreads over devices."""
+    return model._no_split_modules or ()
+
+
+def takes_attention_functions(model: Any) -> bool:
+    """Whether the model calls a registered attention function, and can do without a mask there."""
+    return model._supports_flash_attn and model._can_set_attn_implementation()
+
+
+def set_attention_function(model: Any, name: str, function: Callable[..., Any]) -> None:
+    """For the text decoder alone. The public setter would refuse a name that has no mask function."""
+    transformers.AttentionInterface.register(name, function)
+    model.config.get_text_config()._attn_implementation = name
+
+
+def set_initialised(modules: Iterable[Any], initialised: bool) -> None:
+    """`initialize_weights` passes over the modules that are marked so."""
+    for module in modules:
+        module._is_hf_initialized = initialised
+
+
+def find_model_file(home: str, name: str) -> str | None:
+    """Its path, downloaded if need be, or None if the folder or repository has no such file."""
+    return transformers.utils.cached_file(home, name, _raise_exceptions_for_missing_entries=False)
+
+
+def without_router_loss(model: Any) -> contextlib.AbstractContextManager[Any]:
+    return patch.object(model.config.get_text_config(), "output_router_logits", False, create=True)
+
+
+def calls_shared_loss(base: Any) -> bool:
+    """Whether a meta model hands its logits to transformers' `loss_function`, which shifts the labels.
+
+    A stand-in takes the decoder's place. False also if the model cannot run on that.
+    """
+    calls = []
+    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
+
+    def decoder(*_: Any, **__: Any) -> Any:
+        weight = base.get_output_embeddings().weight
+        return BaseModelOutputWithPast(last_hidden_state=weight.new_empty(*ids.shape, weight.shape[1]))
+
+    def loss_function(*_: Any, **__: Any) -> None:
+        calls.append(True)
+
+    with (
+        patch.object(base.base_model, "forward", decoder),
+        patch.object(type(base), "loss_function", loss_function, create=True),
+        contextlib.suppress(Exception),  # Each family asks other things of its decoder.
+    ):
+        base(input_ids=ids, labels=ids, use_cache=False)
+    return bool(calls)
+
+
+def keep_attention_maskless(stack: contextlib.ExitStack) -> None:
+    """When traced or recorded, transformers 5.17 to 5.27 assume packed rows and build a dense mask.
+
+    That turns flash attention off. Each of our rows is one document, so eager's answers are known beforehand.
+    """
+    masks = importlib.import_module("transformers.masking_utils")
+    is_tracing = masks.is_tracing
+    stack.enter_context(patch.object(masks, "find_packed_sequence_indices", lambda position_ids: None))
+    stack.enter_context(patch.object(masks, "is_torchdynamo_exporting", lambda: False, create=True))
+    stack.enter_context(patch.object(masks, "is_tracing", lambda mask=None: mask is not None and is_tracing(mask)))
+
+
+def skip_hub_kernel_routing(model: nn.Module) -> None:
+    """kernels 0.19 sets a global in each attention call, which neither thunder.jit nor a compiled checkpoint can trace.
+
+    The global routes calls to hub kernels, so a module that has none can do without it.
+    """
+    for module in model.modules():
+        slots = vars(module).get("_kernel_funcs", {})
+        forward = type(module).forward
+        is_routed = slots and "_ACTIVE_KERNEL_FUNCS" in forward.__code__.co_names
+        if is_routed and not any("forward" in vars(owner) for owner in (module, *slots.values())):
+            module.forward = forward.__wrapped__.__get__(module)  # type: ignore[attr-defined]
+
+
+# ---- model/structure.py ----------------------------------------------------------------------------------------------
+# What is read off a model: its blocks, its vision and audio towers, and the names of its tensors.
+
+
+def base_of(model: Any) -> Any:
+    """The transformers model inside a peft model, or the model itself."""
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def base_name(name: str) -> str:
+    """A tensor's name in the model without peft."""
+    return name.removeprefix("base_model.model.").replace(".base_layer", "")
+
+
+def short_name(name: str) -> str:
+    """A weight's name inside its block, without the numbers of experts."""
+    inside_block = re.sub(r"^.*?\.\d+\.", "", name.removesuffix(".weight"))
+    return re.sub(r"\.\d+\b", "", inside_block)
+
+
+def has_attention(module: nn.Module) -> bool:
+    return any(re.search("Attention|MLA$", type(part).__name__) for part in module.modules())
+
+
+def idle_towers(model: Any) -> dict[str, nn.Module]:
+    """The vision and audio towers, which text does not train: the parts beside the decoder, and models inside it."""
+    base = base_of(model)
+    text = base.config.get_text_config()
+    sub_configs = [getattr(base.config, key, None) for key in base.config.sub_configs]
+    tower_configs = [config for config in sub_configs if config and config is not text]
+    if text is base.config and not tower_configs:
+        return {}
+    decoder = base if text is base.config else base.get_decoder()
+    used = {decoder, base.get_input_embeddings(), base.get_output_embeddings()}
+    towers = {}
+
+    def is_tower(module: nn.Module) -> bool:
+        return isinstance(module, transformers.PreTrainedModel) and any(module.config is one for one in tower_configs)
+
+    def search(module: nn.Module, path: str, in_decoder: bool) -> None:
+        for name, child in module.named_children():
+            if not used.isdisjoint(child.modules()):
+                search(child, f"{path}{name}.", in_decoder or child is decoder)
+            elif list(child.parameters()) and (not in_decoder or any(map(is_tower, child.modules()))):
+                towers[path + name] = child
+
+    search(base, "", base is decoder)
+    return towers
+
+
+def idle_modules(model: Any) -> set[nn.Module]:
+    return {module for tower in idle_towers(model).values() for module in tower.modules()}
+
+
+def find_blocks(model: Any) -> list[nn.Module]:
+    """The repeated layers: the unit of checkpointing, compilation, sharding and initialisation."""
+    base = base_of(model)
+    layers = layer_count(base.config)
+    block_names = unsplit_module_names(base)
+    idle = idle_modules(model)
+
+    def holds_blocks(modules: nn.ModuleList) -> bool:
+        return len(modules) == layers or any(type(module).__name__ in block_names for module in modules)
+
+    def search(module: nn.Module) -> list[nn.Module]:
+        if isinstance(module, nn.ModuleList) and holds_blocks(module):
+            return list(module)
+        return [block for child in module.children() if child not in idle for block in search(child)]
+
+    blocks = search(base)
+    if not blocks:
+        raise InputError(
+            f"{type(base).__name__} has no list of repeated layers to shard or compile. Try another model."
+        )
+    return blocks
+
+
+def weight_groups(model: Any) -> list[list[Tensor]]:
+    """The weights outside the blocks, then those of each block."""
+    blocks: list[list[Tensor]] = [list(block.parameters()) for block in find_blocks(model)]
+    in_blocks = set(itertools.chain(*blocks))
+    return [[parameter for parameter in model.parameters() if parameter not in in_blocks], *blocks]
+
+
+def attention_windows(model: Any) -> list[int | None] | None:
+    """Each layer's sliding window, if the config gives every layer plain or sliding attention."""
+    text = model.config.get_text_config()
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+    windows = {"full_attention": None, "sliding_attention": getattr(text, "sliding_window", None)}
+    if not set(kinds) <= set(windows):
+        return None
+    return [windows[kind] for kind in kinds]
+
+
+# ---- model/storage.py ------------------------------------------------------------------------------------------------
+# Ways to store a frozen weight in fewer bits. Each is an add-on that follows one protocol.
+
+
+STORAGE_ADDONS = ("quantise", "fp8")  # Each has a module `storage`, with a STORAGE.
+
+
+class Storage(Protocol):
+    """Its tensors are parameters with a row for each of the weight's, so FSDP2 shards them and they count as bytes."""
+
+    name: str  # The key of its cost in a result's `check`.
+    rounds_activations: bool  # If not, a float model with the same rounded weights is an exact reference.
+    checked_layers: int | None  # Over more layers, its own rounding would hide a fault from the check.
+
+    def convert(self, model: Any, blocks: list[nn.Module]) -> None:
+        """Replace frozen layers of a meta model that has its adapters. Raises InputError if it does not suit."""
+
+    def is_converted(self, layer: nn.Module) -> bool: ...
+
+    def encode(self, layer: Any, whole: Any, rows: slice, device: torch.device) -> dict[str, Tensor]:
+        """Those rows of each of the layer's tensors, by name. `whole` is the float weight, or a lazy slice of it."""
+
+    def count(self, model: nn.Module) -> dict[str, int]:
+        """For the result's `model`: how many weights are stored this way."""
+
+    def teach_thunder(self) -> None:
+        """Register its operators with Thunder. Raises InputError if Thunder cannot trace it."""
+
+    def round_reference(self, model: Any) -> None:
+        """Give the check's float model the values that it should be compared at."""
+
+    def widen(self, loss_bound: float, bounds: dict[str, float]) -> tuple[float, dict[str, float]]:
+        """The check's bounds, from those of a float model."""
+
+    def cost(self, loss_error: float, errors: list[float], layers: int, warn: Callable[[str, str], None]) -> Json:
+        """What its rounding does, for the result. With a `loss_bound`, the check fails beyond that."""
+
+
+def storage_for(options: Options) -> Storage | None:
+    for name, flag in addons_in_use(options).items():
+        if name in STORAGE_ADDONS:
+            import_bitsandbytes_offline()
+            return load_addon(f"{name}.storage", flag).STORAGE
+    return None
+
+
+def quantised(model: Any, options: Options) -> Any:
+    """Convert the meta model's frozen layers, if the job asks for that and they are not converted yet.
+
+    `materialise` fills them, so no float copy of the model ever exists.
+    """
+    storage = storage_for(options)
+    if storage and not any(map(storage.is_converted, model.modules())):
+        storage.convert(model, find_blocks(model))
+    return model
+
+
+# ---- compat/conversions.py -------------------------------------------------------------------------------------------
+# From a checkpoint's keys to a model's, by the machinery inside `from_pretrained` of transformers 5.17 to 5.27.
+
+
+ReadTensor = Callable[[str, str], Any]  # From a file and a key to a tensor, or to a lazy slice of one.
+TensorSource = Callable[[ReadTensor], Any]  # Makes one of the model's tensors from those that it reads.
+StoredTensors = dict[str, tuple[str, Tensor]]  # By key: its file, and a meta tensor of its shape.
+
+
+class Conversions:
+    """The renamings and mergers that transformers has for a model, applied to the keys of one checkpoint."""
+
+    def __init__(self, plain: Any, stored: StoredTensors) -> None:
+        self.plain = plain
+        self.stored = stored
+        rules = conversion_mapping.get_model_conversion_mapping(plain)
+        renamings = [rule for rule in rules if isinstance(rule, core_model_loading.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, core_model_loading.WeightConverter)]
+        self.converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        self.parts: dict[str, list[tuple[str, Any]]] = {}  # By the model's name: its keys, each with its pattern.
+        wanted = plain.state_dict()
+        for key in sorted(stored, key=core_model_loading.dot_natural_key):
+            name, pattern = core_model_loading.rename_source_key(
+                key, renamings, converters, plain.base_model_prefix, wanted
+            )
+            if name in wanted:
+                self.parts.setdefault(name, []).append((key, pattern))
+            elif key in wanted:
+                self.parts.setdefault(key, []).append((key, None))
+
+    def convert(self, name: str, read: ReadTensor) -> Json:
+        """The tensor of that name, and any others that are made along with it."""
+        key, pattern = self.parts[name][0]
+        if pattern is None:
+            return {name: read(self.stored[key][0], key)}
+        converter = copy.deepcopy(self.converters[pattern])
+        for key, pattern in self.parts[name]:
+            converter.add_tensor(name, key, pattern, read(self.stored[key][0], key)[...])
+        made = converter.convert(name, model=self.plain, config=self.plain.config)
+        return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
+
+    def source(self, name: str, target: str) -> TensorSource:
+        return lambda read: self.convert(name, read)[target]
+
+
+def follow_conversions(plain: Any, stored: StoredTensors) -> dict[str, tuple[TensorSource, Tensor]]:
+    """For each of the model's names, its source and a meta tensor of the shape that it will have."""
+    conversions = Conversions(plain, stored)
+    found: dict[str, tuple[TensorSource, Tensor]] = {}
+    for name in conversions.parts:
+        try:
+            shapes = conversions.convert(name, lambda _file, key: stored[key][1])
+        except (RuntimeError, ValueError, KeyError, IndexError) as error:
+            raise InputError(
+                f"The checkpoint's parts of {name} are missing or misshapen ({first_line(error)}). Fetch it again."
+            ) from error
+        found |= {target: (conversions.source(name, target), meta) for target, meta in shapes.items()}
+    return found
+
+
+# ---- model/lora.py ---------------------------------------------------------------------------------------------------
+# LoRA adapters: where they go, and their first values.
+
+
+def layers_to_spare(model: Any, linears: list[str]) -> list[str]:
+    """Patterns for the layers that all-linear must leave out, in whichever block they are."""
+    unfit = [re.escape(path) for path in linears if takes_no_adapter(model, path)]
+    return [re.sub(r"\b\d+\b", r"\\d+", path) for path in unfit]
+
+
+def lora_config(model: Any, options: Options) -> Any:
     idle = idle_modules(model)
     modules = {path: module for path, module in model.named_modules() if module not in idle}
     linears = [path for path, module in modules.items() if isinstance(module, (nn.Linear, Conv1D))]
     spared = [re.escape(path) + r"(\..*)?" for path in idle_towers(model)]
+    targets: str | list[str] = options.lora_targets
     if [name.lower() for name in targets] == ["all-linear"]:
         targets = "all-linear"
-        spared += [re.sub(r"\b\d+\b", r"\\d+", re.escape(path)) for path in linears if takes_no_adapter(model, path)]
-    elif unmatched := [t for t in targets if not any(f".{path}".endswith(f".{t}") for path in modules)]:
-        names = sorted({path.rpartition(".")[2] for path in linears})
-        raise InputError(f"--lora-targets {','.join(unmatched)} matches nothing. This model has {names}.")
-    lora = peft.LoraConfig(
+        spared += layers_to_spare(model, linears)
+    else:
+        unmatched = [name for name in targets if not any(f".{path}".endswith(f".{name}") for path in modules)]
+        if unmatched:
+            names = sorted({path.rpartition(".")[2] for path in linears})
+            raise InputError(f"--lora-targets {','.join(unmatched)} matches nothing. This model has {names}.")
+    return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
-        lora_alpha=options.lora_alpha,
+        lora_alpha=options.lora_alpha,  # type: ignore[arg-type]
         lora_dropout=options.lora_dropout,
         target_modules=targets,
         exclude_modules="|".join(dict.fromkeys(spared)) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
+
+
+def add_lora(model: Any, options: Options) -> Any:
+    import_bitsandbytes_offline()
+    config = lora_config(model, options)
     try:
-        model = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     except ValueError as error:
-        whole = re.match(r"Target module (\w+)\(", str(error))
-        cause = f"it has no adapter for a {whole[1]}" if whole else first_line(error)
+        unknown_module = re.match(r"Target module (\w+)\(", str(error))
+        cause = f"it has no adapter for a {unknown_module[1]}" if unknown_module else first_line(error)
         raise InputError(f"peft cannot adapt this model: {cause}. Name linear layers in --lora-targets.") from error
     model.peft_config["default"].base_model_name_or_path = model_home(options)
     for name, parameter in model.named_parameters():
@@ -1187,33 +2524,541 @@ def add_lora(model: Any, options: Options) -> Any:
     return model
 
 
-def quantised(model: Any, options: Options) -> Any:
-    """Under qlora, give the meta model 4-bit layers. `materialise` fills them, so no float copy of it ever exists."""
-    if options.method == "qlora":
-        load_addon("quantise", "--method qlora").convert(model)
-    return model
+def adapter_weight(name: str, like: Tensor, seed: int, nonzero: bool, device: torch.device | None = None) -> Tensor:
+    """peft's initial values. `nonzero` also fills the half that starts at zero and hides the other's gradient."""
+    whole = torch.zeros(like.shape, device=device or like.device)
+    generator = torch.Generator(whole.device).manual_seed(seed_for(seed, name))
+    if ".lora_A" in name:
+        return nn.init.kaiming_uniform_(whole, a=math.sqrt(5), generator=generator)
+    if ".lora_embedding_B" in name:
+        return whole.normal_(generator=generator)
+    return whole.normal_(std=0.02, generator=generator) if nonzero else whole
 
 
-# ---- compile.py ------------------------------------------------------------------------------------------------------
-# Compile.
+# ---- compat/varlen.py ------------------------------------------------------------------------------------------------
+# Causal attention inside each document of a packed row, as one operator that every backend can trace.
+#
+# It calls flash attention's aten operators, since torch 2.10 has no public function with windows and grouped heads.
+# Tensors are tokens x heads x head size. `starts` holds where each document begins, and a `window` of 0 means none.
 
 
-@functools.cache
-def teach_thunder_varlen() -> None:
-    """Thunder's own rule for a custom op's gradient would lose the arguments that are numbers."""
-    thunder, register = import_thunder(), importlib.import_module("thunder.torch.custom_op")._register_custom_op
-    forward, backward, rules = register(varlen), register(varlen_backward), thunder.core.transforms
-
-    def keep(*inputs: Any) -> Any:
-        return rules.VJPDual(output := forward(*inputs), (*inputs[:3], *output, *inputs[3:]))
-
-    rules.register_augmented_forward(forward.id)(keep)
-    rules.register_backward(forward.id)(lambda *kept: (*backward(kept[-2], *kept[:-2]), None))
+VARLEN_FORWARD = "peftbench::varlen"
+VARLEN_BACKWARD = "peftbench::varlen_backward"
 
 
-BUCKETS = 4  # With --var-seq-length, a compiled backend sees at most this many lengths.
+def by_document(starts: Tensor, window: int, *tensors: Tensor) -> Iterator[tuple[list[Tensor], Json]]:
+    """For a CPU, which has no varlen kernel: each document's part of the tensors as a batch of one, and its mask."""
+    for start, end in itertools.pairwise(starts.unique_consecutive().tolist()):
+        length = end - start
+        mask = None
+        if 0 < window < length:
+            mask = tensors[0].new_full((length, length), -math.inf).tril(-window)
+        yield [tensor[None, start:end].transpose(1, 2) for tensor in tensors], {"attn_mask": mask}
 
-GRAPHS_PER_SHAPE = 8  # dynamo's own limit, here granted for each length.
+
+def flash_window(window: int) -> Json:
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+
+
+@custom_op_once(VARLEN_FORWARD)
+def varlen(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, scale: float, window: int
+) -> tuple[Tensor, Tensor]:
+    """The output and its log-sum-exp."""
+    if q.is_cuda:
+        out, sums, *_ = torch.ops.aten._flash_attention_forward(
+            q, k, v, starts, starts, longest, longest, dropout_p=0.0, is_causal=True, return_debug_mask=False,
+            scale=scale, **flash_window(window),
+        )  # fmt: skip
+        return out.contiguous(), sums.contiguous()
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    documents = by_document(starts, window, q, k, v)
+    parts = [attend(*tensors, dropout_p=0.0, is_causal=True, scale=scale, **mask) for tensors, mask in documents]
+    out, sums = (torch.cat(column, 2)[0] for column in zip(*parts, strict=True))
+    return out.transpose(0, 1).contiguous(), sums.contiguous()
+
+
+@custom_op_once(VARLEN_BACKWARD)
+def varlen_backward(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, starts: Tensor, longest: int,
+    scale: float, window: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    inputs = (d_out.contiguous(), q, k, v, out)
+    if q.is_cuda:
+        no_dropout_state = q.new_empty(2, dtype=torch.uint64)
+        gradients = torch.ops.aten._flash_attention_backward(
+            *inputs, sums, starts, starts, longest, longest, 0.0, True, no_dropout_state, no_dropout_state[0],
+            scale=scale, **flash_window(window),
+        )  # fmt: skip
+    else:
+        backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        documents = by_document(starts, window, *inputs, sums.T)
+        parts = [backward(*tensors, dropout_p=0.0, is_causal=True, scale=scale, **mask) for tensors, mask in documents]
+        gradients = [torch.cat(column, 2)[0].transpose(0, 1) for column in zip(*parts, strict=True)]
+    return tuple(gradient.contiguous() for gradient in gradients)
+
+
+@varlen.register_fake
+def varlen_shapes(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    tokens, heads, _size = q.shape
+    return q.new_empty(q.shape), q.new_empty(heads, tokens, dtype=torch.float32)
+
+
+@varlen_backward.register_fake
+def varlen_backward_shapes(_d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in (q, k, v))
+
+
+def keep_for_varlen(ctx: Any, inputs: Any, output: Any) -> None:
+    q, k, v, starts, *ctx.numbers = inputs
+    ctx.save_for_backward(q, k, v, *output, starts)
+
+
+def varlen_gradients(ctx: Any, d_out: Tensor, _d_sums: Tensor) -> tuple[Tensor | None, ...]:
+    d_q, d_k, d_v = varlen_backward(d_out, *ctx.saved_tensors, *ctx.numbers)
+    return d_q, d_k, d_v, None, None, None, None
+
+
+varlen.register_autograd(varlen_gradients, setup_context=keep_for_varlen)
+
+
+def attend_by_document(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, scale: float, window: int
+) -> Tensor:
+    """Through `torch.ops`, which is where Thunder knows the operator."""
+    return torch.ops.peftbench.varlen(q, k, v, starts, longest, scale, window)[0]
+
+
+# ---- model/packed_attention.py ---------------------------------------------------------------------------------------
+# Attention for --packing: transformers' blocks call the varlen operator, and need no mask.
+
+
+VARLEN = "peftbench_varlen"
+DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
+BEYOND_VARLEN = {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}
+
+
+def varlen_attention(
+    _module: Any, q: Tensor, k: Tensor, v: Tensor, *_mask: Any, **settings: Any
+) -> tuple[Tensor, None]:
+    """An attention function for transformers. The documents' starts count through all the rows."""
+    for name, feature in BEYOND_VARLEN.items():
+        if settings.get(name) is not None:
+            raise InputError(
+                f"This model's attention has {feature}, and the kernel of --packing has not. {DENSE_REMEDY}"
+            )
+    if settings.get("dropout"):
+        raise InputError("The kernel of --packing has no attention dropout. Use --attn-implementation eager.")
+    rows, heads, length, head_size = q.shape
+    value_size = v.shape[3]
+    if value_size < head_size:
+        v = F.pad(v, (0, head_size - value_size))
+    starts = settings.get("cu_seq_lens_q")
+    if starts is None:
+        starts = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
+    q, k, v = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
+    scale = settings.get("scaling") or head_size**-0.5
+    window = settings.get("sliding_window") or 0
+    out = attend_by_document(q, k, v, starts, length, scale, window)
+    return out.view(rows, length, heads, head_size)[..., :value_size], None
+
+
+def use_varlen_attention(model: Any, options: Options) -> None:
+    base = base_of(model)
+    if not has_attention(base):
+        raise InputError(f"{type(base).__name__} is recurrent, so it cannot keep documents apart. Drop --packing.")
+    if options.device == "cuda" and options.dtype == "float32":
+        raise InputError(f"On a GPU, the kernel of --packing needs --dtype bfloat16. {DENSE_REMEDY}")
+    if not takes_attention_functions(base):
+        raise InputError(f"{type(base).__name__} cannot use the kernel of --packing. {DENSE_REMEDY}")
+    set_attention_function(base, VARLEN, varlen_attention)
+
+
+@contextlib.contextmanager
+def requiring_window(model: Any, options: Options) -> Iterator[None]:
+    """Goes around a forward pass, in which a model whose window matters at this length must pass it to attention."""
+    base = base_of(model)
+    windows = [window for window in attention_windows(base) or () if window]
+    if not uses_varlen(options) or min(windows, default=math.inf) >= options.seq_length:
+        yield
+        return
+    passed = []
+
+    def watched(*args: Any, **settings: Any) -> tuple[Tensor, None]:
+        passed.append(settings.get("sliding_window"))
+        return varlen_attention(*args, **settings)
+
+    transformers.AttentionInterface.register(VARLEN, watched)
+    try:
+        yield
+    finally:
+        transformers.AttentionInterface.register(VARLEN, varlen_attention)
+    if passed and not any(passed):
+        raise InputError(f"{type(base).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")
+
+
+# ---- model/build.py --------------------------------------------------------------------------------------------------
+# From a config to a model on the meta device, with its adapters and kernels.
+
+
+BUILD_ERRORS = (ValueError, ImportError, KeyError)
+
+
+def construct(config: Config, options: Options) -> Any:
+    """The plain transformers model, on the current device."""
+
+    def build(attention: str) -> Any:
+        return transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config),
+            attn_implementation=attention,
+            dtype=getattr(torch, options.dtype),
+            trust_remote_code=options.trust_remote_code,
+        )
+
+    try:
+        return build(options.attn_implementation)
+    except BUILD_ERRORS as error:
+        with contextlib.suppress(*BUILD_ERRORS):
+            model = build("eager")
+            if not has_attention(model):  # Then the choice makes no difference.
+                return model
+            raise InputError(
+                f"Cannot build {options.model} with --attn-implementation {options.attn_implementation}: "
+                f"{first_line(error)}. Use --attn-implementation eager."
+            ) from error
+        raise InputError(f"Cannot build {options.model} as a causal LM: {explain_source_error(error)}") from error
+
+
+def build_meta_model(config: Config, options: Options) -> Any:
+    """The model with its adapters. Its frozen layers are still floats, and its kernels stock."""
+    with torch.device("meta"):
+        model = construct(config, options).to("meta")  # Some factories, such as torch.normal, ignore the context.
+        for tower in idle_towers(model).values():
+            tower.requires_grad_(False)
+        if options.method != "full":
+            model = add_lora(model, options)
+    return model.train(not options.forward_only)
+
+
+def run_kernels_function(model: Any, options: Options) -> list[str]:
+    kernels = find_kernels(options.kernels)
+    if kernels is None:
+        return []
+    loss_is_idle = options.kernels == "fused" and (options.forward_only or options.loss == "chunked")
+    try:
+        changes = kernels(model, loss=False) if loss_is_idle else kernels(model)
+    except ValueError as error:
+        if options.kernels not in KERNEL_ADDONS:
+            raise
+        raise InputError(f"--kernels {options.kernels} does not suit. {error}. Use --kernels stock.") from error
+    if not isinstance(changes, list) or not changes:
+        raise InputError(
+            f"--kernels {options.kernels} returned {changes!r:.60}, so this run would be stock under another name. "
+            "It must change the model in place, and return a list of what it changed."
+        )
+    return [str(change) for change in changes]
+
+
+def apply_kernels(model: Any, options: Options) -> list[str]:
+    """Let quantisation, --packing and --kernels change the meta model. Returns what --kernels says it changed."""
+    quantised(model, options)
+    if uses_varlen(options):
+        use_varlen_attention(model, options)
+    changes = run_kernels_function(model, options)
+    strays = [name for name, weight in model.named_parameters() if weight.requires_grad and not is_adapter(name)]
+    if strays and options.method != "full":
+        raise InputError(f"{strays[0]} is trainable, but is not an adapter. Freeze it, or use --method full.")
+    return changes
+
+
+# ---- model/pretrained.py ---------------------------------------------------------------------------------------------
+# --load-weights: finds each of the model's tensors in a checkpoint's files, and reads only what is asked for.
+
+
+WEIGHT_FILES = (
+    "model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin",
+)  # fmt: skip
+
+
+def read_pickled(file: str) -> dict[str, Tensor]:
+    try:
+        tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except Exception as error:  # A cut-off pickle can fail in any way.
+        cause = "holds more than tensors" if "GLOBAL" in str(error) else f"is damaged ({first_line(error)})"
+        raise InputError(f"{file} {cause}. Fetch it again, or convert it to safetensors.") from error
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise InputError(f"{file} is not a plain state dict. Save the model with save_pretrained.")
+    return tensors
+
+
+def weight_files(home: str) -> list[str]:
+    """The paths of the checkpoint's files, which are downloaded if need be."""
+    for name in WEIGHT_FILES:
+        path = find_model_file(home, name)
+        if path and name.endswith(".index.json"):
+            shards = set(json.loads(Path(path).read_text())["weight_map"].values())
+            return [str(transformers.utils.cached_file(home, shard)) for shard in sorted(shards)]
+        if path:
+            return [path]
+    raise InputError(f"Cannot read safetensors or .bin weights: {home} has none. Drop --load-weights.")
+
+
+def shapes_in(file: str) -> dict[str, Sequence[int]]:
+    if not file.endswith(".safetensors"):
+        return {key: tensor.shape for key, tensor in read_pickled(file).items()}
+    with safetensors.safe_open(file, "pt") as reader:
+        return {key: reader.get_slice(key).get_shape() for key in reader.keys()}  # noqa: SIM118
+
+
+def list_stored(options: Options) -> StoredTensors:
+    """Each key of the checkpoint. No values are read."""
+    stored: StoredTensors = {}
+    try:
+        for file in weight_files(model_home(options)):
+            stored |= {key: (file, torch.empty(shape, device="meta")) for key, shape in shapes_in(file).items()}
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        cause = explain_source_error(error)
+        raise InputError(f"Cannot read safetensors or .bin weights of {options.model}: {cause}") from error
+    return stored
+
+
+def stored_weights(found: dict[str, TensorSource]) -> Iterator[tuple[str, Any]]:
+    """Lazy slices, unless converted. Safetensors are mapped anew for each, so that the pages read do not pile up."""
+    pickled = functools.lru_cache(1)(read_pickled)
+
+    def read(file: str, key: str) -> Any:
+        if file.endswith(".safetensors"):
+            return safetensors.safe_open(file, "pt").get_slice(key)
+        return pickled(file)[key]
+
+    return ((name, source(read)) for name, source in found.items())
+
+
+def require_equal(tied: dict[str, TensorSource]) -> None:
+    first, *others = (whole[...] for _, whole in stored_weights(tied))
+    if not all(torch.equal(first, other) for other in others):
+        raise InputError(
+            f"The config ties {' and '.join(tied)}, but they differ in the checkpoint. "
+            "Set tie_word_embeddings to false in its config.json."
+        )
+
+
+def find_checkpoint(model: Any, options: Options) -> dict[str, TensorSource]:
+    """A source for each tensor that the model saves. A tied one goes by its first name."""
+    if getattr(model.config, "quantization_config", None):
+        raise InputError(f"{options.model} is quantised. --load-weights needs a checkpoint in a float format.")
+    with torch.device("meta"):
+        plain = type(base_of(model))(copy.deepcopy(model.config))
+    offered = follow_conversions(plain, list_stored(options))
+    names_of: dict[Tensor, list[str]] = {}
+    for name, tensor in plain.state_dict(keep_vars=True).items():
+        names_of.setdefault(tensor, []).append(name)
+    found = {}
+    for tensor, names in names_of.items():
+        present = [name for name in names if name in offered]
+        if not present:
+            raise InputError(
+                f"The checkpoint has no {names[0]}. It is incomplete, or has fewer layers than this run. "
+                "Without --load-weights, the weights are random."
+            )
+        source, meta = offered[present[0]]
+        if meta.shape != tensor.shape:
+            raise InputError(
+                f"The model needs {names[0]} {list(tensor.shape)}, and the checkpoint has {list(meta.shape)}. "
+                "Check the config, or drop --load-weights."
+            )
+        if len(present) > 1:
+            require_equal({name: offered[name][0] for name in present})
+        found[names[0]] = source
+    return found
+
+
+# ---- model/weights.py ------------------------------------------------------------------------------------------------
+# Gives the meta model its memory and its values, random or loaded, after it is sharded.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that a model is built from."""
+
+    options: Options
+    config: Config
+    checkpoint: dict[str, TensorSource] | None
+
+
+def skeleton(config: Config, options: Options) -> Any:
+    """A plain copy of the model with only its matrices on the meta device.
+
+    Its buffers and vectors, rotary frequencies among them, are real and as the model's own code leaves them.
+    """
+
+    def matrices_to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+        return nn.Parameter(parameter.to("meta")) if parameter.ndim > 1 and not parameter.is_meta else None
+
+    torch.manual_seed(seed_for(options.seed, "skeleton"))
+    with nn.modules.module.register_module_parameter_registration_hook(matrices_to_meta):
+        return construct(config, options)
+
+
+def random_weights(plain: Any, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """Run the model's own initialiser on a skeleton, a block at a time, and yield whole tensors.
+
+    Every rank draws the same values and keeps its rows, so the weights do not depend on the sharding.
+    """
+
+    def with_memory(tensor: Tensor) -> Tensor:
+        return torch.full_like(tensor, math.nan, device=device) if tensor.is_meta else tensor.to(device)
+
+    def without_memory(tensor: Tensor) -> Tensor:
+        return tensor.to("meta") if isinstance(tensor, nn.Parameter) else tensor
+
+    blocks = [list(block.modules()) for block in find_blocks(plain)]
+    in_blocks = set(itertools.chain(*blocks))
+    rest = [module for module in plain.modules() if module not in in_blocks]
+    idle = idle_modules(plain)
+    prefixes = {module: f"{path}." if path else "" for path, module in plain.named_modules()}
+    set_initialised(in_blocks, True)
+    for index, unit in enumerate([rest, *blocks]):
+        for module in unit:
+            replace_own_tensors(module, with_memory)
+        set_initialised([*unit, *rest], False)  # A module's initialiser may also reach into the blocks below it.
+        torch.manual_seed(seed_for(seed, f"unit {index}"))
+        plain.initialize_weights()
+        for module in unit:
+            for leaf, tensor in module.named_parameters(recurse=False):
+                name = prefixes[module] + leaf
+                if module in idle:
+                    tensor.nan_to_num_()
+                elif tensor.isnan().any():
+                    raise InputError(f"This model's initialiser leaves {name} unset. Use --load-weights.")
+                yield name, tensor
+            replace_own_tensors(module, without_memory)
+
+
+def allocate_parameters(model: Any, device: torch.device) -> dict[str, Tensor]:
+    """Returns those that were on the meta device, by name. They hold no values yet."""
+    allocated: dict[str, Tensor] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            real = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, real)  # That keeps the object, and with it any tie.
+            allocated[name] = parameter
+    return allocated
+
+
+def take_buffers(model: Any, plain: Any, device: torch.device) -> dict[str, Tensor]:
+    """Give the model the skeleton's buffers. Returns them by their names without peft."""
+    offered = dict(plain.named_buffers(remove_duplicate=False))
+    taken = {}
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        if buffer.is_meta and base_name(name) not in offered:
+            refuse_unfilled(name)
+        value = offered[base_name(name)] if buffer.is_meta else buffer
+        taken[base_name(name)] = value.to(device)
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, taken[base_name(name)])
+    return taken
+
+
+def refuse_unfilled(name: str) -> NoReturn:
+    raise InputError(f"Nothing gives {name} a value. If --kernels adds it, do so in its after_load.")
+
+
+def converted_layers(model: Any, storage: Storage) -> dict[str, nn.Module]:
+    """By the name of the float weight that each stands for."""
+    return {f"{base_name(path)}.weight": layer for path, layer in model.named_modules() if storage.is_converted(layer)}
+
+
+def fill_converted(layer: nn.Module, whole: Any, storage: Storage, device: torch.device) -> list[str]:
+    """Encode this rank's rows of a float weight. Returns the names of the layer's tensors that now have values."""
+    first = next(layer.parameters())
+    rows = own_rows(first) if isinstance(first, DTensor) else slice(None)
+    encoded = storage.encode(layer, whole, rows, device)
+    for leaf, part in encoded.items():
+        local(getattr(layer, leaf)).copy_(part)
+    return list(encoded)
+
+
+@torch.no_grad()
+def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: bool) -> None:
+    """Give every meta tensor memory and its value. One that nothing fills is an error."""
+    options = plan.options
+    plain = skeleton(plan.config, options)
+    offloaded = options.cpu_offload and any(isinstance(parameter, DTensor) for parameter in model.parameters())
+    unfilled = {}
+    for name, parameter in allocate_parameters(model, torch.device("cpu") if offloaded else device).items():
+        if is_adapter(name):
+            fill(parameter, adapter_weight(name, parameter, options.seed, nonzero_adapters, device))
+        else:
+            unfilled[base_name(name)] = parameter
+    buffers = take_buffers(model, plain, device)
+    storage = storage_for(options)
+    converted = converted_layers(model, storage) if storage else {}
+    weights = stored_weights(plan.checkpoint) if plan.checkpoint else random_weights(plain, options.seed, device)
+    for name, whole in weights:
+        if storage and name in converted:
+            for leaf in fill_converted(converted[name], whole, storage, device):
+                del unfilled[name.removesuffix("weight") + leaf]
+        elif name in unfilled:
+            fill(unfilled.pop(name), whole)
+        elif name in buffers:
+            fill(buffers[name], whole)
+    if unfilled:
+        refuse_unfilled(next(iter(unfilled)))
+    if not offloaded:
+        model.to(device)  # FSDP2 pads its shards again here, or else in its first pass.
+
+
+# ---- compat/dynamo.py ------------------------------------------------------------------------------------------------
+# dynamo's settings, counters and errors, all of which are private.
+
+
+@contextlib.contextmanager
+def fresh_dynamo(recompile_limit: int, for_thunder: bool) -> Iterator[None]:
+    """With empty caches and counters, and with every fallback to eager turned into an error."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    settings = {
+        "recompile_limit": recompile_limit,
+        "fail_on_recompile_limit_hit": True,  # Otherwise the remaining blocks run in eager.
+        "suppress_errors": False,
+        "optimize_ddp": False,  # It would cut graphs at DDP's buckets.
+        "use_lazy_graph_module": not for_thunder,  # Thunder trips on them from torch 2.13.
+    }
+    with torch._dynamo.config.patch(settings):
+        yield
+
+
+def recompile_limit_error() -> type[Exception]:
+    return torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+
+def dynamo_graph_count() -> int:
+    """Of the whole process, so it also counts the graphs that a Thunder executor gives to torch.compile."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def inductor_cache_hits() -> int:
+    return torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]
+
+
+def graph_break_reasons() -> list[str]:
+    return [text.strip().splitlines()[0] for text in torch._dynamo.utils.counters["graph_break"]]
+
+
+# ---- compat/thunder.py -----------------------------------------------------------------------------------------------
+# Work-arounds for lightning-thunder 0.2.7, and what is read off its internals.
+
+
+THUNDER_EXECUTOR_PACKAGES = {
+    "cudnn": "nvidia-cudnn-frontend<1.23",
+    "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
+    "transformer_engine": "transformer-engine[pytorch]",
+}
 
 
 def import_thunder() -> Any:
@@ -1226,8 +3071,7 @@ def import_thunder() -> Any:
                     stand_in = functools.partial(NotImplementedError, name)
                     stand_in.__dict__.update(__name__=name, __qualname__=f"Tensor.{name}", __module__="torch")
                     stack.enter_context(patch.object(Tensor, name, stand_in, create=True))
-            apply = torch.autograd.Function.apply
-            if not hasattr(apply, "__func__"):  # torch 2.14 has it in C++.
+            if not hasattr(torch.autograd.Function.apply, "__func__"):  # torch 2.14 has it in C++.
                 stack.enter_context(patch.object(torch.autograd.Function, "apply", classmethod(lambda *_: None)))
             importlib.import_module("thunder.dynamo")
             return importlib.import_module("thunder")
@@ -1255,66 +3099,26 @@ def mend_thunder_cudnn() -> None:
     vars(sdpa)["cudnn_sdpa_bwd"] = operator
 
 
-def thunder_settings(options: Options) -> Json:
+def teach_thunder_varlen() -> None:
+    """Thunder's own rule for a custom op's gradient would lose the arguments that are numbers."""
     thunder = import_thunder()
-    known = {str(executor.name): executor for executor in thunder.get_all_executors()}
-    for name in options.thunder_executors:
-        if name in THUNDER_EXECUTOR_PACKAGES and (name not in known or options.device != "cuda"):
-            raise InputError(
-                f"Thunder's {name} executor needs a GPU and the package {THUNDER_EXECUTOR_PACKAGES[name]}."
-            )
-        if name not in known:
-            raise InputError(f"Thunder has no executor {name}. Here it has {', '.join(sorted(known))}.")
-    settings: Json = {"executors": [known[name] for name in options.thunder_executors]}
-    if "cudnn" in options.thunder_executors:
-        mend_thunder_cudnn()
-    if uses_varlen(options):
-        teach_thunder_varlen()
-    if options.method == "qlora":
-        import_bitsandbytes_offline()
-        load_addon("quantise", "--method qlora").teach_thunder()
-    if uses_varlen(options) or options.method == "qlora":
-        settings["executors"].insert(0, thunder.extend.get_executor("custom_op"))
-    if "transformer_engine" in options.thunder_executors:
-        settings["transforms"] = [thunder.executors.transformer_engineex.TransformerEngineTransform()]
-    return settings
+    if torch.ops.peftbench.varlen in thunder.torch._torch_to_thunder_function_map:  # It has been taught.
+        return
+    rules = thunder.core.transforms
+    register = importlib.import_module("thunder.torch.custom_op")._register_custom_op
+    forward = register(defined_operator(VARLEN_FORWARD))
+    backward = register(defined_operator(VARLEN_BACKWARD))
 
+    def keep(q: Any, k: Any, v: Any, *rest: Any) -> Any:
+        output = forward(q, k, v, *rest)
+        return rules.VJPDual(output, (q, k, v, *output, *rest))
 
-@contextlib.contextmanager
-def compiler_settings(options: Options) -> Iterator[None]:
-    """The process-wide settings that a backend needs, for as long as its model is in use."""
-    with contextlib.ExitStack() as stack:
-        if options.sdpa_backend != "auto":
-            name = options.sdpa_backend.upper()
-            stack.enter_context(sdpa_kernel(getattr(SDPBackend, name if name == "MATH" else f"{name}_ATTENTION")))
-        if options.jit_backend != "eager":
-            torch.compiler.reset()
-            torch._dynamo.utils.counters.clear()
-            dynamo = {
-                "recompile_limit": GRAPHS_PER_SHAPE * (BUCKETS if options.var_seq_length else 1),
-                "fail_on_recompile_limit_hit": True,  # Otherwise the remaining blocks run in eager.
-                "suppress_errors": False,
-                "optimize_ddp": False,  # It would cut graphs at DDP's buckets.
-                "use_lazy_graph_module": "thunder" not in options.jit_backend,  # Thunder trips on them from torch 2.13.
-            }
-            stack.enter_context(torch._dynamo.config.patch(dynamo))
-        if (options.jit_backend != "eager" or options.cuda_graphs) and not options.packing:
-            keep_attention_maskless(stack)
-        if "thunder" in options.jit_backend:
-            keep_attention_in_thunder(stack)
-        yield
+    def gradients(*arguments: Any) -> Any:
+        *kept, d_out, _d_sums = arguments
+        return *backward(d_out, *kept), None
 
-
-def keep_attention_maskless(stack: contextlib.ExitStack) -> None:
-    """When traced or recorded, transformers 5.17 to 5.27 assume packed rows and build a dense mask.
-
-    That turns flash attention off. Each of our rows is one document, so eager's answers are known beforehand.
-    """
-    masks = importlib.import_module("transformers.masking_utils")
-    stack.enter_context(patch.object(masks, "find_packed_sequence_indices", lambda position_ids: None))
-    stack.enter_context(patch.object(masks, "is_torchdynamo_exporting", lambda: False, create=True))
-    is_tracing = masks.is_tracing
-    stack.enter_context(patch.object(masks, "is_tracing", lambda mask=None: mask is not None and is_tracing(mask)))
+    rules.register_augmented_forward(forward.id)(keep)
+    rules.register_backward(forward.id)(gradients)
 
 
 def keep_attention_in_thunder(stack: contextlib.ExitStack) -> None:
@@ -1329,26 +3133,6 @@ def keep_attention_in_thunder(stack: contextlib.ExitStack) -> None:
     stack.enter_context(patch.object(extend, "_default_executors", others))
 
 
-def skip_hub_kernel_routing(model: nn.Module) -> None:
-    """kernels 0.19 sets a global in each attention call, which neither thunder.jit nor a compiled checkpoint can trace.
-
-    The global routes calls to hub kernels, so a module that has none can do without it.
-    """
-    for module in model.modules():
-        slots, forward = vars(module).get("_kernel_funcs", {}), type(module).forward
-        routed = slots and "_ACTIVE_KERNEL_FUNCS" in forward.__code__.co_names
-        if routed and not any("forward" in vars(owner) for owner in (module, *slots.values())):
-            module.forward = forward.__wrapped__.__get__(module)  # type: ignore[attr-defined]
-
-
-def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-def call_checkpointed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(function, *args, use_reentrant=False, **kwargs)
-
-
 def thunder_backend(settings: Json) -> Any:
     """A dynamo backend with its own copies of the settings' lists."""
     return import_thunder().dynamo.ThunderCompiler(**{key: list(value) for key, value in settings.items()})
@@ -1358,6 +3142,443 @@ def split_reason_text(reason: Any) -> str:
     """Why Thunder's splitter gave an operation to inductor."""
     text = re.sub(r" at 0x\w+|, see exception field", "", reason.info)
     return f"{text} ({str(reason.exception).strip().splitlines()[0]})" if reason.exception else text
+
+
+def thunder_cache(function: Any) -> list[Any]:
+    """An entry for each time that a function from thunder.jit was compiled."""
+    return function._lc_cs.interpreter_cache
+
+
+def thunder_executors_of(entry: Any) -> set[str]:
+    """Those that run some operation of a cache entry, in either pass."""
+    final_traces = [traces[-1] for traces in (entry.computation_traces, entry.backward_traces) if traces]
+    symbols = [bound.sym for trace in final_traces for bound in trace.bound_symbols]
+    return {str(symbol.executor.name) for symbol in symbols if symbol.executor} - {"python"}
+
+
+# ---- data/packing.py -------------------------------------------------------------------------------------------------
+# Which documents share a row under --packing. The order is part of the checkpoint format.
+
+
+OPEN_ROWS = 8  # How many rows are filled at a time.
+
+
+def pack(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
+    """Endless rows of whole documents. Each goes to the fullest of a few open rows that has room for it."""
+    rooms = [width] * OPEN_ROWS
+    rows: list[list[int]] = [[] for _ in range(OPEN_ROWS)]
+    for document, length in enumerate(itertools.cycle(lengths)):
+        fitting = [index for index, room in enumerate(rooms) if room >= length]
+        fullest = min(fitting or range(OPEN_ROWS), key=rooms.__getitem__)
+        if not fitting:
+            yield rows[fullest]
+            rows[fullest] = []
+            rooms[fullest] = width
+        rooms[fullest] -= length
+        rows[fullest].append(document)
+
+
+# ---- data/rows.py ----------------------------------------------------------------------------------------------------
+# The rows of --dataset as they are stored, and which of their columns to train on.
+
+
+FILE_FORMATS = {
+    ".txt": "text", ".text": "text", ".md": "text", "": "text",
+    ".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet",
+}  # fmt: skip
+FILE_SUFFIXES = {*FILE_FORMATS, ".csv", ".tsv", ".arrow", ".gz"} - {""}  # Such a name is not a hub id.
+USUAL_COLUMNS = ("input_ids", "text", "messages", "conversations", "prompt,completion")
+SAMPLED_ROWS = 100  # Of a data set with no usual column, these show which ones hold text.
+
+
+def local_readers(name: str) -> Any:
+    """The add-on for local data. None for a hub data set, and for what `datasets` can read without the add-on."""
+    path = Path(name)
+    is_glob = not path.exists() and re.search(r"[*?[]", name) and "://" not in name
+    if not (path.exists() or is_glob):
+        if path.suffix.lower() in FILE_SUFFIXES or name.startswith((".", "/")):
+            raise InputError(f"--dataset {name} does not exist. Check the path.")
+        return None
+    try:
+        return load_addon("data_files", f"--dataset {name}")
+    except InputError:
+        saved_to_disk = any((path / file).is_file() for file in ("state.json", "dataset_dict.json"))
+        other_format = path.is_file() and path.suffix.lower() not in FILE_FORMATS
+        if is_glob or saved_to_disk or other_format:
+            raise
+    return None
+
+
+def stream_rows(options: Options, report: Report) -> Iterator[tuple[str, Json]]:
+    """Each row, and where it is. The add-on reads files as people save them; a lone script reads clean ones."""
+    name = str(options.dataset)
+    if readers := local_readers(name):
+        with addon_errors(readers.BadData):
+            yield from readers.records(name, options.dataset_split, options.dataset_column, report.warn)
+    else:
+        for count, row in enumerate(stream_clean(options), 1):
+            yield f"Row {count} of {name}", row
+
+
+def stream_clean(options: Options) -> Iterator[Json]:
+    try:
+        import datasets
+    except ModuleNotFoundError as error:
+        raise InputError(f"--dataset needs a package: {error}. Run: pip install datasets") from error
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Reading a local file must not touch the network.
+    datasets.logging.set_verbosity(logging.DEBUG if options.verbose else logging.CRITICAL)
+    name = str(options.dataset)
+    path = Path(name)
+    source: Json = {"path": name}
+    if path.is_file():
+        if not path.stat().st_size:
+            raise InputError(f"--dataset {name} is empty. Check the file.")
+        source = {"path": FILE_FORMATS[path.suffix.lower()], "data_files": glob.escape(str(path.absolute()))}
+        if source["path"] == "text":
+            source["encoding"] = "utf-8-sig"
+    try:
+        yield from datasets.load_dataset(**source, split=options.dataset_split, streaming=True)
+    except UnicodeError as error:
+        raise InputError(f"--dataset {name} is not UTF-8 ({error}). Save it as UTF-8.") from error
+    except Exception as error:  # datasets passes on whatever its readers raise.
+        raise InputError(f"Cannot read --dataset {name}: {explain_source_error(error)}") from error
+
+
+def column_named(name: str, row: Json) -> str | None:
+    """The column of that name, or else the only one that differs from it in no more than case and spaces."""
+    if name in row:
+        return name
+    alike = [column for column in row if column.strip().lower() == name.strip().lower()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def may_be_text(value: Any) -> bool:
+    """Every cell of a CSV file is a string, so those that spell a number or a date are set aside."""
+    return isinstance(value, list) or (isinstance(value, str) and not re.fullmatch(r"[-+\d.,: ]*", value))
+
+
+def text_columns(options: Options, report: Report) -> set[str]:
+    sample = itertools.islice(stream_rows(options, report), SAMPLED_ROWS)
+    return {column for _, row in sample for column, value in row.items() if may_be_text(value)}
+
+
+def pick_columns(row: Json, options: Options, report: Report) -> list[str]:
+    """One column of text, token ids or messages, or those of a prompt and its completion."""
+    asked = options.dataset_column
+    choices = [[asked], asked.split(",", 1)] if asked else [names.split(",") for names in USUAL_COLUMNS]
+    for names in choices:
+        columns = [column for name in names if (column := column_named(name, row)) is not None]
+        if len(columns) == len(names):
+            return columns
+    if not asked:
+        candidates = set(row) if len(row) == 1 else text_columns(options, report)
+        if len(candidates) == 1:
+            return list(candidates)
+    cause = f"no column {asked}" if asked else "no one column that is plainly its text"
+    raise InputError(
+        f"--dataset has {cause}. Give --dataset-column one of: {', '.join(row)}. "
+        "Two, with a comma, are a prompt and its completion; more cannot be joined."
+    )
+
+
+# ---- data/tokens.py --------------------------------------------------------------------------------------------------
+# A row's token ids: from the tokenizer, or as the data set gives them.
+
+
+FALLBACK_TOKENIZER = "openai-community/gpt2"
+
+
+def read_tokenizer(name: str, options: Options) -> Any:
+    no_files = InputError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer.")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        if Path(name).is_dir() and not any(re.search("token|vocab|[.]model$", file) for file in os.listdir(name)):
+            raise no_files from error
+        raise InputError(f"Cannot load the tokenizer of {name}: {explain_source_error(error)}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # From a bare config, transformers makes an empty one.
+        raise no_files
+    return tokenizer
+
+
+def load_tokenizer(options: Options, report: Report) -> Any:
+    if options.tokenizer:
+        return read_tokenizer(options.tokenizer, options)
+    if options.model == "tiny" and not Path(options.model).exists():
+        raise InputError("`tiny` has no tokenizer, and only 256 token ids. For text, choose a real model with --model.")
+    try:
+        return read_tokenizer(model_home(options), options)
+    except InputError as error:
+        message = f"{error} Using gpt2's, so lengths and loss are not this model's; see --tokenizer."
+        report.warn("fallback_tokenizer", message)
+    return read_tokenizer(FALLBACK_TOKENIZER, options)
+
+
+def tokenise(values: list[Any], tokenizer: Any, where: str, limit: int) -> list[int] | None:
+    """`values` holds a text, a list of messages, or a prompt and its completion."""
+    text = values[0]
+    if len(values) > 1 or not isinstance(text, str):
+        conversations = load_addon("data_files", "A data set of conversations")
+        with addon_errors(conversations.BadData):
+            return conversations.encode_conversation(values, tokenizer, where)
+    if "\0" in text:
+        raise InputError(f"{where} holds NUL characters, as UTF-16 and binary files do. Save it as UTF-8 text.")
+    enough = max(32 * limit, 2**16)  # Of a very long row, the start will do, as long as it ends far beyond the cut.
+    if len(text) > enough:
+        ids = tokenizer(text[:enough], verbose=False)["input_ids"]
+        if len(ids) > 2 * limit:
+            return ids
+    return tokenizer(text, verbose=False)["input_ids"]
+
+
+def given_ids(ids: Any, row: Json, where: str, report: Report) -> list[int]:
+    """A row's token ids, without the padding that its `attention_mask` marks, and with the targets of its `labels`."""
+    if not (isinstance(ids, list) and all(type(token) is int for token in ids)):
+        raise InputError(f"{where} has {ids!r:.40}, not text or token ids or messages. Check --dataset-column.")
+    mask = row.get("attention_mask")
+    labels = row.get("labels")
+    if mask is not None:
+        if not (isinstance(mask, list) and len(mask) == len(ids) and all(bit in (0, 1) for bit in mask)):
+            raise InputError(f"{where} has an attention_mask that is not a 0 or 1 for each token. Correct or drop it.")
+        ids = list(itertools.compress(ids, mask))
+        if isinstance(labels, list) and len(labels) == len(mask):
+            labels = list(itertools.compress(labels, mask))
+    if min(ids, default=0) < 0:
+        raise InputError(f"{where} has token id {min(ids)}, outside the model's vocabulary. Check --dataset-column.")
+    if not isinstance(labels, list):
+        return ids
+    if len(labels) == len(ids) and all(label in (token, IGNORED) for token, label in zip(ids, labels, strict=True)):
+        return [~token if label == IGNORED else token for token, label in zip(ids, labels, strict=True)]
+    report.warn(
+        "labels_ignored",
+        "The data set's labels are not its token ids or -100. They are ignored, and every token is a target. "
+        "Speed and memory hold; the loss is not that of your job.",
+    )
+    return ids
+
+
+# ---- data/documents.py -----------------------------------------------------------------------------------------------
+# Reads as many documents of --dataset as the run needs, and no more.
+
+
+PADDED_SHARE = 0.02  # Of the tokens. More repeats than this at the ends of rows look like padding.
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+@dataclass
+class RowReader:
+    """Turns rows into token ids. The first row that is not blank decides the columns."""
+
+    options: Options
+    report: Report
+    columns: list[str] = field(default_factory=list)
+    tokenizer: Any = None  # Loaded when a row needs it.
+    reads_conversations: bool = False
+
+    def token_ids(self, row: Json, where: str) -> list[int] | None:
+        """None for a row that has nothing in its last column."""
+        if not self.columns and not all(map(is_blank, row.values())):
+            self.columns = pick_columns(row, self.options, self.report)
+        values = [row.get(column) for column in self.columns]
+        if not values or is_blank(values[-1]):
+            return None
+        last = values[-1]
+        self.reads_conversations = len(values) > 1 or (isinstance(last, list) and isinstance(last[0], dict))
+        is_text = isinstance(last, str) and self.columns[0].lower() != "input_ids"
+        if not (self.reads_conversations or is_text):
+            return given_ids(last, row, where, self.report)
+        if self.tokenizer is None:
+            self.tokenizer = load_tokenizer(self.options, self.report)
+        return tokenise(values, self.tokenizer, where, self.options.seq_length)
+
+
+def require_in_vocabulary(ids: list[int], vocabulary: int, where: str) -> None:
+    highest = max(max(ids), ~min(ids))
+    if highest >= vocabulary:
+        raise InputError(
+            f"{where} has token id {highest}, outside the model's vocabulary of {vocabulary}. "
+            "Use a tokenizer that belongs to the model (--tokenizer)."
+        )
+
+
+def repeats_at_an_end(document: Any) -> int:
+    """How often its first or its last token is repeated, whichever is more."""
+    changes = np.flatnonzero(np.diff(document))
+    if not len(changes):
+        return len(document) - 1
+    return max(changes[0], len(document) - changes[-1] - 2)
+
+
+def warn_about_padding(documents: list[Any], report: Report) -> None:
+    filler = sum(repeats for repeats in map(repeats_at_an_end, documents) if repeats > 2)
+    share = filler / sum(map(len, documents))
+    if share > PADDED_SHARE:
+        report.warn(
+            "data_looks_padded",
+            f"{share:.0%} of the tokens repeat one id at an end of their row. If that is padding, it is counted as "
+            "tokens and overstates the speed. Remove it, or mark it in an attention_mask column.",
+        )
+
+
+def read_documents(options: Options, needed: int, vocabulary: int, report: Report) -> list[Any]:
+    """The first usable documents that fill `needed` rows, in order, each cut to --seq-length."""
+    reader = RowReader(options, report)
+    width = options.seq_length
+    documents: list[Any] = []
+    skipped = truncated = tokens = 0
+    for where, row in stream_rows(options, report):
+        ids = reader.token_ids(row, where)
+        if ids is None or max(ids[1:width], default=-1) < 0:  # It has nothing to predict.
+            skipped += 1
+            continue
+        if len(ids) > width:
+            truncated += 1
+            ids = ids[:width]
+        require_in_vocabulary(ids, vocabulary, where)
+        documents.append(np.array(ids, dtype=np.int32))
+        tokens += len(ids)
+        enough = tokens >= (needed + OPEN_ROWS) * width if options.packing else len(documents) == needed
+        if enough:
+            break
+    if not documents:
+        raise InputError(
+            f"--dataset {options.dataset} has no row of two tokens or more with a target in its first "
+            f"{width}. Check the file and the column, or raise --seq-length."
+        )
+    if reader.reads_conversations and truncated > len(documents) / 2:
+        report.warn(
+            "answers_cut",
+            f"{truncated:,} of {len(documents):,} conversations are cut at {width} tokens, so the loss may miss "
+            "their answers. Raise --seq-length.",
+        )
+    report.result["data"] = {
+        "column": ",".join(reader.columns),
+        "tokenizer": getattr(reader.tokenizer, "name_or_path", None),
+        "rows": len(documents),
+        "rows_skipped": skipped,
+        "rows_truncated": truncated,
+    }
+    warn_about_padding(documents, report)
+    return documents
+
+
+# ---- data/load.py ----------------------------------------------------------------------------------------------------
+# A run's data: the documents, the widths that they are padded to, and their packing.
+
+
+BUCKETS = 4  # With --var-seq-length, a compiled backend sees at most this many lengths.
+MOST_RANDOM_LENGTHS = 2**20  # Then they repeat.
+
+
+def random_lengths(options: Options, rows: int) -> list[int]:
+    """Those of random documents. Where they vary, they go from an eighth of --seq-length to all of it."""
+    longest = options.seq_length
+    if not (options.var_seq_length or options.packing):
+        return [longest]
+    count = 8 * (rows + OPEN_ROWS) if options.packing else rows
+    random = np.random.default_rng([options.seed, 1])
+    return random.integers(max(2, longest // 8), longest + 1, min(count, MOST_RANDOM_LENGTHS)).tolist()
+
+
+def padded_widths(options: Options, lengths: list[int]) -> list[int]:
+    """Empty where each micro-batch is as wide as its longest row."""
+    if not options.var_seq_length:
+        return [options.seq_length]
+    if options.jit_backend == "eager":
+        return []
+    stride = 8 * math.ceil(max(lengths) / BUCKETS / 8)
+    return sorted({min(options.seq_length, stride * math.ceil(length / stride)) for length in set(lengths)})
+
+
+def load_data(config: Config, options: Options, report: Report, first_step: int = 0, first_row: int = 0) -> Data:
+    text = config.get_text_config()
+    rows = first_row + (options.max_steps - first_step) * rows_per_step(options)
+    documents = read_documents(options, rows, text.vocab_size, report) if options.dataset else None
+    lengths = [len(document) for document in documents] if documents else random_lengths(options, rows)
+    packs = list(itertools.islice(pack(lengths, options.seq_length), rows)) if options.packing else []
+    taken = max(map(max, packs)) + 1 if packs else rows
+    if documents and taken > len(documents):
+        report.warn(
+            "data_repeats",
+            f"The run takes {taken} rows and the data set has {len(documents)}, so it repeats, which lowers the loss. "
+            "Give more data or fewer --max-steps.",
+        )
+    return Data(
+        options,
+        text.vocab_size,
+        lengths,
+        documents,
+        widths=padded_widths(options, lengths),
+        masked=bool(getattr(text, "output_router_logits", False)),
+        packs=packs,
+        most_documents=max([2, *map(len, packs)]),
+        first_step=first_step,
+        first_row=first_row,
+    )
+
+
+# ---- compile.py ------------------------------------------------------------------------------------------------------
+# Compilation by inductor or Thunder, with an account of what really ran; and gradient checkpointing.
+
+
+GRAPHS_PER_SHAPE = 8  # dynamo's own limit, here granted for each length.
+
+
+def thunder_settings(options: Options) -> Json:
+    """The arguments of Thunder's entry points. Raises InputError for an executor that is not there."""
+    thunder = import_thunder()
+    known = {str(executor.name): executor for executor in thunder.get_all_executors()}
+    names = options.thunder_executors or []
+    for name in names:
+        if name in THUNDER_EXECUTOR_PACKAGES and (name not in known or options.device != "cuda"):
+            raise InputError(
+                f"Thunder's {name} executor needs a GPU and the package {THUNDER_EXECUTOR_PACKAGES[name]}."
+            )
+        if name not in known:
+            raise InputError(f"Thunder has no executor {name}. Here it has {', '.join(sorted(known))}.")
+    settings: Json = {"executors": [known[name] for name in names]}
+    if "cudnn" in names:
+        mend_thunder_cudnn()
+    if "transformer_engine" in names:
+        settings["transforms"] = [thunder.executors.transformer_engineex.TransformerEngineTransform()]
+    storage = storage_for(options)
+    if storage:
+        storage.teach_thunder()
+    if uses_varlen(options):
+        teach_thunder_varlen()
+    if storage or uses_varlen(options):
+        settings["executors"].insert(0, thunder.extend.get_executor("custom_op"))
+    return settings
+
+
+@contextlib.contextmanager
+def compiler_settings(options: Options) -> Iterator[None]:
+    """The process-wide settings that a backend needs, for as long as its model is in use."""
+    compiled = options.jit_backend != "eager"
+    thunder = "thunder" in options.jit_backend
+    with contextlib.ExitStack() as stack:
+        if options.sdpa_backend != "auto":
+            name = "MATH" if options.sdpa_backend == "math" else f"{options.sdpa_backend.upper()}_ATTENTION"
+            stack.enter_context(sdpa_kernel(getattr(SDPBackend, name)))
+        if compiled:
+            shapes = BUCKETS if options.var_seq_length else 1
+            stack.enter_context(fresh_dynamo(GRAPHS_PER_SHAPE * shapes, for_thunder=thunder))
+        if (compiled or options.cuda_graphs) and not options.packing:
+            keep_attention_maskless(stack)
+        if thunder:
+            keep_attention_in_thunder(stack)
+        yield
+
+
+def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def call_checkpointed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(function, *args, use_reentrant=False, **kwargs)
 
 
 class Compiler:
@@ -1383,71 +3604,220 @@ class Compiler:
         return lambda *args, **kwargs: (compiled if self.active else plain)(*args, **kwargs)
 
     def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        """The backend that dynamo calls."""
         self.dynamo_graphs += 1
         if self.takes_graphs:
             return self.takes_graphs(graph, inputs)
         if self.backend == "inductor":
-            return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+            return compile_with_inductor(graph, inputs)
         backend = thunder_backend(self.settings)
         # Thunder's splitter computes with the real inputs; a checkpoint around the block must not record that.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
             compiled = backend(graph, inputs)
-        self.jitted += backend.subgraph_infos[0].thunder_compiled_fns
-        self.fallbacks += [f"to inductor: {split_reason_text(r)}" for r in backend.subgraph_infos[0].split_reasons]
+        split = backend.subgraph_infos[0]
+        self.jitted += split.thunder_compiled_fns
+        self.fallbacks += [f"to inductor: {split_reason_text(reason)}" for reason in split.split_reasons]
         return compiled
 
     def thunder_entries(self) -> list[Any]:
-        return [entry for function in self.jitted for entry in function._lc_cs.interpreter_cache]
+        return [entry for function in self.jitted for entry in thunder_cache(function)]
+
+    def graphs_compiled(self) -> int:
+        """By the chosen backend itself."""
+        return len(self.thunder_entries()) if "thunder" in self.backend else self.dynamo_graphs
 
     def compilations(self) -> int:
         """A count that grows with every compilation, also one inside a Thunder executor."""
-        return torch._dynamo.utils.counters["stats"]["unique_graphs"] + len(self.thunder_entries())
+        return dynamo_graph_count() + len(self.thunder_entries())
 
-    def describe(self) -> Json:
+    def describe(self) -> CompileSection:
         if self.backend == "eager":
             return {"graphs": 0, "cache_hits": 0, "executors": ["eager"], "fallbacks": []}
-        counters, entries = torch._dynamo.utils.counters, self.thunder_entries()
-        traces = [t[-1] for entry in entries for t in (entry.computation_traces, entry.backward_traces) if t]
-        ran = {str(line.sym.executor.name) for trace in traces for line in trace.bound_symbols if line.sym.executor}
+        entries = self.thunder_entries()
+        executors = {name for entry in entries for name in thunder_executors_of(entry)}
         if self.backend == "inductor" or any(text.startswith("to inductor") for text in self.fallbacks):
-            ran.add("inductor")
-        breaks = [f"graph break: {text.strip().splitlines()[0]}" for text in counters["graph_break"]]
+            executors.add("inductor")
+        breaks = [f"graph break: {reason}" for reason in graph_break_reasons()]
         return {
             "graphs": len(entries) if self.backend == "thunder+jit" else self.dynamo_graphs,
-            "cache_hits": counters["inductor"]["fxgraph_cache_hit"],
-            "executors": sorted(ran - {"python"}),
+            "cache_hits": inductor_cache_hits(),
+            "executors": sorted(executors),
             "fallbacks": list(dict.fromkeys(self.fallbacks + breaks)),
         }
 
 
+def wrap_block(forward: Callable[..., Any], compiler: Compiler | None, checkpointed: bool) -> Callable[..., Any]:
+    if compiler and compiler.backend == "inductor":
+        # Inside the graph, inductor leaves out of the recomputation what the backward pass does not need.
+        return compiler.compile(forward, call_checkpointed if checkpointed else call)
+    if compiler:
+        forward = compiler.compile(forward)
+    return functools.partial(call_checkpointed, forward) if checkpointed else forward
+
+
 def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> None:
     """Both replace `forward` on the instance: parameters keep their names, and FSDP2's hooks stay outside the graph."""
-    if options.jit_backend != "eager":
+    scope = None if options.jit_backend == "eager" else options.compile_scope
+    if scope:
         skip_hub_kernel_routing(model)
-    whole = options.compile_scope == "model" and options.jit_backend != "eager"
-    if whole and options.jit_backend == "thunder+jit":
-        whole = False
+    if scope == "model" and options.jit_backend == "thunder+jit":
+        scope = "block"
         compiler.fallbacks.append("to one graph a block: thunder.jit cannot trace a whole transformers model")
     for block in find_blocks(model):
-        forward = block.forward
-        if options.jit_backend == "inductor" and not whole:
-            # Inside the graph, inductor leaves out of the recomputation what the backward pass does not need.
-            forward = compiler.compile(forward, call_checkpointed if options.gradient_checkpointing else call)
-        else:
-            if options.jit_backend != "eager" and not whole:
-                forward = compiler.compile(forward)
-            if options.gradient_checkpointing:
-                forward = functools.partial(call_checkpointed, forward)
-        block.forward = forward
-    if whole:
-        base_of(model).forward = compiler.compile(base_of(model).forward)
+        block.forward = wrap_block(
+            block.forward, compiler if scope == "block" else None, options.gradient_checkpointing
+        )
+    if scope == "model":
+        base = base_of(model)
+        base.forward = compiler.compile(base.forward)
+
+
+# ---- clock.py --------------------------------------------------------------------------------------------------------
+# Moments on the device's clock, which can be taken without waiting for it.
+
+
+def mark(device: torch.device) -> Any:
+    """The moment at which the work queued so far is done. On a GPU this does not wait for it."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    """Between two marks. On a GPU, call it after a sync."""
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
+
+
+# ---- parallel/sharding.py --------------------------------------------------------------------------------------------
+# FSDP2 and DDP.
+
+
+DDP_BUCKET_BYTES = 25 * 2**20
+
+
+class FakeCollectives:
+    """Stands in for FSDP2's all-gather and reduce-scatter on a simulated rank.
+
+    Every other rank's shard is taken to equal this one's. The fake group alone may leave zeros or NaNs in the
+    gathered weights, and those run at another speed.
+    """
+
+    def allocate(self, size: Sequence[int], **settings: Any) -> Tensor:
+        return torch.empty(*size, **settings)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        is_reduce_scatter = len(output_tensor) < len(input_tensor)
+        if is_reduce_scatter:
+            output_tensor.copy_(input_tensor[: len(output_tensor)])
+            return
+        done = len(input_tensor)  # Rank 0's input is the start of its output.
+        while more := min(done, len(output_tensor) - done):  # Contiguous copies are the cheapest.
+            output_tensor[done : done + more] = output_tensor[:more]
+            done += more
+
+
+def use_collectives(root: nn.Module, collectives: Any) -> None:
+    """In place of the process group's, in every group of FSDP2."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.set_custom_all_gather(collectives)
+            module.set_custom_reduce_scatter(collectives)
+
+
+def fsdp_settings(options: Options, world: World) -> Json:
+    settings: Json = {
+        "mesh": world.mesh(shard_count(options)),
+        "mp_policy": MixedPrecisionPolicy(reduce_dtype=getattr(torch, options.reduce_dtype)),
+    }
+    if options.cpu_offload:
+        settings["offload_policy"] = CPUOffloadPolicy(pin_memory=world.on_gpu)
+    if options.no_reshard_after_forward:
+        settings["reshard_after_forward"] = False
+    return settings
+
+
+def shard(root: Any, blocks: list[Any], world: World, options: Options | None = None) -> None:
+    """One group for each block, and one for the rest, so that a tied embedding and head share theirs.
+
+    Where the frozen base stays gathered, the adapters are a group apart, which each step gathers anew.
+    """
+    options = options or Options(strategy="fsdp2", devices=world.size)
+    settings = fsdp_settings(options, world)
+    weights = [weight for block in blocks for weight in block.parameters()]
+    if len(set(weights)) < len(weights):
+        raise InputError("This model's blocks share weights, which FSDP2 cannot put in two groups. Use --strategy ddp.")
+    groups = list(blocks)
+    adapters = None
+    if keeps_base(options):
+        groups.append(root.model)
+        adapters = {weight for weight in root.parameters() if weight.requires_grad}
+        owners = [module for module in root.modules() if adapters.intersection(module.parameters(recurse=False))]
+        root.adapters = nn.ModuleList(owners)
+    for module in groups:
+        fully_shard(module, ignored_params=adapters, **settings)
+        module.set_reshard_after_backward(not keeps_base(options), recurse=False)
+    fully_shard(root, **settings)
+    for index, block in enumerate(blocks):
+        later = blocks[index + 1 :]
+        earlier = blocks[:index][::-1]
+        block.set_modules_to_forward_prefetch(later[: options.prefetch])
+        block.set_modules_to_backward_prefetch(earlier[: options.prefetch])
+    if options.simulate_world_size:
+        use_collectives(root, FakeCollectives())
+
+
+def reduce_in_slices(dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
+    """A DDP hook that takes the mean of a bucket in another dtype than its gradients', beside the backward pass.
+
+    The first step has every gradient in one bucket, so a whole copy would take as much memory as Adam's state.
+    """
+    backend = torch.get_device_module(device)
+    stream = backend.Stream()
+    slice_length = DDP_BUCKET_BYTES // dtype.itemsize
+
+    def hook(_state: None, bucket: Any) -> Any:
+        stream.wait_stream(backend.current_stream())
+        with backend.stream(stream):
+            for part in bucket.buffer().split(slice_length):
+                share = part.to(dtype).div_(dist.get_world_size())
+                dist.all_reduce(share)
+                part.copy_(share)
+            done: Any = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
+            done.set_result(bucket.buffer())  # DDP's stream waits for this one's work up to here.
+        return done
+
+    hook.__annotations__.clear()  # DDP compares them with classes, and here they are text.
+    return hook
+
+
+def replicate(root: nn.Module, options: Options, world: World) -> Any:
+    ddp = DistributedDataParallel(root, init_sync=False, gradient_as_bucket_view=True)  # The ranks' weights are alike.
+    ddp.broadcast_buffers = False  # The argument's name depends on the torch version.
+    dtype = getattr(torch, options.reduce_dtype)
+    if options.devices > 1 and any(weight.dtype != dtype for weight in root.parameters() if weight.requires_grad):
+        ddp.register_comm_hook(None, reduce_in_slices(dtype, world.device))
+    return ddp
+
+
+def reducing_gradients(root: Any, last: bool, options: Options) -> contextlib.AbstractContextManager[Any]:
+    """Goes around a micro-batch's passes, so that the ranks reduce their gradients only in the step's last."""
+    if isinstance(root, FSDPModule):
+        # Holding back a full fine-tune's gradients would leave them unsharded.
+        root.set_requires_gradient_sync(last or options.method == "full")
+        if shard_count(options) < job_size(options):
+            root.set_requires_all_reduce(last)
+        if options.no_reshard_after_forward:
+            root.set_reshard_after_backward(last, recurse=not keeps_base(options))
+    if isinstance(root, DistributedDataParallel) and not last:
+        return root.no_sync()
+    return contextlib.nullcontext()
 
 
 # ---- loss.py ---------------------------------------------------------------------------------------------------------
-# Loss.
+# The root module that turns a batch into its mean loss: the model's own, or one that never holds all the logits.
 
-
-IGNORED = -100  # The label of padding.
 
 CHUNK_TOKENS = 1024
 
@@ -1493,7 +3863,8 @@ class HeadAndLoss(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden) if for_hidden else None
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
         d_bias = total.new_zeros(len(weight)) if for_bias else None
-        size = math.ceil(len(hidden) / max(2, math.ceil(len(hidden) / CHUNK_TOKENS)))
+        chunks = max(2, math.ceil(len(hidden) / CHUNK_TOKENS))
+        size = math.ceil(len(hidden) / chunks)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             loss, d_logits = loss_of(F.linear(hidden[rows], weight, bias), targets[rows])
@@ -1510,7 +3881,8 @@ class HeadAndLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * incoming[0] for saved in ctx.saved_tensors), None, None, None
+        gradients = (None if saved is None else saved * incoming[0] for saved in ctx.saved_tensors)
+        return *gradients, None, None, None
 
 
 class ChunkedLoss(nn.Module):
@@ -1525,8 +3897,8 @@ class ChunkedLoss(nn.Module):
         self.aux_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
         self.scale: float = 1.0
         self.cap: float | None = None
-        self.hidden: Tensor | None = None
-        self.planted: Tensor | None = None
+        self.hidden: Tensor | None = None  # What the head was last given.
+        self.planted: Tensor | None = None  # The logits that it returns in a probe.
         self.chunk_loss: Any = chunk_loss if compiler.backend == "eager" else compiler.compile(chunk_loss)
         vars(head)["forward"] = self.stand_in_head
 
@@ -1536,8 +3908,14 @@ class ChunkedLoss(nn.Module):
 
     def stand_in_head(self, hidden: Tensor) -> Tensor:
         self.hidden = hidden
-        vocabulary = self.model.get_output_embeddings().out_features
-        return hidden.new_zeros(len(hidden), 1, vocabulary) if self.planted is None else self.planted.clone()
+        if self.planted is not None:
+            return self.planted.clone()
+        return hidden.new_zeros(len(hidden), 1, self.model.get_output_embeddings().out_features)
+
+    def take_hidden(self) -> Tensor | None:
+        hidden = self.hidden
+        self.hidden = None
+        return hidden
 
     def aux_loss(self, output: Any) -> Tensor | float:
         return 0.0 if getattr(output, "aux_loss", None) is None else self.aux_weight * output.aux_loss
@@ -1545,11 +3923,12 @@ class ChunkedLoss(nn.Module):
     def forward(
         self, input_ids: Tensor, labels: Tensor, mask: Tensor | None, probe: bool = False, **packing: Tensor
     ) -> Tensor:
-        if probe:
+        if probe:  # Through `forward`, so that FSDP2 gathers the weights.
             return self.probe(input_ids)
         output = self.model(input_ids=input_ids, attention_mask=mask, use_cache=False, **packing)
-        hidden, self.hidden, head = self.hidden, None, self.model.get_output_embeddings()
+        hidden = self.take_hidden()
         assert hidden is not None
+        head = self.model.get_output_embeddings()
         targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
         loss_of = functools.partial(self.chunk_loss, scale=self.scale, cap=self.cap)
         total = HeadAndLoss.apply(
@@ -1560,11 +3939,15 @@ class ChunkedLoss(nn.Module):
     def probe(self, ids: Tensor) -> Tensor:
         """Plant known logits, read the scale and soft cap off what the model makes of them, and compare the losses."""
         shape = (*ids.shape, self.model.get_output_embeddings().out_features)
-        self.planted = planted = 20 * torch.arange(math.prod(shape), device=ids.device).float().sin().view(shape)
-        small, huge = 2.0**-10, 2.0**40
-        planted[0, -1, 0], planted[0, -1, 1] = small, huge  # The last position has no target.
+        planted = 20 * torch.arange(math.prod(shape), device=ids.device).float().sin().view(shape)
+        small = 2.0**-10  # Only scaled.
+        huge = 2.0**40  # Beyond any cap.
+        planted[0, -1, 0] = small  # The last position has no target.
+        planted[0, -1, 1] = huge
+        self.planted = planted
         output = self.model(input_ids=ids, labels=ids, use_cache=False)
-        hidden, self.hidden, self.planted = self.hidden, None, None
+        self.planted = None
+        hidden = self.take_hidden()
         if hidden is None or hidden.shape[:-1] != ids.shape or output.logits.shape != shape:
             self.refuse("its logits are not one call of its head")
         at_small, at_huge = output.logits[0, -1, :2].tolist()
@@ -1572,628 +3955,15 @@ class ChunkedLoss(nn.Module):
         self.cap = at_huge if at_huge < self.scale * huge / 2 else None
         if not torch.allclose(output.logits.float(), shape_logits(planted, self.scale, self.cap), rtol=1e-5, atol=1e-5):
             self.refuse("it does more to its logits than scale and cap them")
-        ours = chunk_loss(planted[0, :-1], ids[0, 1:], self.scale, self.cap)[0] / (ids.shape[1] - 1)
-        if not torch.allclose(output.loss.float(), ours + self.aux_loss(output), rtol=1e-5):
+        summed, _ = chunk_loss(planted[0, :-1], ids[0, 1:], self.scale, self.cap)
+        ours = summed / (ids.shape[1] - 1) + self.aux_loss(output)
+        if not torch.allclose(output.loss.float(), ours, rtol=1e-5):
             self.refuse("its loss is more than next-token cross-entropy and a router loss")
         return output.loss
 
 
-# ---- parallel/world.py -----------------------------------------------------------------------------------------------
-# World.
-
-
-@dataclass(frozen=True)
-class World:
-    rank: int
-    size: int
-    device: torch.device
-    store: dist.Store | None = None
-    hosts: Any = None  # A gloo group: the ranks talk through it without waiting for their GPUs.
-    patience: timedelta = timedelta(minutes=30)  # torch's own time-outs, which come after the watchdog's.
-    meshes: dict[int, Any] = field(default_factory=dict)
-
-    def mesh(self, shards: int) -> Any:
-        """The ranks as replicas by shards. Neighbours share a replica, so its gathers can stay inside a node."""
-        if shards not in self.meshes:
-            replicas = dist.get_world_size() // shards
-            shape = {"replica": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
-            self.meshes[shards] = dist.device_mesh.init_device_mesh(
-                self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
-            )
-            for group in self.meshes[shards].get_all_groups() if replicas > 1 and self.hosts else ():
-                dist.distributed_c10d._set_pg_timeout(self.patience, group)  # A new group has torch's default.
-        return self.meshes[shards]
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.hosts)
-        return values
-
-    def synchronize(self) -> None:
-        """Wait until every rank's device is idle."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        if self.size > 1:
-            dist.barrier(group=self.hosts)
-
-
-def join_world(options: Options) -> World:
-    device = torch.device("cpu")
-    if options.device == "cuda":
-        device = torch.device("cuda", local_rank())
-        torch.cuda.set_device(device)
-    if options.strategy == "auto":
-        return World(0, 1, device)
-    if options.simulate_world_size:
-        fake = importlib.import_module("torch.testing._internal.distributed.fake_pg")
-        dist.init_process_group("fake", store=fake.FakeStore(), rank=0, world_size=options.simulate_world_size)
-        return World(0, 1, device, dist.HashStore())
-    wait = timedelta(seconds=options.stall_timeout + 60)
-    store, rank, size = next(dist.rendezvous("env://", timeout=wait)) if under_launcher() else (dist.HashStore(), 0, 1)
-    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)  # It outlives a restart.
-    backend: Json = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
-    dist.init_process_group(store=store, rank=rank, world_size=size, timeout=wait, **backend)
-    return World(rank, size, device, store, dist.new_group(backend="gloo", timeout=wait) if size > 1 else None, wait)
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def free_host_bytes() -> int:
-    """This rank's share of its node's free memory."""
-    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def free_bytes(world: World) -> int:
-    release_memory()
-    world.synchronize()
-    if world.device.type == "cuda":
-        return min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
-    return min(world.gather(free_host_bytes()))
-
-
-# ---- data/batches.py -------------------------------------------------------------------------------------------------
-# Batches.
-
-
-OPEN_ROWS = 8  # How many rows --packing fills at a time.
-
-
-@dataclass(frozen=True)
-class Batch:
-    input_ids: Tensor
-    labels: Tensor
-    mask: Tensor | None
-    lengths: list[int]  # Of its documents.
-    share: float | Tensor  # Its targets, over those of the whole step on all ranks.
-    packing: dict[str, Tensor] = field(default_factory=dict)  # What tells the model where each document starts.
-    filled: Sequence[int] = ()  # The tokens of each row.
-    targets: int = 0
-
-    def to(self, device: torch.device) -> Batch:
-        def move(tensor: Any) -> Any:
-            return tensor if tensor is None else tensor.pin_memory().to(device, non_blocking=True)
-
-        if device.type != "cuda":
-            return self
-        tensors = {name: move(vars(self)[name]) for name in ("input_ids", "labels", "mask")}
-        return replace(self, **tensors, packing={name: move(tensor) for name, tensor in self.packing.items()})
-
-
-@dataclass(frozen=True)
-class Data:
-    """One endless sequence of rows, of which each step takes the next global batch, whatever the number of ranks.
-
-    A document is an array of token ids, in which `~id` stands for a token that is not a target.
-    """
-
-    options: Options
-    vocabulary: int
-    lengths: list[int]  # Of the documents. They repeat when they run out.
-    documents: list[Any] | None  # None means random tokens.
-    widths: list[int]  # A micro-batch is padded to the first that holds it; with none, to its longest row.
-    masked: bool  # Padding comes last, where a causal model cannot see it. Only a router loss needs the mask.
-    packs: Sequence[list[int]] = ()  # With --packing, the documents of each row.
-    most_documents: int = 2  # In a packed row.
-    first_step: int = 0  # Where a resumed run goes on.
-    first_row: int = 0
-
-    def length(self, document: int) -> int:
-        return self.lengths[document % len(self.lengths)]
-
-    def tokens(self, document: int) -> Any:
-        if self.documents is not None:
-            return self.documents[document % len(self.documents)]
-        random = np.random.default_rng([self.options.seed, 0, document])
-        return random.integers(self.vocabulary, size=self.length(document))
-
-    def targets(self, document: int) -> int:
-        return self.length(document) - 1 if self.documents is None else count_targets(self.tokens(document))
-
-    def members(self, row: int) -> list[int]:
-        return self.packs[row % len(self.packs)] if self.packs else [row]
-
-    def rows(self, step: int, steps: int = 1) -> range:
-        per_step = rows_per_step(self.options)
-        start = self.first_row + (step - self.first_step) * per_step
-        return range(start, start + steps * per_step)
-
-    def step(self, step: int, world: World, unpacked: bool = False) -> Iterator[Batch]:
-        """This rank's micro-batches. `unpacked` gives each packed document a pass, or for a router loss a row."""
-        mbs, rows = self.options.mbs, self.rows(step)
-        targets = sum(self.targets(document) for row in rows for document in self.members(row))
-        for start in rows[world.rank * mbs :: world.size * mbs]:
-            packs = [list(map(self.tokens, self.members(row))) for row in range(start, start + mbs)]
-            documents = list(itertools.chain(*packs))
-            if self.packs and unpacked:
-                for group in [documents] if self.masked else [[document] for document in documents]:
-                    yield replace(self, packs=(), widths=[]).collate(group, targets, world.device)
-            else:
-                yield self.collate(packs if self.packs else documents, targets, world.device)
-
-    def rehearsal(self, width: int, device: torch.device) -> Batch:
-        """A full micro-batch that belongs to no step."""
-        row = np.arange(width) % self.vocabulary
-        return self.collate([[row] if self.packs else row] * self.options.mbs, width * self.options.mbs, device)
-
-    def collate(self, rows: list[Any], step_targets: int, device: torch.device) -> Batch:
-        """Each row is a document or, with --packing, a list of them. Labels are not shifted: the loss does that."""
-        packs = rows if self.packs else [[row] for row in rows]
-        filled, documents = [sum(map(len, pack)) for pack in packs], list(itertools.chain(*packs))
-        width = next((width for width in self.widths if width >= max(filled)), max(filled))
-        host = torch.zeros((4, len(rows), width), dtype=torch.long)
-        (ids, labels, mask, positions), starts = host.numpy(), []
-        labels.fill(IGNORED)
-        for index, pack in enumerate(packs):
-            row, edges = np.concatenate(pack), np.cumsum([0, *map(len, pack)])
-            ids[index, : len(row)], labels[index, : len(row)] = np.maximum(row, ~row), np.where(row < 0, IGNORED, row)
-            labels[index, edges[1:-1]], mask[index, : len(row)] = IGNORED, 1
-            positions[index] = np.arange(width) - np.repeat(edges, np.diff([*edges, width]))
-            starts += (index * width + edges).tolist()  # The padding is a document too.
-        packing = {"position_ids": host[3]} if self.packs else {}
-        if self.packs and uses_varlen(self.options):
-            fixed = self.options.jit_backend != "eager" or self.options.cuda_graphs  # Empty documents fix the shapes.
-            starts += [len(rows) * width] * max(1, fixed * (len(rows) * (self.most_documents + 1) + 1 - len(starts)))
-            packing["cu_seq_lens_q"] = torch.tensor(starts, dtype=torch.int32)
-        lengths, targets = list(map(len, documents)), sum(map(count_targets, documents))
-        tensors = (host[0], host[1], host[2] if self.masked else None)
-        return Batch(*tensors, lengths, targets / step_targets, packing, filled, targets).to(device)
-
-
-@contextlib.contextmanager
-def prefetching(data: Data, world: World) -> Iterator[Callable[[int], list[Batch]]]:
-    """Gives a step's batches, while a thread collates the next step's. It leaves CUDA alone, for a graph's sake."""
-    host, ahead = replace(world, device=torch.device("cpu")), dict[int, Any]()
-
-    def fetch(step: int) -> list[Batch]:
-        batches = ahead.pop(step).result() if step in ahead else data.step(step, host)
-        moved = [batch.to(world.device) for batch in batches]
-        ahead[step + 1] = pool.submit(lambda: list(data.step(step + 1, host)))
-        return moved
-
-    with ThreadPoolExecutor(1) as pool:
-        yield fetch
-
-
-def count_targets(document: Any) -> int:
-    return int((document[1:] >= 0).sum())
-
-
-def pack(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
-    """Endless rows of whole documents. Each goes to the fullest of a few open rows that has room for it."""
-    rooms, rows = [width] * OPEN_ROWS, [list[int]() for _ in range(OPEN_ROWS)]
-    for document, length in enumerate(itertools.cycle(lengths)):
-        room, best = min([(room, index) for index, room in enumerate(rooms) if room >= length] or [(0, -1)])
-        if best < 0:
-            room, best = width, rooms.index(min(rooms))
-            yield rows[best]
-            rows[best] = []
-        rooms[best] = room - length
-        rows[best].append(document)
-
-
-# ---- parallel/sharding.py --------------------------------------------------------------------------------------------
-# Sharding.
-
-
-DDP_BUCKET_BYTES = 25 * 2**20
-
-
-class Echo:
-    """Stands in for FSDP2's collectives on a simulated rank.
-
-    Every other rank's shard is taken to equal this one's. The fake group alone may leave zeros or NaNs in the
-    gathered weights, and those run at another speed.
-    """
-
-    def allocate(self, size: Sequence[int], **how: Any) -> Tensor:
-        return torch.empty(*size, **how)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        if len(output_tensor) < len(input_tensor):
-            output_tensor.copy_(input_tensor[: len(output_tensor)])
-            return
-        done = len(input_tensor)  # Rank 0's input is the start of its output.
-        while more := min(done, len(output_tensor) - done):  # Contiguous copies are the cheapest.
-            output_tensor[done : done + more] = output_tensor[:more]
-            done += more
-
-
-def keeps_base(options: Options) -> bool:
-    return options.no_reshard_after_forward and options.method != "full"
-
-
-def shard(root: Any, blocks: list[Any], world: World, options: Options | None = None) -> None:
-    """One group for each block, and one for the rest, so that a tied embedding and head share theirs.
-
-    Where the frozen base stays gathered, the adapters are a group apart, which each step gathers anew.
-    """
-    o = options or Options(strategy="fsdp2", devices=world.size)
-    how: Json = {"mesh": world.mesh(shard_count(o))}
-    how["mp_policy"] = MixedPrecisionPolicy(reduce_dtype=getattr(torch, o.reduce_dtype))
-    if o.cpu_offload:
-        how["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
-    if o.no_reshard_after_forward:
-        how["reshard_after_forward"] = False
-    weights = [weight for block in blocks for weight in block.parameters()]
-    if len(set(weights)) < len(weights):
-        raise InputError("This model's blocks share weights, which FSDP2 cannot put in two groups. Use --strategy ddp.")
-    groups, adapters = list(blocks), None
-    if keeps_base(o):
-        groups, adapters = [*blocks, root.model], {p for p in root.parameters() if p.requires_grad}
-        root.adapters = nn.ModuleList(m for m in root.modules() if adapters.intersection(m.parameters(recurse=False)))
-    for module in groups:
-        fully_shard(module, ignored_params=adapters, **how)
-        module.set_reshard_after_backward(not keeps_base(o), recurse=False)
-    fully_shard(root, **how)
-    for index, block in enumerate(blocks):
-        block.set_modules_to_forward_prefetch(blocks[index + 1 :][: o.prefetch])
-        block.set_modules_to_backward_prefetch(blocks[:index][::-1][: o.prefetch])
-    for module in (*groups, root) if o.simulate_world_size else ():
-        module.set_custom_all_gather(Echo())
-        module.set_custom_reduce_scatter(Echo())
-
-
-def reduce_in_slices(dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
-    """A DDP hook that takes the mean of a bucket in another dtype than its gradients', beside the backward pass.
-
-    The first step has every gradient in one bucket, so a whole copy would take as much memory as Adam's state.
-    """
-    devices, length = torch.get_device_module(device), DDP_BUCKET_BYTES // dtype.itemsize
-    stream = devices.Stream()
-
-    def hook(_state: None, bucket: Any) -> Any:
-        stream.wait_stream(devices.current_stream())
-        with devices.stream(stream):
-            for part in bucket.buffer().split(length):
-                dist.all_reduce(share := part.to(dtype).div_(dist.get_world_size()))
-                part.copy_(share)
-            done: Any = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
-            done.set_result(bucket.buffer())  # DDP's stream waits for this one's work up to here.
-        return done
-
-    hook.__annotations__.clear()  # DDP compares them with classes, and here they are text.
-    return hook
-
-
-def replicate(root: nn.Module, options: Options, world: World) -> Any:
-    ddp = DistributedDataParallel(root, init_sync=False, gradient_as_bucket_view=True)  # The ranks' weights are alike.
-    ddp.broadcast_buffers = False  # The argument's name depends on the torch version.
-    dtype = getattr(torch, options.reduce_dtype)
-    if options.devices > 1 and any(p.dtype != dtype for p in root.parameters() if p.requires_grad):
-        ddp.register_comm_hook(None, reduce_in_slices(dtype, world.device))
-    return ddp
-
-
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def own_rows(tensor: DTensor) -> slice:
-    mesh = tensor.device_mesh
-    start = math.ceil(len(tensor) / mesh.size(-1)) * mesh.get_local_rank(mesh.ndim - 1)
-    return slice(start, start + len(tensor.to_local()))
-
-
-def fill(target: Tensor, whole: Any) -> None:
-    """Copy this rank's rows of `whole`, which is a tensor or a lazy slice of a file."""
-    if not isinstance(target, DTensor):
-        target.copy_(whole[...])
-    elif len(target.to_local()):
-        target.to_local().copy_(whole[own_rows(target)])
-
-
-def unsharded(tensor: Tensor) -> Tensor:
-    """Not `full_tensor`: gloo's worker threads race after its coalesced gather, and now and then corrupt the heap."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    mesh = tensor.device_mesh
-    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
-    whole[own_rows(tensor)] = tensor.to_local()
-    dist.all_reduce(whole, group=mesh.get_group(mesh.ndim - 1))
-    return whole
-
-
-# ---- model/weights.py ------------------------------------------------------------------------------------------------
-# Weights.
-
-
-Recipe = Callable[[Callable[[str, str], Any]], Any]  # Makes a tensor, given a way to read a key from a file.
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Everything that a model is built from."""
-
-    options: Options
-    config: Config
-    checkpoint: dict[str, Recipe] | None
-
-
-def seed_for(seed: int, purpose: str) -> int:
-    return int.from_bytes(hashlib.sha256(f"{seed} {purpose}".encode()).digest()[:7], "big")
-
-
-def skeleton(config: Config, options: Options) -> Any:
-    """A plain copy of the model with only its matrices on the meta device.
-
-    Its buffers and vectors, rotary frequencies among them, are real and as the model's own code leaves them.
-    """
-
-    def matrices_to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-        return nn.Parameter(parameter.to("meta")) if parameter.ndim > 1 and not parameter.is_meta else None
-
-    torch.manual_seed(seed_for(options.seed, "skeleton"))
-    with nn.modules.module.register_module_parameter_registration_hook(matrices_to_meta):
-        return construct(config, options)
-
-
-def random_weights(plain: Any, seed: int, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-    """Run the model's own initialiser on a skeleton, a block at a time, and yield whole tensors.
-
-    Every rank draws the same values and keeps its rows, so the weights do not depend on the sharding.
-    """
-    units = [list(block.modules()) for block in find_blocks(plain)]
-    in_blocks = set(itertools.chain(*units))
-    rest = [module for module in plain.modules() if module not in in_blocks]
-    idle = idle_modules(plain)
-    paths = {module: f"{path}." if path else "" for path, module in plain.named_modules()}
-    for module in in_blocks:
-        module._is_hf_initialized = True  # type: ignore[assignment]
-    for index, unit in enumerate([rest, *units]):
-        for module in unit:
-            module._apply(lambda t: torch.full_like(t, math.nan, device=device) if t.is_meta else t.to(device), False)
-        for module in (*unit, *rest):  # A module's initialiser may also reach into the blocks below it.
-            module._is_hf_initialized = False
-        torch.manual_seed(seed_for(seed, f"unit {index}"))
-        plain.initialize_weights()
-        for module in unit:
-            for name, tensor in module.named_parameters(recurse=False):
-                if module in idle:
-                    tensor.nan_to_num_()
-                elif tensor.isnan().any():
-                    raise InputError(
-                        f"This model's initialiser leaves {paths[module]}{name} unset. Use --load-weights."
-                    )
-                yield paths[module] + name, tensor
-            module._apply(lambda t: t.to("meta") if isinstance(t, nn.Parameter) else t, False)
-
-
-def read_pickled(file: str) -> dict[str, Tensor]:
-    try:
-        tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    except Exception as error:  # A cut-off pickle can fail in any way.
-        cause = "holds more than tensors" if "GLOBAL" in str(error) else f"is damaged ({first_line(error)})"
-        raise InputError(f"{file} {cause}. Fetch it again, or convert it to safetensors.") from error
-    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-        raise InputError(f"{file} is not a plain state dict. Save the model with save_pretrained.")
-    return tensors
-
-
-def list_stored(options: Options) -> dict[str, tuple[str, Tensor]]:
-    """Each key of the checkpoint, with its file and a meta tensor of its shape. No values are read."""
-    home, stored = model_home(options), {}
-    fetch = functools.partial(transformers.utils.cached_file, home)
-    try:
-        for name in itertools.product(("model.safetensors", "pytorch_model.bin"), (".index.json", "")):
-            if first := fetch("".join(name), _raise_exceptions_for_missing_entries=False):
-                break
-        else:
-            raise InputError(f"Cannot read safetensors or .bin weights: {home} has none. Drop --load-weights.")
-        names = set(json.loads(Path(first).read_text())["weight_map"].values()) if name[1] else {name[0]}
-        for file in [str(fetch(name)) for name in sorted(names)]:
-            if file.endswith(".safetensors"):
-                with safetensors.safe_open(file, "pt") as reader:
-                    shapes = {key: reader.get_slice(key).get_shape() for key in reader.keys()}  # noqa: SIM118
-            else:
-                shapes = {key: tensor.shape for key, tensor in read_pickled(file).items()}
-            stored.update({key: (file, torch.empty(shape, device="meta")) for key, shape in shapes.items()})
-    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        cause = explain_source_error(error)
-        raise InputError(f"Cannot read safetensors or .bin weights of {options.model}: {cause}") from error
-    return stored
-
-
-def follow_conversions(plain: Any, stored: dict[str, tuple[str, Tensor]]) -> dict[str, tuple[Recipe, Tensor]]:
-    """For each of the model's names, its recipe and a meta tensor, by the renamings and mergers of transformers."""
-    loading, rules = core_model_loading, conversion_mapping.get_model_conversion_mapping(plain)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    wanted, prefix, sources = plain.state_dict(), plain.base_model_prefix, dict[str, list[tuple[str, Any]]]()
-    for key in sorted(stored, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
-        name, pattern = (key, None) if name not in wanted and key in wanted else (name, pattern)
-        if name in wanted:
-            sources.setdefault(name, []).append((key, pattern))
-
-    def convert(name: str, read: Any) -> Json:
-        key, pattern = sources[name][0]
-        if pattern is None:
-            return {name: read(stored[key][0], key)}
-        converter = copy.deepcopy(converter_of[pattern])
-        for key, pattern in sources[name]:
-            converter.add_tensor(name, key, pattern, read(stored[key][0], key)[...])
-        made = converter.convert(name, model=plain, config=plain.config)
-        return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
-
-    found: Json = {}
-    for name in sources:
-        try:
-            for target, meta in convert(name, lambda _, key: stored[key][1]).items():
-                found[target] = (lambda read, name=name, target=target: convert(name, read)[target], meta)
-        except (RuntimeError, ValueError, KeyError, IndexError) as error:
-            raise InputError(
-                f"The checkpoint's parts of {name} are missing or misshapen ({first_line(error)}). Fetch it again."
-            ) from error
-    return found
-
-
-def find_checkpoint(model: Any, options: Options) -> dict[str, Recipe]:
-    """A recipe for each tensor that the model saves."""
-    if getattr(model.config, "quantization_config", None):
-        raise InputError(f"{options.model} is quantised. --load-weights needs a checkpoint in a float format.")
-    with torch.device("meta"):
-        plain = type(base_of(model))(copy.deepcopy(model.config))
-    offered, aliases, found = follow_conversions(plain, list_stored(options)), dict[Tensor, list[str]](), {}
-    for name, tensor in plain.state_dict(keep_vars=True).items():
-        aliases.setdefault(tensor, []).append(name)
-    for tensor, tied in aliases.items():
-        if not (recipes := {name: offered[name][0] for name in tied if name in offered}):
-            raise InputError(
-                f"The checkpoint has no {tied[0]}. It is incomplete, or has fewer layers than this run. "
-                "Without --load-weights, the weights are random."
-            )
-        if (shape := offered[next(iter(recipes))][1].shape) != tensor.shape:
-            raise InputError(
-                f"The model needs {tied[0]} {list(tensor.shape)}, and the checkpoint has {list(shape)}. "
-                "Check the config, or drop --load-weights."
-            )
-        if len(recipes) > 1:
-            one, *others = (whole[...] for _, whole in stored_weights(recipes))
-            if not all(torch.equal(one, other) for other in others):
-                raise InputError(
-                    f"The config ties {' and '.join(recipes)}, but they differ in the checkpoint. "
-                    "Set tie_word_embeddings to false in its config.json."
-                )
-        found[tied[0]] = next(iter(recipes.values()))
-    return found
-
-
-def stored_weights(found: dict[str, Recipe]) -> Iterator[tuple[str, Any]]:
-    """Lazy slices, unless converted. Safetensors are mapped anew for each, so that the pages read do not pile up."""
-    pickled = functools.lru_cache(1)(read_pickled)
-
-    def read(file: str, key: str) -> Any:
-        return safetensors.safe_open(file, "pt").get_slice(key) if file.endswith(".safetensors") else pickled(file)[key]
-
-    return ((name, recipe(read)) for name, recipe in found.items())
-
-
-def adapter_weight(name: str, like: Tensor, seed: int, nonzero: bool, device: torch.device | None = None) -> Tensor:
-    """peft's initial values. `nonzero` also fills the half that starts at zero and hides the other's gradient."""
-    whole = torch.zeros(like.shape, device=device or like.device)
-    generator = torch.Generator(whole.device).manual_seed(seed_for(seed, name))
-    if ".lora_A" in name:
-        return nn.init.kaiming_uniform_(whole, a=math.sqrt(5), generator=generator)
-    if ".lora_embedding_B" in name:
-        return whole.normal_(generator=generator)
-    return whole.normal_(std=0.02, generator=generator) if nonzero else whole
-
-
-@torch.no_grad()
-def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: bool) -> None:
-    """Give every meta tensor memory and its value. One that nothing fills is an error."""
-    options, plain, empty = plan.options, skeleton(plan.config, plan.options), {}
-    offloaded = options.cpu_offload and any(isinstance(parameter, DTensor) for parameter in model.parameters())
-    for name, parameter in model.named_parameters():
-        if parameter.is_meta:  # Swapping keeps the object, and with it any tie.
-            home = "cpu" if offloaded else device
-            real = nn.Parameter(torch.empty_like(parameter, device=home), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, real)
-            if is_adapter(name):
-                fill(parameter, adapter_weight(name, parameter, options.seed, nonzero_adapters, device))
-            else:
-                empty[base_name(name)] = parameter
-    buffers, saved = dict(plain.named_buffers(remove_duplicate=False)), {}
-    for name, buffer in model.named_buffers(remove_duplicate=False):
-        path, _, leaf = name.rpartition(".")
-        if buffer.is_meta and base_name(name) not in buffers:
-            empty[name] = buffer
-            continue
-        saved[base_name(name)] = (buffers[base_name(name)] if buffer.is_meta else buffer).to(device)
-        setattr(model.get_submodule(path), leaf, saved[base_name(name)])
-    weights = stored_weights(plan.checkpoint) if plan.checkpoint else random_weights(plain, options.seed, device)
-    if options.fp8:
-        weights = load_addon("fp8", "--fp8").quantised(weights, set(empty), device)
-    four_bit = {f"{base_name(path)}.weight": m for path, m in model.named_modules() if hasattr(m, "to_nf4")}
-    for name, whole in weights:
-        if layer := four_bit.get(name):
-            rows = own_rows(layer.codes) if isinstance(layer.codes, DTensor) else slice(None)
-            for leaf, part in layer.to_nf4(whole, rows, device).items():
-                local(empty.pop(name.removesuffix("weight") + leaf)).copy_(part)
-        elif (target := empty.pop(name, saved.get(name))) is not None:
-            fill(target, whole)
-    if empty:
-        raise InputError(f"Nothing gives {next(iter(empty))} a value. If --kernels adds it, do so in its after_load.")
-    if not offloaded:
-        model.to(device)  # FSDP2 pads its shards again here, or else in its first pass.
-
-
-# ---- model/kernels.py ------------------------------------------------------------------------------------------------
-# Kernels.
-
-
-def find_kernels(spec: str, load: bool = True) -> Any:
-    """The --kernels function. Without `load`, only look for its package, whose import may already patch classes."""
-    if spec == "stock":
-        return None
-    if spec in KERNEL_ADDONS:
-        return load_addon(spec, f"--kernels {spec}").apply
-    module, _, function = spec.partition(":")
-    try:
-        with patch.object(sys, "path", [*sys.path, os.getcwd()]):
-            if not load and importlib.util.find_spec(module.partition(".")[0]):
-                return None
-            found = getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError) as error:
-        remedy = "Drop the .py" if module.endswith(".py") else "Install it, or put it on PYTHONPATH"
-        raise InputError(f"Cannot load --kernels {spec}: {error}. {remedy}.") from error
-    if not callable(found):
-        raise InputError(f"--kernels {spec} is a {type(found).__name__}. Name a function that takes the model.")
-    return found
-
-
-def apply_kernels(model: Any, options: Options) -> list[str]:
-    """Let qlora, --packing and --kernels change the meta model. Returns what --kernels says it changed."""
-    changes = []
-    quantised(model, options)
-    if uses_varlen(options):
-        use_varlen_attention(model, options)
-    if kernels := find_kernels(options.kernels):
-        loss_is_idle = options.kernels == "fused" and (options.forward_only or options.loss == "chunked")
-        try:
-            changes = kernels(model, loss=False) if loss_is_idle else kernels(model)
-        except ValueError as error:
-            if options.kernels not in KERNEL_ADDONS:
-                raise
-            raise InputError(f"--kernels {options.kernels} does not suit. {error}. Use --kernels stock.") from error
-        if not isinstance(changes, list) or not changes:
-            raise InputError(
-                f"--kernels {options.kernels} returned {changes!r:.60}, so this run would be stock under another name. "
-                "It must change the model in place, and return a list of what it changed."
-            )
-    strays = [name for name, p in model.named_parameters() if p.requires_grad and not is_adapter(name)]
-    if options.method != "full" and strays:
-        raise InputError(f"{strays[0]} is trainable, but is not an adapter. Freeze it, or use --method full.")
-    return [str(change) for change in changes]
-
-
 # ---- trainer.py ------------------------------------------------------------------------------------------------------
-# Trainer.
+# From a plan to a model that can train: meta model, kernels, compilation, sharding, and only then weights.
 
 
 @dataclass(frozen=True)
@@ -2214,41 +3984,18 @@ class Trainer:
                 module.reshard()
 
 
-def assemble(model: Any, changes: list[str], options: Options, world: World) -> Trainer:
-    """All that is done to a model after its kernels, and before its weights have values."""
-    compiler, offloader = Compiler(options), None
-    checkpoint_and_compile(model, compiler, options)
-    if options.activation_offload:
-        offloader = load_addon("activation_offload", "--activation-offload").Offloader(find_blocks(model))
-    root: Any = ChunkedLoss(model, compiler) if options.loss == "chunked" else StockLoss(model)
-    if options.strategy == "fsdp2":
-        shard(root, find_blocks(model), world, options)
-    return Trainer(model, root, compiler, changes, offloader)
-
-
-@torch.no_grad()
-def require_next_token_loss(trainer: Trainer, device: torch.device) -> None:
-    """For a model with a loss of its own making: the first label of a row must count for nothing."""
-    ids = torch.arange(3, 5, device=device)[None]
-    losses = [trainer.root(ids, torch.tensor([[first, 4]], device=device), None) for first in (3, IGNORED)]
-    trainer.reshard()
-    if not torch.allclose(losses[0], losses[1], rtol=1e-4):
-        raise InputError("This model does not shift its labels, so its loss is not next-token loss. Choose another.")
-
-
 def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> Trainer:
-    """From a config to a model that is ready to train. Build and use it inside `compiler_settings`."""
-    options, model = plan.options, meta_model(plan.config, plan.options)
+    """Build and use it inside `compiler_settings`, as `ready_trainer` does."""
+    options = plan.options
+    model = build_meta_model(plan.config, options)
+    has_own_loss = not calls_shared_loss(base_of(model))
     trainer = assemble(model, apply_kernels(model, options), options, world)
     materialise(model, plan, world.device, nonzero_adapters)
     if after_load := getattr(find_kernels(options.kernels), "after_load", None):
         after_load(model)
     if options.loss == "chunked":
-        ids = torch.arange(min(8, options.seq_length), device=world.device)[None]
-        with torch.no_grad():
-            trainer.root(ids, ids, None, probe=True)
-        trainer.reshard()
-    elif "self.loss_function" not in code_of(base_of(model).__class__):
+        calibrate_chunked_loss(trainer, options, world.device)
+    elif has_own_loss:
         model.eval()
         require_next_token_loss(trainer, world.device)
         model.train(not options.forward_only)
@@ -2257,105 +4004,262 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
     return trainer
 
 
-def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Options) -> Tensor:
-    """Accumulate one micro-batch's gradients. Returns its part of the step's loss."""
-    root = trainer.root
-    if isinstance(root, FSDPModule):  # Holding back a full fine-tune's gradients would leave them unsharded.
-        root.set_requires_gradient_sync(last or options.method == "full")
-        if shard_count(options) < job_size(options):
-            root.set_requires_all_reduce(last)
-        if options.no_reshard_after_forward:
-            root.set_reshard_after_backward(last, recurse=not keeps_base(options))
-    hold_back = root.no_sync() if isinstance(root, DistributedDataParallel) and not last else contextlib.nullcontext()
-    with hold_back, torch.set_grad_enabled(not options.forward_only):
-        with trainer.span("forward"):
-            loss = root(batch.input_ids, batch.labels, batch.mask, **batch.packing).float() * batch.share
-        if not options.forward_only:
-            with trainer.span("backward"):
-                (loss * options.devices).backward()  # DDP and FSDP2 divide by the number of ranks.
-    return loss.detach()
+def assemble(model: Any, changes: list[str], options: Options, world: World) -> Trainer:
+    """All that is done to a model after its kernels, and before its weights have values."""
+    compiler = Compiler(options)
+    checkpoint_and_compile(model, compiler, options)
+    offloader = None
+    if options.activation_offload:
+        offloader = load_addon("activation_offload", "--activation-offload").Offloader(find_blocks(model))
+    root = ChunkedLoss(model, compiler) if options.loss == "chunked" else StockLoss(model)
+    if options.strategy == "fsdp2":
+        shard(root, find_blocks(model), world, options)
+    return Trainer(model, root, compiler, changes, offloader)
+
+
+@torch.no_grad()
+def calibrate_chunked_loss(trainer: Trainer, options: Options, device: torch.device) -> None:
+    ids = torch.arange(min(8, options.seq_length), device=device)[None]
+    trainer.root(ids, ids, None, probe=True)
+    trainer.reshard()
+
+
+@torch.no_grad()
+def require_next_token_loss(trainer: Trainer, device: torch.device) -> None:
+    """For a model with a loss of its own making: the first label of a row must count for nothing."""
+    ids = torch.tensor([[3, 4]], device=device)
+    with_first = trainer.root(ids, ids.clone(), None)
+    without_first = trainer.root(ids, torch.tensor([[IGNORED, 4]], device=device), None)
+    trainer.reshard()
+    if not torch.allclose(with_first, without_first, rtol=1e-4):
+        raise InputError("This model does not shift its labels, so its loss is not next-token loss. Choose another.")
 
 
 def require_gradients(trainer: Trainer) -> None:
-    if idle := [name for name, parameter in trainer.trainable().items() if parameter.grad is None]:
+    idle = [name for name, parameter in trainer.trainable().items() if parameter.grad is None]
+    if idle:
         raise InputError(
             f"{len(idle)} trainable tensor(s) got no gradient, first {base_name(idle[0])}. The model does not call "
             "that layer, or --kernels cuts the graph. Choose --lora-targets among the layers that run."
         )
 
 
+# ---- steps.py --------------------------------------------------------------------------------------------------------
+# The timed region, and one step inside it.
+
+
+def run_steps(
+    step_once: Callable[[int], Step], numbers: range, world: World, whole_steps: bool = False
+) -> tuple[list[Step], Any, float, bool]:
+    """The timed region: steps between two syncs, with none between them.
+
+    Returns this rank's steps, their starting mark, the wall-clock seconds, and whether Ctrl-C came.
+    """
+    steps = []
+    interrupted = False
+    world.synchronize()
+    wall_start = time.perf_counter()
+    start = mark(world.device)
+    try:
+        with interrupt_together(world, whole_steps) as poll:
+            for step_number in numbers:
+                steps.append(step_once(step_number))
+                poll()
+    except KeyboardInterrupt:
+        interrupted = True
+    world.synchronize()
+    return steps, start, time.perf_counter() - wall_start, interrupted
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rank's part of a step. On a GPU the values are not ready until the next sync."""
+
+    slots: int
+    lengths: list[int]
+    loss: Tensor | float
+    grad_norm: Tensor | float
+    end: Any  # A mark.
+    targets: int = 0
+    data_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A trainer with its optimizer, and with the CUDA graph of its step if there is one."""
+
+    trainer: Trainer
+    data: Data
+    world: World
+    optimizer: Any
+    graph: Any = None
+
+    @classmethod
+    def start(cls, trainer: Trainer, data: Data, world: World) -> Loop:
+        optimizer = new_optimizer(trainer, data.options)
+        graph = graphed_update(trainer, optimizer, data.options) if data.options.cuda_graphs else None
+        return cls(trainer, data, world, optimizer, graph)
+
+    def step(self, step: int, fetch: Callable[[int], list[Batch]] | None = None) -> Step:
+        """Without `fetch`, the batches are collated here."""
+        with self.trainer.span(f"step {step}"):
+            asked = time.perf_counter()
+            with self.trainer.span("data"):
+                batches = fetch(step) if fetch else list(self.data.step(step, self.world))
+            waited = time.perf_counter() - asked
+            if self.graph is None:
+                first = step == self.data.first_step
+                loss, grad_norm = update(self.trainer, self.optimizer, self.data.options, batches, first)
+            else:
+                loss, grad_norm = self.graph([graph_inputs(batch, self.world.device) for batch in batches])
+        return Step(
+            slots=sum(batch.input_ids.numel() for batch in batches),
+            lengths=[length for batch in batches for length in batch.lengths],
+            loss=loss,
+            grad_norm=grad_norm,
+            end=mark(self.world.device),
+            targets=sum(batch.targets for batch in batches),
+            data_seconds=waited,
+        )
+
+
+def update(trainer: Trainer, optimizer: Any, options: Options, batches: list[Batch], first: bool) -> Any:
+    """The work of one step. Returns its loss and its gradient norm."""
+    losses = []
+    for count, batch in enumerate(batches, 1):
+        losses.append(forward_backward(trainer, batch, count == options.grad_acc_steps, options))
+    grad_norm: Tensor | float = 0.0
+    if optimizer is not None:
+        if first:
+            require_gradients(trainer)
+        with trainer.span("optimizer"), torch.no_grad():
+            grad_norm = norm_of_all([local(weight.grad) for weight in optimizer.param_groups[0]["params"]])
+            optimizer.step()
+            optimizer.zero_grad()
+    return sum(losses[1:], start=losses[0]), grad_norm
+
+
+def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Options) -> Tensor:
+    """Accumulate one micro-batch's gradients. Returns its part of the step's loss."""
+    with reducing_gradients(trainer.root, last, options), torch.set_grad_enabled(not options.forward_only):
+        with trainer.span("forward"):
+            loss = trainer.root(batch.input_ids, batch.labels, batch.mask, **batch.packing).float() * batch.share
+        if not options.forward_only:
+            with trainer.span("backward"):
+                (loss * options.devices).backward()  # DDP and FSDP2 divide by the number of ranks.
+    return loss.detach()
+
+
+def new_optimizer(trainer: Trainer, options: Options) -> Any:
+    if options.forward_only:
+        return None
+    return torch.optim.AdamW(trainer.trainable().values(), options.lr, fused=True, capturable=options.cuda_graphs)
+
+
+def graph_inputs(batch: Batch, device: torch.device) -> tuple[Any, ...]:
+    """All that changes from one replay to the next must be a tensor."""
+    share = torch.full((), float(batch.share), device=device)
+    return batch.input_ids, batch.labels, batch.mask, share, batch.packing
+
+
+def graphed_update(trainer: Trainer, optimizer: Any, options: Options) -> Any:
+    """`update` as a CUDA graph, which takes the `graph_inputs` of each micro-batch."""
+
+    def on_tensors(inputs: list[Any]) -> Any:
+        batches = [Batch(ids, labels, mask, [], *share_and_packing) for ids, labels, mask, *share_and_packing in inputs]
+        return update(trainer, optimizer, options, batches, first=True)
+
+    return load_addon("cuda_graph", "--cuda-graphs").Graphed(on_tensors)
+
+
 # ---- warmup.py -------------------------------------------------------------------------------------------------------
-# Warmup.
+# The passes before the steps: the probe of packing, compilation, and a first pass at each length.
 
 
 def require_separate_documents(trainer: Trainer, data: Data, world: World) -> None:
     """The second document of a row must start as it would alone, and send no gradient at all to the first."""
-    model, text, seen = trainer.model, trainer.model.config.get_text_config(), list[Tensor]()
+    model = trainer.model
     size = max(2, min(4, data.options.seq_length // 2))
-    first, second = (np.arange(start, start + size) % data.vocabulary for start in (3, 11))
-    probe = replace(data, widths=[2 * size])
-    packed, alone = (probe.collate([row], size, world.device) for row in ([~first, second], [second]))
+    first = np.arange(3, 3 + size) % data.vocabulary
+    second = np.arange(11, 11 + size) % data.vocabulary
+    narrow = replace(data, widths=[2 * size])
+    packed = narrow.collate([[~first, second]], size, world.device)  # Only the second has targets.
+    alone = narrow.collate([[second]], size, world.device)
+    embedded: list[Tensor] = []
 
-    def keep(_block: nn.Module, inputs: Any, named: Json) -> None:
-        seen.append(inputs[0] if inputs else named["hidden_states"])
-        seen[-1].requires_grad_().retain_grad()
+    def keep_input(_block: nn.Module, args: Any, kwargs: Json) -> None:
+        hidden = args[0] if args else kwargs["hidden_states"]
+        hidden.requires_grad_().retain_grad()
+        embedded.append(hidden)
 
-    hook = find_blocks(model)[0].register_forward_pre_hook(keep, with_kwargs=True, prepend=True)
-    routers = patch.object(text, "output_router_logits", False, create=True)  # Their loss joins all tokens.
-    with hook, routers, torch.enable_grad():
+    hook = find_blocks(model)[0].register_forward_pre_hook(keep_input, with_kwargs=True, prepend=True)
+    with hook, without_router_loss(model), torch.enable_grad():  # A router's loss joins all tokens.
         model.eval()
         try:
-            trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
+            with requiring_window(model, data.options):
+                trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
         except ValueError as error:
             raise InputError(f"This model cannot run packed rows: {first_line(error)}. Drop --packing.") from error
         with torch.no_grad():
             trainer.root(alone.input_ids, alone.labels, alone.mask)
     trainer.reshard()  # The gradients are on the shards.
-    model.train(not data.options.forward_only).zero_grad()
-    beside, apart = seen[0][0], seen[-1][0]
-    if seen[0].grad is None or seen[0].grad[0, :size].any():
+    model.train(not data.options.forward_only)
+    model.zero_grad()
+    in_pack, by_itself = embedded[0], embedded[-1]
+    if in_pack.grad is None or in_pack.grad[0, :size].any():
         raise InputError(
             f"{type(base_of(model)).__name__} lets a document see the one before it, as recurrent and convolution "
             "layers do, and attention that ignores position ids. Use --var-seq-length instead of --packing."
         )
-    if not torch.allclose(beside[size:], apart[:size], rtol=0.01, atol=1e-5):
+    if not torch.allclose(in_pack[0, size:], by_itself[0, :size], rtol=0.01, atol=1e-5):
         raise InputError("This model's positions do not start anew with each document. Drop --packing.")
+
+
+def discard_gradients(trainer: Trainer, options: Options) -> None:
+    """After a pass that belongs to no step, in which every trainable tensor must have got one."""
+    if not options.forward_only:
+        require_gradients(trainer)
+    trainer.model.zero_grad()
+
+
+def time_compiled_pass(trainer: Trainer, batch: Batch, options: Options, world: World) -> float:
+    compiler = trainer.compiler
+    graphs_in_model = []  # Counted before a chunked loss adds graphs of its own.
+    world.synchronize()
+    start = time.perf_counter()
+    try:
+        with trainer.model.register_forward_hook(lambda *_: graphs_in_model.append(compiler.graphs_compiled())):
+            forward_backward(trainer, batch, True, options)
+    except recompile_limit_error() as error:
+        raise CompileError(
+            f"dynamo reached its recompile limit after {compiler.dynamo_graphs} graphs, so some blocks would run "
+            "in eager. TORCH_LOGS=recompiles shows how they differ. Try --compile-scope model."
+        ) from error
+    world.synchronize()
+    seconds = time.perf_counter() - start
+    if options.jit_backend != "eager" and not graphs_in_model[0]:
+        raise CompileError(
+            f"--jit-backend {options.jit_backend} compiled nothing, so this run would be eager under another name. "
+            "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks shows other causes."
+        )
+    discard_gradients(trainer, options)
+    return seconds
 
 
 def compile_ahead(trainer: Trainer, data: Data, world: World) -> float:
     """Compile for every width that the run will meet. Returns the seconds by which first passes outlast repeats."""
-    options, compiler, seconds = data.options, trainer.compiler, 0.0
+    options = data.options
     if options.packing:
         require_separate_documents(trainer, data, world)
-    if options.jit_backend == "eager" and options.kernels not in KERNEL_ADDONS and not options.fp8:  # These use Triton.
-        return seconds
-    compiler.active, progress = True, []
-
-    def note_progress(*_: Any) -> None:
-        progress.append(len(compiler.thunder_entries()) if compiler.settings else compiler.dynamo_graphs)
-
-    for width, sign in itertools.product(reversed(data.widths), (1, -1)):
-        batch = data.rehearsal(width, world.device)
-        world.synchronize()
-        start = time.perf_counter()
-        try:
-            with trainer.model.register_forward_hook(note_progress):  # Before a chunked loss adds graphs of its own.
-                forward_backward(trainer, batch, True, options)
-        except torch._dynamo.exc.FailOnRecompileLimitHit as error:
-            raise CompileError(
-                f"dynamo reached its recompile limit after {compiler.dynamo_graphs} graphs, so some blocks would run "
-                "in eager. TORCH_LOGS=recompiles shows how they differ. Try --compile-scope model."
-            ) from error
-        world.synchronize()
-        seconds += sign * (time.perf_counter() - start)
-        if options.jit_backend != "eager" and not progress[0]:
-            raise CompileError(
-                f"--jit-backend {options.jit_backend} compiled nothing, so this run would be eager under another name. "
-                "Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks shows other causes."
-            )
-        if not options.forward_only:
-            require_gradients(trainer)
-        trainer.model.zero_grad()
+    uses_triton = options.kernels in KERNEL_ADDONS or options.fp8
+    if options.jit_backend == "eager" and not uses_triton:
+        return 0.0
+    trainer.compiler.active = True
+    seconds = 0.0
+    for width in reversed(data.widths):
+        first = time_compiled_pass(trainer, data.warmup_batch(width, world.device), options, world)
+        repeat = time_compiled_pass(trainer, data.warmup_batch(width, world.device), options, world)
+        seconds += first - repeat
     return max(seconds, 0.0)
 
 
@@ -2364,34 +4268,25 @@ def warm_lengths(trainer: Trainer, data: Data, world: World) -> float:
 
     cuDNN builds an attention plan for every new length, which can take longer than the step.
     """
-    o, start = data.options, time.perf_counter()
-    rows = data.rows(data.first_step, o.max_steps - data.first_step)[o.skip_iters * rows_per_step(o) :]
-    firsts = rows[world.rank * o.mbs :: world.size * o.mbs]
-    widths = sorted({max(map(data.length, range(first, first + o.mbs))) for first in firsts}, reverse=True)
+    options = data.options
+    start = time.perf_counter()
+    first_timed = data.first_step + options.skip_iters
+    timed_rows = data.rows(first_timed, options.max_steps - first_timed)
+    widths = {max(map(data.length, rows)) for rows in data.micro_batch_rows(timed_rows, world)}
     passes = max(world.gather(len(widths)))  # A pass may communicate, so every rank makes as many.
     logger.info(f"Warming up {passes} length(s)")
-    for width in itertools.islice(itertools.cycle(widths), passes):
-        forward_backward(trainer, data.rehearsal(width, world.device), True, o)
-        if not o.forward_only:
-            require_gradients(trainer)
-        trainer.model.zero_grad()
+    for width in itertools.islice(itertools.cycle(sorted(widths, reverse=True)), passes):
+        forward_backward(trainer, data.warmup_batch(width, world.device), True, options)
+        discard_gradients(trainer, options)
     world.synchronize()
     return time.perf_counter() - start
 
 
-# ---- check.py --------------------------------------------------------------------------------------------------------
-# Check.
+# ---- check/outcomes.py -----------------------------------------------------------------------------------------------
+# The first step's loss and gradients, from the chosen recipe and from the stock model.
 
 
-FLOAT32_TOLERANCE = 1e-4
-
-NF4_LOSS_TOLERANCE = 0.25  # Against the weights before they were rounded to four bits.
-
-FP8_LEEWAY = 16  # Times the bounds of bfloat16, which has four more bits.
-
-FP8_TOLERANCE = 0.75  # The most that it may come to. A gradient that is missing has an error of 1.
-
-FP8_LAYERS = 2  # That are held to those bounds. Over many, FP8's own rounding grows until it would hide a fault.
+LAST_OUTPUT = "the last block's output"
 
 
 @dataclass(frozen=True)
@@ -2409,7 +4304,7 @@ def watch_last_block(model: Any, options: Options) -> dict[str, Tensor]:
     seen = {}
 
     def keep(_block: nn.Module, _inputs: Any, output: Any) -> None:
-        seen["the last block's output"] = (output[0] if isinstance(output, tuple) else output).clone()
+        seen[LAST_OUTPUT] = (output[0] if isinstance(output, tuple) else output).clone()
 
     if options.forward_only:
         find_blocks(model)[-1].register_forward_hook(keep)
@@ -2421,58 +4316,94 @@ def real_tokens(seen: dict[str, Tensor], batch: Batch) -> list[Tensor]:
     return [row[:count] for output in seen.values() for row, count in zip(output, batch.filled, strict=True)]
 
 
+def silence_dropout(model: nn.Module) -> None:
+    """The modules stay, since the fused kernels choose their route by them."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            vars(module)["forward"] = lambda x: x
+
+
 def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     options = plan.options
+    loss = 0.0
+    outputs = []
     with compiler_settings(options):
         trainer = build_trainer(plan, world, nonzero_adapters=True)
-        for module in trainer.model.modules() if options.lora_dropout else ():
-            if isinstance(module, nn.Dropout):
-                vars(module)["forward"] = lambda x: x
-        tensors = watch_last_block(trainer.model, options)
-        seconds = compile_ahead(trainer, data, world)
-        batches, loss, outputs = list(data.step(0, world)), 0.0, []
+        if options.lora_dropout:
+            silence_dropout(trainer.model)
+        seen = watch_last_block(trainer.model, options)
+        compile_seconds = compile_ahead(trainer, data, world)
+        batches = list(data.step(0, world))
         for batch in batches:
             loss += forward_backward(trainer, batch, batch is batches[-1], options).item()
-            outputs += real_tokens(tensors, batch)
-        tensors = {name: torch.cat(outputs) for name in tensors}
-    if not options.forward_only:
+            outputs += real_tokens(seen, batch)
+    if options.forward_only:
+        tensors = {LAST_OUTPUT: torch.cat(outputs)}
+    else:
         require_gradients(trainer)
-        found: Json = {name: parameter.grad for name, parameter in trainer.trainable().items()}
-        tensors = {name: unsharded(gradient) for name, gradient in found.items()}
-    return Outcome(sum(world.gather(loss)), tensors, compile_seconds=max(world.gather(seconds)))
+        tensors = {name: unsharded(cast(Tensor, weight.grad)) for name, weight in trainer.trainable().items()}
+    return Outcome(sum(world.gather(loss)), tensors, compile_seconds=max(world.gather(compile_seconds)))
 
 
-def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool) -> Outcome:
-    """The same from the stock model in eager, unsharded. It recomputes blocks, which changes no value, to fit."""
-    release_memory()
-    plan = replace(plan, options=altered(plan.options, fp8=False))
+def stock_model(plan: Plan, world: World, in_float32: bool, rounded: bool) -> Any:
+    """In eager, unsharded and in floats. It recomputes its blocks, which changes no value, to fit."""
     if plan.options.attn_implementation not in ("eager", "sdpa"):  # None is transformers' own choice of those two.
         plan = replace(plan, options=altered(plan.options, attn_implementation=None))
-    model, train = meta_model(plan.config, plan.options), not plan.options.forward_only
+    model = build_meta_model(plan.config, plan.options)
     materialise(model, plan, world.device, nonzero_adapters=True)
-    if plan.options.method == "qlora":
-        load_addon("quantise", "--method qlora").round_weights(model)
+    if rounded and (storage := storage_for(plan.options)):
+        storage.round_reference(model)
     if in_float32:
         model.float()
     for block in find_blocks(model):
         block.forward = functools.partial(call_checkpointed, block.forward)
-    loss, token_losses, outputs, seen = 0.0, [], [], watch_last_block(model, plan.options)
+    return model
+
+
+def losses_by_token(logits: Tensor, batch: Batch) -> list[Tensor]:
+    """For each row of an unpacked batch."""
+    rows = zip(logits, batch.labels, batch.lengths, strict=True)
+    return [F.cross_entropy(row[: end - 1].float(), labels[1:end], reduction="none") for row, labels, end in rows]
+
+
+def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool, rounded: bool = True) -> Outcome:
+    """`rounded` gives the model the values that quantised weights are checked at."""
+    release_memory()
+    model = stock_model(plan, world, in_float32, rounded)
+    training = not plan.options.forward_only
+    seen = watch_last_block(model, plan.options)
+    loss = 0.0
+    token_losses = []
+    outputs = []
     for batch in data.step(0, world, unpacked=True):
-        with torch.set_grad_enabled(train):
+        with torch.set_grad_enabled(training):
             output = model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False)
-        for logits, labels, length in zip(output.logits.detach(), batch.labels, batch.lengths, strict=True):
-            token_losses.append(F.cross_entropy(logits[: length - 1].float(), labels[1:length], reduction="none"))
+        token_losses += losses_by_token(output.logits.detach(), batch)
         outputs += real_tokens(seen, batch)
         part = output.loss.float() * batch.share
-        del output, logits
-        if train:
+        del output  # Its logits.
+        if training:
             part.backward()
         loss += part.item()
-    gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
-    for gradient in gradients.values() if world.size > 1 else ():
-        dist.all_reduce(gradient)
-    tensors = gradients | {name: torch.cat(outputs) for name in seen}
+    tensors = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    if world.size > 1:
+        for gradient in tensors.values():
+            dist.all_reduce(gradient)
+    if not training:
+        tensors[LAST_OUTPUT] = torch.cat(outputs)
     return Outcome(sum(world.gather(loss)), tensors, torch.cat(world.gather(torch.cat(token_losses).cpu())))
+
+
+# ---- check/bounds.py -------------------------------------------------------------------------------------------------
+# How far two outcomes are apart, and how far they may be.
+
+
+FLOAT32_TOLERANCE = 1e-4
+LOOSE_BOUND = 0.5
+
+
+def loss_error(found: Outcome, reference: Outcome) -> float:
+    return abs(found.loss - reference.loss) / abs(reference.loss)
 
 
 def tensor_errors(found: Outcome, reference: Outcome) -> dict[str, float]:
@@ -2486,129 +4417,240 @@ def tensor_errors(found: Outcome, reference: Outcome) -> dict[str, float]:
     return errors
 
 
-def layers_that_fit(plan: Plan, free: int) -> int:
-    """How many layers the float32 reference can have, by a generous estimate."""
-    model, options, text = meta_model(plan.config, plan.options), plan.options, plan.config.get_text_config()
-
-    def floats(module: nn.Module) -> int:  # The three outcomes each hold a gradient.
-        return sum(parameter.numel() * (4 if parameter.requires_grad else 1) for parameter in module.parameters())
-
-    blocks, tokens = [floats(block) for block in find_blocks(model)], options.mbs * options.seq_length
-    scores = getattr(text, "num_attention_heads", 0) * options.seq_length
-    fixed = floats(model) - sum(blocks) + tokens * (max(4 * text.vocab_size, 4 * scores) + 64 * text.hidden_size)
-    fitting = (0.85 * free / 4 - fixed) // (max(blocks) + tokens * text.hidden_size)
-    return int(min(max(fitting, 1), text.num_hidden_layers))
-
-
-def without_dropout(config: Config) -> Config:
-    config = copy.deepcopy(config)
-    text = config.get_text_config()
-    for key, value in list(vars(text).items()):
-        if isinstance(value, float) and re.search("drop|jitter", key):
-            setattr(text, key, 0.0)
-    return config
-
-
 def bfloat16_bounds(stock: Outcome, reference: Outcome) -> tuple[float, dict[str, float]]:
     """Twice stock's own errors. That of its mean loss can cancel by luck, so the tokens' losses count too."""
     assert stock.token_losses is not None and reference.token_losses is not None
     spread = ((stock.token_losses - reference.token_losses).norm() / reference.token_losses.norm()).item()
+    loss_bound = max(2 * spread, 2 * loss_error(stock, reference), FLOAT32_TOLERANCE)
     bounds = {name: max(2 * error, FLOAT32_TOLERANCE) for name, error in tensor_errors(stock, reference).items()}
-    return max(2 * spread, 2 * abs(stock.loss / reference.loss - 1), FLOAT32_TOLERANCE), bounds
+    return loss_bound, bounds
 
 
-def rounding_errors(plan: Plan, data: Data, world: World, rounded: Outcome) -> Json:
-    """What NF4 itself costs. The rest of the check holds the run to a reference that has the same rounded weights."""
-    exact = stock_outcome(replace(plan, options=altered(plan.options, method="lora")), data, world, in_float32=True)
-    median = statistics.median(tensor_errors(rounded, exact).values())
-    return {"loss_error": abs(rounded.loss / exact.loss - 1), "loss_bound": NF4_LOSS_TOLERANCE, "median_error": median}
-
-
-def fp8_errors(chosen: Outcome, stock: Outcome, layers: int, report: Report) -> Json:
-    """What FP8 itself costs, against stock bfloat16."""
-    errors = tensor_errors(chosen, stock).values()
-    if (median := statistics.median(errors)) > 0.25:
-        report.warn(
-            "fp8_far_off",
-            f"Over {layers} layers, --fp8 puts the median tensor {median:.0%} off. Before you train with it, compare "
-            "loss curves with and without it, on the real weights and data.",
-        )
-    found = {"median_tensor_error": median, "worst_tensor_error": max(errors), "layers": layers}
-    return {"loss_error": abs(chosen.loss / stock.loss - 1), **found}
-
-
-def run_check(plan: Plan, data: Data, world: World, report: Report) -> Json:
-    """Compare the chosen path with stock eager in float32, on models of their own that are gone before the timing."""
-    start, layers, dropout = time.perf_counter(), layers_that_fit(plan, free_bytes(world)), plan.options.lora_dropout
-    options = altered(plan.options, lora_dropout=0.0, grad_acc_steps=min(2, plan.options.grad_acc_steps))
-    if layers < (all_layers := plan.config.get_text_config().num_hidden_layers):
-        report.warn(
-            "check_fewer_layers",
-            f"The float32 reference does not fit, so the check covers {layers} of {all_layers} layers. "
-            "A smaller --mbs or --seq-length leaves room for more.",
-        )
-    plan = Plan(options, without_dropout(with_layers(plan.config, layers)), plan.checkpoint)
-    data = replace(data, options=options, first_step=0, first_row=0)
-    report.enter("the check's reference")  # It comes first, because --kernels may patch transformers' classes.
-    deep_config, depth = plan.config, layers
-    if options.fp8:
-        deep_stock, layers = stock_outcome(plan, data, world, in_float32=False), min(layers, FP8_LAYERS)
-        plan = replace(plan, config=with_layers(plan.config, layers))
-    reference = stock_outcome(plan, data, world, in_float32=True)
-    loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(reference.tensors, FLOAT32_TOLERANCE)
+def find_bounds(
+    plan: Plan, data: Data, world: World, reference: Outcome, report: Report
+) -> tuple[float, dict[str, float]]:
+    """For the loss, and for each tensor."""
+    options = plan.options
     if "bfloat16" in (options.dtype, options.adapter_dtype):
         loss_bound, bounds = bfloat16_bounds(stock_outcome(plan, data, world, in_float32=False), reference)
-    rounding = rounding_errors(plan, data, world, reference) if options.method == "qlora" else None
-    if loose := [name for name, bound in bounds.items() if bound > 0.5]:
+    else:
+        loss_bound, bounds = FLOAT32_TOLERANCE, dict.fromkeys(reference.tensors, FLOAT32_TOLERANCE)
+    if loose := [name for name, bound in bounds.items() if bound > LOOSE_BOUND]:
         report.warn(
             "check_loose",
             f"Stock bfloat16 is itself over 25% off in {len(loose)} tensor(s), first {base_name(loose[0])}, so the "
             "check says little about them. Check with --dtype float32 too.",
         )
-    if options.fp8:
-        loss_bound *= FP8_LEEWAY
-        bounds = {name: min(FP8_LEEWAY * bound, FP8_TOLERANCE) for name, bound in bounds.items()}
-    release_memory()
-    report.enter("the check")
-    if options.kernels == "fused":  # Dropout chooses their route, so it stays, and `chosen_outcome` makes it idle.
-        plan = replace(plan, options=altered(options, lora_dropout=dropout))
-    chosen = chosen_outcome(plan, data, world)
-    fp8 = None
-    if options.fp8:
+    storage = storage_for(options)
+    return storage.widen(loss_bound, bounds) if storage else (loss_bound, bounds)
+
+
+def storage_cost(storage: Storage, rounded: Outcome, unrounded: Outcome, layers: int, report: Report) -> Json:
+    """What quantising itself costs, which the bounds leave out."""
+    errors = list(tensor_errors(rounded, unrounded).values())
+    return storage.cost(loss_error(rounded, unrounded), errors, layers, report.warn)
+
+
+# ---- check/size.py ---------------------------------------------------------------------------------------------------
+# The job that the check runs: as many of the run's layers as fit in float32, and no dropout.
+
+
+USABLE_SHARE = 0.85  # Of the free memory.
+
+
+def layers_that_fit(plan: Plan, free: int) -> int:
+    """How many layers the float32 reference can have, by a generous estimate."""
+    options = plan.options
+    model = build_meta_model(plan.config, options)
+    text = plan.config.get_text_config()
+
+    def floats(module: nn.Module) -> int:  # The three outcomes each hold a gradient.
+        return sum(weight.numel() * (4 if weight.requires_grad else 1) for weight in module.parameters())
+
+    blocks = [floats(block) for block in find_blocks(model)]
+    tokens = options.mbs * options.seq_length
+    scores = getattr(text, "num_attention_heads", 0) * options.seq_length
+    transient = tokens * (4 * max(text.vocab_size, scores) + 64 * text.hidden_size)
+    fixed = floats(model) - sum(blocks) + transient
+    per_layer = max(blocks) + tokens * text.hidden_size
+    fitting = (USABLE_SHARE * free / torch.float32.itemsize - fixed) // per_layer
+    return int(min(max(fitting, 1), text.num_hidden_layers))
+
+
+def plan_for_check(plan: Plan, world: World, report: Report) -> Plan:
+    layers = layers_that_fit(plan, free_bytes(world))
+    if layers < layer_count(plan.config):
+        report.warn(
+            "check_fewer_layers",
+            f"The float32 reference does not fit, so the check covers {layers} of {layer_count(plan.config)} layers. "
+            "A smaller --mbs or --seq-length leaves room for more.",
+        )
+    options = altered(plan.options, lora_dropout=0.0, grad_acc_steps=min(2, plan.options.grad_acc_steps))
+    return Plan(options, without_dropout(with_layers(plan.config, layers)), plan.checkpoint)
+
+
+def with_at_most(layers: int | None, plan: Plan) -> Plan:
+    """The plan itself, unless it has more layers."""
+    if layers is None or layer_count(plan.config) <= layers:
+        return plan
+    return replace(plan, config=with_layers(plan.config, layers))
+
+
+# ---- check/verdict.py ------------------------------------------------------------------------------------------------
+# Runs --check, on models of its own that are gone before the timing.
+
+
+def passes_check(plan: Plan, data: Data, world: World, report: Report) -> bool:
+    logger.info("Checking against stock eager in float32")
+    check = run_check(plan, data, world, report)
+    report.result["check"] = check
+    if check["passed"]:
+        forget_peaks(world.device)
+    else:
+        report.end("check_failed", failed_check_advice(check, plan.options))
+    return check["passed"]
+
+
+def run_check(plan: Plan, data: Data, world: World, report: Report) -> CheckSection:
+    """Compare the chosen recipe with stock eager in float32. If any rank fails, every rank returns its failure."""
+    start = time.perf_counter()
+    storage = storage_for(plan.options)
+    deep = plan_for_check(plan, world, report)
+    checked = with_at_most(storage.checked_layers if storage else None, deep)
+    data = replace(data, options=deep.options, first_step=0, first_row=0)
+
+    def run_chosen(job: Plan) -> Outcome:
         release_memory()
-        deep = chosen_outcome(replace(plan, config=deep_config), data, world) if depth > layers else chosen
-        fp8 = fp8_errors(deep, deep_stock, depth, report)
+        if job.options.kernels == "fused":  # Dropout chooses their route, so it stays, and `chosen_outcome` idles it.
+            job = replace(job, options=altered(job.options, lora_dropout=plan.options.lora_dropout))
+        return chosen_outcome(job, data, world)
+
+    report.enter("the check's reference")  # It comes first, because --kernels may patch transformers' classes.
+    if storage:
+        unrounded = stock_outcome(deep, data, world, in_float32=not storage.rounds_activations, rounded=False)
+    reference = stock_outcome(checked, data, world, in_float32=True)
+    loss_bound, bounds = find_bounds(checked, data, world, reference, report)
+
+    report.enter("the check")
+    chosen = run_chosen(checked)
+    check = judge(chosen, reference, loss_bound, bounds, checked)
+    if storage:
+        rounded = reference
+        if storage.rounds_activations:  # Then no float model computes what it does.
+            rounded = chosen if checked is deep else run_chosen(deep)
+        add_cost(check, storage, storage_cost(storage, rounded, unrounded, layer_count(deep.config), report))
     torch.compiler.reset()
-    errors, loss_error = tensor_errors(chosen, reference), abs(chosen.loss - reference.loss) / abs(reference.loss)
+    check["seconds"] = time.perf_counter() - start
+    return min(world.gather(check), key=lambda of_rank: of_rank["passed"])
+
+
+def judge(chosen: Outcome, reference: Outcome, loss_bound: float, bounds: dict[str, float], plan: Plan) -> CheckSection:
+    errors = tensor_errors(chosen, reference)
     worst = max(errors, key=lambda name: errors[name] / bounds[name])
-    kind = "output" if options.forward_only else "gradient"
-    passed = loss_error <= loss_bound < math.inf and all(errors[name] <= bounds[name] < math.inf for name in errors)
-    passed = passed and (rounding is None or rounding["loss_error"] <= rounding["loss_bound"])
-    check: Json = {"passed": passed, "loss_error": loss_error, "loss_bound": loss_bound, "nf4": rounding, "fp8": fp8}
-    check |= dict.fromkeys(["gradient_error", "gradient_bound", "output_error", "output_bound"])
-    check |= {f"{kind}_error": errors[worst], f"{kind}_bound": bounds[worst], "worst_tensor": base_name(worst)}
-    check |= {"layers": layers, "seconds": time.perf_counter() - start, "compile_seconds": chosen.compile_seconds}
-    return min(world.gather(check), key=lambda check: check["passed"])
+    pairs = [(loss_error(chosen, reference), loss_bound), *((errors[name], bounds[name]) for name in errors)]
+    training = not plan.options.forward_only
+    return {
+        "passed": all(error <= bound < math.inf for error, bound in pairs),
+        "loss_error": loss_error(chosen, reference),
+        "loss_bound": loss_bound,
+        "nf4": None,
+        "fp8": None,
+        "gradient_error": errors[worst] if training else None,
+        "gradient_bound": bounds[worst] if training else None,
+        "output_error": None if training else errors[worst],
+        "output_bound": None if training else bounds[worst],
+        "worst_tensor": base_name(worst),
+        "layers": layer_count(plan.config),
+        "seconds": 0.0,
+        "compile_seconds": chosen.compile_seconds,
+    }
+
+
+def add_cost(check: CheckSection, storage: Storage, cost: Json) -> None:
+    check.update(cast(CheckSection, {storage.name: cost}))
+    if "loss_bound" in cost and not cost["loss_error"] <= cost["loss_bound"]:
+        check["passed"] = False
 
 
 # ---- provenance.py ---------------------------------------------------------------------------------------------------
-# Provenance.
+# Which of our code runs: where the single file is, and the hashes that a result records.
+
+
+def in_package() -> bool:
+    """Whether this code runs as peftbench.core, and not as the single file."""
+    return __package__ == "peftbench.core"
+
+
+def script_path() -> Path:
+    """The single file. It is installed beside the package."""
+    here = Path(__file__).absolute()
+    return here.parents[2] / "benchmark_peft.py" if in_package() else here
 
 
 def source_hash(files: Sequence[Path]) -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
+def script_hash() -> str:
+    """The hash of the single file. The package gives that of the file that it builds, so the same code has one hash."""
+    if not in_package():
+        return source_hash([script_path()])
+    text = importlib.import_module("peftbench.bundle").build()
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def warn_if_script_is_stale() -> None:
+    """Ranks and trials are processes of the single file, also when the package starts them."""
+    if source_hash([script_path()]) != script_hash():
+        logger.warning(f"{script_path()} will run, and it is not what peftbench/core/ builds. Run scripts/bundle.")
+
+
+def source_files(module: str) -> list[Path]:
+    """Those of a module or a package, which is not imported. Empty if it is not installed."""
+    with contextlib.suppress(ImportError, ValueError):
+        if found := importlib.util.find_spec(module):
+            inside = [file for folder in found.submodule_search_locations or () for file in Path(folder).rglob("*.py")]
+            return sorted(inside) or [Path(str(found.origin))]
+    return []
+
+
 def own_kernels_hash(spec: str) -> dict[str, str]:
     """Of the module or package that --kernels names, so that runs before and after an edit are no repeats."""
-    with patch.object(sys, "path", [*sys.path, os.getcwd()]), contextlib.suppress(ValueError, OSError):
-        if ":" in spec and (found := importlib.util.find_spec(spec.partition(":")[0].partition(".")[0])):
-            inside = [file for home in found.submodule_search_locations or () for file in Path(home).rglob("*.py")]
-            return {"kernels_sha256": source_hash(sorted(inside) or [Path(str(found.origin))])}
+    if ":" not in spec:
+        return {}
+    package = spec.partition(":")[0].partition(".")[0]
+    with importing_from_working_folder(), contextlib.suppress(OSError):
+        if files := source_files(package):
+            return {"kernels_sha256": source_hash(files)}
     return {}  # It has no source file.
 
 
-PACKAGES = "torch transformers peft datasets lightning-thunder triton liger-kernel bitsandbytes peftbench".split()  # noqa: SIM905
+def addon_hashes(options: Options) -> dict[str, str]:
+    """One for each add-on that shapes the timed steps. Each also covers the code that the add-ons share."""
+    names = list(addons_in_use(options))
+    if options.dataset:
+        names.append("data_files")
+    found = {}
+    for name in names:
+        if files := source_files(f"peftbench.addons.{name}"):
+            shared = [source_files("peftbench.addons")[0], *source_files("peftbench.addons.compat")]
+            found[f"{name}_sha256"] = source_hash([*shared, *files])
+    return found
+
+
+def extension_hashes(options: Options) -> dict[str, str]:
+    """Of all that runs in the steps and is neither the single file nor a library."""
+    return addon_hashes(options) | own_kernels_hash(options.kernels)
+
+
+# ---- environment.py --------------------------------------------------------------------------------------------------
+# The machine and the software that a result records.
+
+
+PACKAGES = (
+    "torch", "transformers", "peft", "datasets", "lightning-thunder", "triton", "liger-kernel", "bitsandbytes",
+    "peftbench",
+)  # fmt: skip
 
 
 def versions() -> Json:
@@ -2619,61 +4661,6 @@ def versions() -> Json:
     return found
 
 
-def in_package() -> bool:
-    """Whether this code runs as peftbench.core, and not as the single file."""
-    return __package__ == "peftbench.core"
-
-
-def script_path() -> Path:
-    """The single file, which is what ranks and trials start. It is installed beside the package."""
-    here = Path(__file__).absolute()
-    return here.parents[2] / "benchmark_peft.py" if in_package() else here
-
-
-def script_hash() -> str:
-    """The hash of the single file. The package gives that of the file that it builds, so the same code has one hash."""
-    if in_package():
-        return hashlib.sha256(importlib.import_module("peftbench.bundle").build().encode()).hexdigest()
-    return source_hash([script_path()])
-
-
-# ---- environment.py --------------------------------------------------------------------------------------------------
-# Environment.
-
-
-def new_report(options: Options) -> Report:
-    def unknown(keys: str) -> Json:
-        return dict.fromkeys(keys.split())
-
-    environment = {"device_name": None, "world_size": options.devices, "cpu_threads": torch.get_num_threads()}
-    environment |= {"versions": versions(), "script_sha256": script_hash()}
-    return Report(
-        {
-            "schema_version": 1,
-            "status": "ok",
-            "error": None,
-            "failed_rank": None,
-            "command": repeat_command(options),
-            "config": vars(options),
-            "environment": environment,
-            "model": unknown("parameters_base parameters_trainable flops_per_token"),
-            "data": None,
-            "steps": [],
-            "throughput": unknown("tokens_per_second_per_gpu ci95_low ci95_high tokens_per_second_total mfu"),
-            "memory": unknown("peak_allocated_bytes peak_reserved_bytes host_peak_bytes") | {"by_component": {}},
-            "compile": unknown("seconds graphs recompiles_while_timed") | {"executors": [], "fallbacks": []},
-            "timing": unknown("setup_seconds timed_wall_seconds"),
-            "check": None,
-            "link": None,
-            "simulation": None,
-            "profile": None,
-            "resumed_from": None,
-            "saved": [],
-            "warnings": [],
-        }
-    )
-
-
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -2682,270 +4669,78 @@ def device_name(device: torch.device) -> str:
     return f"{platform.machine()} CPU"
 
 
-# ---- memory.py -------------------------------------------------------------------------------------------------------
-# Memory.
+def device_names(world: World) -> str:
+    """Each kind of device among the ranks."""
+    return " + ".join(sorted(set(world.gather(device_name(world.device)))))
 
 
-def tensor_bytes(tensors: Any) -> int:
-    return sum(local(tensor).nbytes for tensor in tensors)
-
-
-def host_peak_bytes() -> int:
-    with contextlib.suppress(OSError, IndexError):
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def take_peak(device: torch.device) -> int | None:
-    """The GPU's peak allocation so far. Its peaks then start afresh."""
-    if device.type != "cuda":
-        return None
-    peak = torch.cuda.max_memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    return peak
-
-
-def forget_peaks(device: torch.device, release: bool = True) -> None:
-    if release:
-        release_memory()
-    take_peak(device)
-    with contextlib.suppress(OSError):  # Only Linux can forget the host's peak.
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def spare_bytes(world: World) -> int:
-    """By how much this rank's peak could grow."""
-    if world.device.type != "cuda":
-        return free_host_bytes()
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
-
-
-def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: int | None, graph: Any = None) -> Json:
-    def on_device(tensors: Any) -> int:
-        return tensor_bytes(tensor for tensor in tensors if local(tensor).is_cuda or not on_gpu)
-
-    sharded = isinstance(trainer.root, FSDPModule)
-    gathered = [p for p in trainer.model.parameters() if sharded and not isinstance(p, DTensor)]  # Between steps.
-    gathered_bytes = tensor_bytes(gathered)
-    trainer.reshard()
-    states = [] if optimizer is None else [value for state in optimizer.state.values() for value in state.values()]
-    parts = {
-        "weights_bytes": on_device([*trainer.model.parameters(), *trainer.model.buffers()]) + gathered_bytes,
-        "gradients_bytes": 0 if optimizer is None else on_device(trainer.trainable().values()),
-        "optimizer_bytes": on_device(states),
+def new_report(options: Options, quiet: bool = False) -> Report:
+    environment = {
+        "device_name": None,
+        "world_size": options.devices,
+        "cpu_threads": torch.get_num_threads(),
+        "versions": versions(),
+        "script_sha256": script_hash(),
     }
-    peak = torch.cuda.max_memory_allocated() if on_gpu else None
-    if graph is not None:
-        peak, setup_peak = max(peak or 0, graph.peak_bytes), max(setup_peak or 0, graph.peak_before_bytes)
-    return {
-        "peak_allocated_bytes": peak,
-        "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
-        "setup_peak_bytes": setup_peak,
-        "host_peak_bytes": host_peak_bytes(),
-        "offloaded_bytes": trainer.offloader and trainer.offloader.most_bytes,
-        "by_component": {**parts, "activations_bytes": None if peak is None else peak - sum(parts.values())},
-    }
-
-
-def worst_memory(ranks: list[Json]) -> Json:
-    """Each peak from the rank where it is highest, and the split from the rank that allocated most."""
-    worst = max(ranks, key=lambda rank: rank["peak_allocated_bytes"] or 0)
-    return worst | {key: max(rank[key] for rank in ranks) for key, value in worst.items() if isinstance(value, int)}
-
-
-# ---- stats.py --------------------------------------------------------------------------------------------------------
-# Stats.
-
-
-STUDENT_T_975 = {2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
-
-STEPS_FOR_INTERVAL = 8
-
-
-def interval_waves(steps: int) -> int:
-    """The degrees of freedom of `rate_interval`."""
-    return min(max(int(0.4 * steps ** (2 / 3)), min(STUDENT_T_975)), max(STUDENT_T_975))
-
-
-def rate_interval(tokens: Sequence[float], seconds: Sequence[float]) -> tuple[float, float] | None:
-    """A 95% interval for sum(tokens) / sum(seconds), or None from too few steps.
-
-    The variance comes from the slowest cosine waves in the residuals (the equal-weighted cosine estimator of
-    Lazarus, Lewis, Stock and Watson, 2018), so steps that are like their neighbours widen the interval.
-    """
-    count, rate = len(seconds), sum(tokens) / sum(seconds)
-    if count < STEPS_FOR_INTERVAL:
-        return None
-    waves = interval_waves(count)
-    residuals = np.asarray(tokens) - rate * np.asarray(seconds)
-    cosines = np.cos(np.pi * np.outer(np.arange(1, waves + 1), np.arange(count) + 0.5) / count)
-    margin = STUDENT_T_975[waves] * math.sqrt(2 * np.mean((cosines @ residuals) ** 2)) / sum(seconds)
-    return max(rate - margin, 0.0), rate + margin
-
-
-# ---- summary.py ------------------------------------------------------------------------------------------------------
-# Summary.
-
-
-def size_text(count: float) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 / 10 else f"{count / 2**20:.2f} MiB"
-
-
-def wiring_text(link: Json) -> str:
-    parts = [link["interconnect"], {True: "peer access", False: "no peer access", None: None}[link["peer_access"]]]
-    parts += [f"{link['nodes']} nodes"] * (link["nodes"] > 1)
-    for kind, one in link["collectives"].items():
-        parts.append(f"{kind.replace('_', '-')} {one['bus_bytes_per_second'] / 1e9:.3g} GB/s")
-    return ", ".join(filter(None, parts))
-
-
-def check_text(check: Json) -> str:
-    kinds = [kind for kind in ("loss", "gradient", "output") if check[f"{kind}_error"] is not None]
-    text = ", ".join(f"{k} error {check[f'{k}_error']:.1e} (bound {check[f'{k}_bound']:.1e})" for k in kinds)
-    cost = (
-        "NF4 itself moves the loss by {loss_error:.2%} (bound {loss_bound:.0%}), the median {0} by {median_error:.0%}"
-    )
-    return text + (f"; {cost.format(kinds[-1], **check['nf4'])}" if check.get("nf4") else "")
-
-
-def recipe_text(o: Options) -> str:
-    work = [{"lora": "LoRA", "qlora": "QLoRA (NF4)"}.get(o.method, "full fine-tune"), o.dtype, o.jit_backend]
-    work[0] += f" rank {o.lora_rank}" * (o.method != "full")
-    work += ["forward only"] * o.forward_only + ["checkpointing"] * o.gradient_checkpointing
-    work += ["chunked loss"] * (o.loss == "chunked") + [f"kernels {o.kernels}"] * (o.kernels != "stock")
-    work += ["CUDA graph"] * o.cuda_graphs + ["activation offload"] * o.activation_offload
-    work += ["frozen matmuls in FP8"] * o.fp8
-    return ", ".join(work)
-
-
-def fp8_text(result: Json) -> str:
-    text = f"{result['model']['parameters_fp8'] / result['model']['parameters_base']:.0%} of the base weights; "
-    if not result["check"]:
-        return text + "add --check for the error against bfloat16"
-    return text + (
-        "over {layers} layers against stock bfloat16, the loss is {loss_error:.2%} off, the median tensor "
-        "{median_tensor_error:.1%} and the worst {worst_tensor_error:.1%}"
-    ).format(**result["check"]["fp8"])
-
-
-def link_rows(link: Json) -> list[tuple[str, str]]:
-    spread, slowest = link["spread"], min(link["ranks"], key=lambda rank: rank["matmul_flops_per_second"])["rank"]
-    sent = f"each rank sends {size_text(link['bytes_per_step'])} a step, in {link['seconds_per_step'] * 1e3:,.1f} ms"
-    spreads = f"time {spread['seconds']:.1%}, tokens {spread['tokens']:.1%}, matmul rate"
-    return [
-        ("links", wiring_text(link)),
-        (" ", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
-        ("rank spread", f"{spreads} {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
-    ]
-
-
-def profile_rows(profile: Json) -> list[tuple[str, Any]]:
-    rows: list[tuple[str, Any]] = [("profile", f"{profile['steps']} more steps, in {profile['folder']}")]
-    if "step_seconds" not in profile:
-        return rows
-    step, hidden = profile["step_seconds"], profile["communication_hidden_seconds"]
-
-    def shares(parts: Json) -> str:
-        names = (key.removesuffix("_seconds").replace("_", " ") for key in parts)
-        return ", ".join(f"{name} {seconds / step:.1%}" for name, seconds in zip(names, parts.values(), strict=True))
-
-    return [
-        *rows,
-        (" ", f"{step * 1e3:,.1f} ms each, against {profile['unprofiled_step_seconds'] * 1e3:,.1f} ms unprofiled"),
-        ("  by phase", shares(profile["phases"]) if profile["phases"] else "unknown: a CUDA graph is one launch"),
-        ("  by work", shares(profile["device"])),
-        (" ", hidden and f"communication hidden behind that work: {hidden / step:.1%}"),
-        *(("  hint", hint["message"]) for hint in profile["hints"]),
-    ]
-
-
-def model_rows(model: Json) -> list[tuple[str, Any]]:
-    def shares(key: str) -> str:
-        return ", ".join(f"{name} ({n / model['parameters_base']:.0%})" for name, n in model.get(key, {}).items())
-
-    counts = f"{model['parameters_base']:,} base, {model['parameters_trainable']:,} trainable"
-    counts += f", {model['parameters_quantised']:,} in NF4" if model.get("parameters_quantised") else ""
-    return [
-        ("LoRA on", ", ".join(f"{count} x {name}" for name, count in model.get("adapted_layers", {}).items())),
-        ("not on", shares("unadapted_parameters")),
-        ("idle towers", shares("idle_parameters")),
-        ("parameters", counts + "\n"),
-    ]
-
-
-DATA_TEXT = "{rows:,} rows of column {column}, {rows_truncated:,} truncated, {rows_skipped:,} skipped"
-
-
-def summary(result: Json) -> str:
-    o, model, speed, memory = Options(**result["config"]), result["model"], result["throughput"], result["memory"]
-    timed, compiled = [step for step in result["steps"] if not step["warmup"]], result["compile"]
-    weights = "loaded weights" if o.load_weights else "random weights"
-    interval = f"no interval from fewer than {STEPS_FOR_INTERVAL} timed steps"
-    if speed["ci95_low"] is not None:
-        interval = f"95% interval {speed['ci95_low']:,.0f} to {speed['ci95_high']:,.0f}"
-    peak = f"host {size_text(memory['host_peak_bytes'])}"
-    if memory["peak_allocated_bytes"] is not None:
-        allocated, reserved = size_text(memory["peak_allocated_bytes"]), size_text(memory["peak_reserved_bytes"])
-        peak = f"{allocated} allocated, {reserved} reserved; {peak}"
-    parts = {key.removesuffix("_bytes"): size for key, size in memory["by_component"].items() if size is not None}
-    compilation = f"{compiled['seconds']:.1f} s, by Triton" if compiled["seconds"] and o.device == "cuda" else "none"
-    if warmup := result["timing"].get("length_warmup_seconds"):
-        compilation = f"{warmup:.1f} s for a first pass at each length, which a real job also pays"
-    if o.jit_backend != "eager":
-        hits = compiled["cache_hits"]
-        compilation = f"{compiled['seconds']:.1f} s" + (f" with {hits} cache hit(s)" if hits else "")
-        compilation += f" (first {result['check']['compile_seconds']:.1f} s, in the check)" if result["check"] else ""
-        compilation += f", {compiled['graphs']} graph(s), run by {', '.join(compiled['executors'])}"
-    data, link, simulated = result["data"], result["link"], result.get("simulation")
-    layout = [f"{o.devices} x {result['environment']['device_name']}", *[o.strategy] * (o.strategy != "auto")]
-    layout += [f"one SIMULATED rank of {o.simulate_world_size}"] * bool(simulated)
-    layout += [f"shards of {o.shard_size}"] * bool(o.shard_size) + ["no resharding"] * o.no_reshard_after_forward
-    layout += ["CPU offload"] * o.cpu_offload
-    interval += "; communication is left out" * bool(simulated)
-    loss = f"{result['steps'][0]['loss']:.4f} at the first step, {timed[-1]['loss']:.4f} at the last"
-    filled = sum(step["tokens"] for step in timed) / sum(step["slots"] for step in timed)
-    timing, offloaded, saved = result["timing"], memory.get("offloaded_bytes"), result.get("saved")
-    waited = timing.get("data_wait_seconds")
-    rows = [
-        ("model", f"{o.model} ({model['layers']} layers, {model['config_source']} config, {weights})"),
-        ("recipe", recipe_text(o)),
-        ("devices", ", ".join(layout)),
-        ("step", f"{o.grad_acc_steps} x {o.mbs} row(s) of {'up to ' * o.var_seq_length}{o.seq_length} tokens a rank"),
-        (" ", o.packing and f"packed: {filled:.1%} of the slots are tokens"),
-        ("data", DATA_TEXT.format(**data) if data else "random tokens"),
-        *model_rows(model),
-        ("tokens/s/GPU", f"{speed['tokens_per_second_per_gpu']:,.0f} ({interval})"),
-        ("tokens/s", o.devices > 1 and f"{speed['tokens_per_second_total']:,.0f} on all ranks together"),
-        (
-            "step time",
-            f"median {speed['step_median_seconds'] * 1e3:,.1f} ms, p90 {speed['step_p90_seconds'] * 1e3:,.1f} ms",
-        ),
-        (" ", waited and f"{waited / len(timed) * 1e3:.2f} ms a step on the host, waiting for batches"),
-        ("MFU", f"unknown: {speed['mfu_reason']}" if speed["mfu"] is None else f"{speed['mfu']:.1%}"),
-        ("peak memory", peak),
-        (" ", ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())),
-        (" ", offloaded and f"{size_text(offloaded)} of activations a micro-batch go to the host"),
-        *(link_rows(link) if link else ()),
-        *(("kernels", text) for text in model.get("kernel_changes", []) if o.kernels == "fused"),
-        ("compile", compilation),
-        *(("fell back", text) for text in compiled["fallbacks"]),
-        ("steps", f"{len(timed)} timed, {o.skip_iters} warm-up, after {timing['setup_seconds']:.1f} s of set-up"),
-        ("resumed", result.get("resumed_from")),
-        ("saved", saved and f"{saved[-1]} ({len(saved)} in all, in {timing['save_seconds']:.1f} s outside the timing)"),
-        ("loss", "means nothing in a simulation" if simulated else loss),
-        ("check", result["check"] and f"passed: {check_text(result['check'])}"),
-        ("FP8", o.fp8 and fp8_text(result)),
-        *(profile_rows(result["profile"]) if result.get("profile") else ()),
-        ("status", result["error"]),
-        *(("warning", warning["message"]) for warning in result["warnings"]),
-    ]
-    return "\n".join(f"{label:<14}{text}" for label, text in rows if text)
+    return Report(empty_result(options, environment), quiet=quiet)
 
 
 # ---- output.py -------------------------------------------------------------------------------------------------------
-# Output.
+# Files, logs and standard output.
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [strict(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def json_text(content: Mapping[str, Any]) -> str:
+    return json.dumps(strict(content), indent=1, allow_nan=False) + "\n"
+
+
+def write_whole(file: Path, text: str) -> None:
+    """Replace the file whole, or leave it as it was and raise OSError."""
+    path = file.resolve()
+    if file.exists() and not path.is_file():  # A device or a pipe must not be replaced.
+        file.write_text(text, encoding="utf-8")
+        return
+    draft = path.with_name(f".{os.getpid()}.{path.name}"[:200])
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def write_text(text: str, output: str | None) -> bool:
+    """Write to --output, if it is given. If the file cannot be written, print the text and return False."""
+    if output == "-":
+        print(text, end="", flush=True)
+    elif output is not None:
+        try:
+            write_whole(Path(output), text)
+        except OSError as error:
+            logger.error(f"Cannot write {output} ({error.strerror}), so the result goes to standard output.")
+            print(text, end="", flush=True)
+            return False
+    return True
+
+
+def write_json(result: Mapping[str, Any], output: str | None) -> bool:
+    return write_text(json_text(result), output)
+
+
+def print_beside(text: str, output: str | None) -> None:
+    """Print text for people: to standard output, unless --output has taken that."""
+    print(text, file=sys.stderr if output == "-" else sys.stdout, flush=True)
 
 
 def writable_folder(name: Any, flag: str) -> Path:
@@ -2955,47 +4750,6 @@ def writable_folder(name: Any, flag: str) -> Path:
     except OSError as error:
         raise InputError(f"Cannot write to {flag} {name}: {error.strerror}. Choose another folder.") from error
     return Path(name)
-
-
-def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def publish(result: Json, output: str | None) -> bool:
-    """Print the summary and write the result. If the file cannot be written, print the result and return False."""
-    if result["throughput"]["tokens_per_second_per_gpu"] is not None:
-        print(summary(result), file=sys.stderr if output == "-" else sys.stdout, flush=True)
-    return write_json(result, output)
-
-
-def write_json(result: Json, output: str | None) -> bool:
-    return write_text(json.dumps(strict(result), indent=1, allow_nan=False) + "\n", output)
-
-
-def write_text(text: str, output: str | None) -> bool:
-    if output == "-":
-        print(text, end="", flush=True)
-    elif output is not None:
-        path = Path(output).resolve()
-        draft = path.with_name(f".{os.getpid()}.{path.name}"[:200])
-        try:
-            if Path(output).exists() and not path.is_file():  # A device or a pipe must not be replaced.
-                Path(output).write_text(text, encoding="utf-8")
-            else:
-                draft.write_text(text, encoding="utf-8")
-                draft.replace(path)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-            logger.error(f"Cannot write {output} ({error.strerror}), so the result goes to standard output.")
-            print(text, end="", flush=True)
-            return False
-    return True
 
 
 @contextlib.contextmanager
@@ -3013,90 +4767,320 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def set_up_logs(verbose: bool) -> None:
+    """Only rank 0 logs more than errors. A command that needs transformers imports it first: that resets its level."""
     leader = not under_launcher() or os.environ["RANK"] == "0"
+    level = "DEBUG" if verbose else "INFO"
     logger.remove()
     logger.add(
         lambda message: tqdm.write(message, file=sys.stderr, end=""),
-        level="ERROR" if not leader else "DEBUG" if verbose else "INFO",
+        level=level if leader else "ERROR",
         format="{time:HH:mm:ss} {level: <7} {message}",
         backtrace=False,
         diagnose=False,  # It would print the values of variables, which can hold a hub token.
     )
     if not (verbose and leader):
-        transformers.logging.set_verbosity_error()
+        logging.getLogger("transformers").setLevel(logging.ERROR)
+
+
+# ---- stats.py --------------------------------------------------------------------------------------------------------
+# The 95% interval of one run's speed.
+
+
+# The only values of Student's t that a run needs, by degrees of freedom. The single file has no scipy to ask.
+STUDENT_T_975 = {2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
+STEPS_FOR_INTERVAL = 8
+
+
+def interval_waves(steps: int) -> int:
+    """The degrees of freedom of `rate_interval`."""
+    waves = int(0.4 * steps ** (2 / 3))
+    return min(max(waves, min(STUDENT_T_975)), max(STUDENT_T_975))
+
+
+def interval_factor(steps: int) -> float:
+    """How many standard errors `rate_interval` reaches on either side."""
+    return STUDENT_T_975[interval_waves(steps)]
+
+
+def rate_interval(tokens: Sequence[float], seconds: Sequence[float]) -> tuple[float, float] | None:
+    """A 95% interval for sum(tokens) / sum(seconds), or None from too few steps.
+
+    The variance comes from the slowest cosine waves in the residuals (the equal-weighted cosine estimator of
+    Lazarus, Lewis, Stock and Watson, 2018), so steps that are like their neighbours widen the interval.
+    """
+    steps = len(seconds)
+    if steps < STEPS_FOR_INTERVAL:
+        return None
+    rate = sum(tokens) / sum(seconds)
+    residuals = np.asarray(tokens) - rate * np.asarray(seconds)
+    frequencies = np.arange(1, interval_waves(steps) + 1)
+    cosines = np.cos(np.pi * np.outer(frequencies, np.arange(steps) + 0.5) / steps)
+    standard_error = math.sqrt(2 * np.mean((cosines @ residuals) ** 2)) / sum(seconds)
+    margin = interval_factor(steps) * standard_error
+    return max(rate - margin, 0.0), rate + margin
+
+
+# ---- summary.py ------------------------------------------------------------------------------------------------------
+# The summary that a run prints. It reads only the result, so a stored one can be summarised too.
+
+
+DATA_TEXT = "{rows:,} rows of column {column}, {rows_truncated:,} truncated, {rows_skipped:,} skipped"
+
+
+def summary(result: Result) -> str:
+    options = Options(**result["config"])
+    rows = [
+        *job_rows(result, options),
+        *model_rows(result["model"]),
+        *speed_rows(result, options),
+        *memory_rows(result["memory"]),
+    ]
+    if link := result["link"]:
+        rows += link_rows(link)
+    rows += compile_rows(result, options)
+    rows += training_rows(result, options)
+    if profile := result.get("profile"):
+        rows += profile_rows(profile)
+    if result["error"]:
+        rows.append(("status", result["error"]))
+    rows += [("warning", warning["message"]) for warning in result["warnings"]]
+    return labelled(rows)
+
+
+def layout_text(result: Result, options: Options) -> str:
+    layout = {
+        options.strategy: options.strategy != "auto",
+        f"one SIMULATED rank of {options.simulate_world_size}": result.get("simulation"),
+        f"shards of {options.shard_size}": options.shard_size,
+        "no resharding": options.no_reshard_after_forward,
+        "CPU offload": options.cpu_offload,
+    }
+    return ", ".join([f"{options.devices} x {result['environment']['device_name']}", *those_that_apply(layout)])
+
+
+def job_rows(result: Result, options: Options) -> Rows:
+    model = result["model"]
+    weights = "loaded weights" if options.load_weights else "random weights"
+    length = f"up to {options.seq_length}" if options.var_seq_length else options.seq_length
+    yield "model", f"{options.model} ({model['layers']} layers, {model['config_source']} config, {weights})"
+    yield "recipe", recipe_text(options)
+    yield "devices", layout_text(result, options)
+    yield "step", f"{options.grad_acc_steps} x {options.mbs} row(s) of {length} tokens a rank"
+    if options.packing:
+        timed = timed_steps(result["steps"])
+        filled = sum(step["tokens"] for step in timed) / sum(step["slots"] for step in timed)
+        yield "", f"packed: {filled:.1%} of the slots are tokens"
+    yield "data", DATA_TEXT.format(**result["data"]) if result["data"] else "random tokens"
+
+
+def model_rows(model: ModelSection) -> list[tuple[str, str]]:
+    base = model["parameters_base"] or 1
+
+    def shares(counts: dict[str, int]) -> str:
+        return ", ".join(f"{name} ({count / base:.0%})" for name, count in counts.items())
+
+    counts = f"{base:,} base, {model['parameters_trainable']:,} trainable"
+    if model.get("parameters_quantised"):
+        counts += f", {model['parameters_quantised']:,} in NF4"
+    rows = [
+        ("LoRA on", ", ".join(f"{count} x {name}" for name, count in model.get("adapted_layers", {}).items())),
+        ("not on", shares(model.get("unadapted_parameters", {}))),
+        ("idle towers", shares(model.get("idle_parameters", {}))),
+        ("parameters", counts + "\n"),  # The figures follow, after an empty line.
+    ]
+    return [(label, text) for label, text in rows if text]
+
+
+def speed_rows(result: Result, options: Options) -> Rows:
+    speed = result["throughput"]
+    interval = f"no interval from fewer than {STEPS_FOR_INTERVAL} timed steps"
+    if speed["ci95_low"] is not None:
+        interval = f"95% interval {speed['ci95_low']:,.0f} to {speed['ci95_high']:,.0f}"
+    if result.get("simulation"):
+        interval += "; communication is left out"
+    yield "tokens/s/GPU", f"{speed['tokens_per_second_per_gpu']:,.0f} ({interval})"
+    if options.devices > 1:
+        yield "tokens/s", f"{speed['tokens_per_second_total']:,.0f} on all ranks together"
+    median_ms = speed["step_median_seconds"] * 1e3
+    p90_ms = speed["step_p90_seconds"] * 1e3
+    yield "step time", f"median {median_ms:,.1f} ms, p90 {p90_ms:,.1f} ms"
+    if waited := result["timing"].get("data_wait_seconds"):
+        waited_ms = waited / len(timed_steps(result["steps"])) * 1e3
+        yield "", f"{waited_ms:.2f} ms a step on the host, waiting for batches"
+    yield "MFU", f"unknown: {speed['mfu_reason']}" if speed["mfu"] is None else f"{speed['mfu']:.1%}"
+
+
+def memory_rows(memory: MemorySection) -> Rows:
+    peaks = f"host {size_text(memory['host_peak_bytes'] or 0)}"
+    if memory["peak_allocated_bytes"] is not None:
+        allocated = size_text(memory["peak_allocated_bytes"])
+        reserved = size_text(memory["peak_reserved_bytes"] or 0)
+        peaks = f"{allocated} allocated, {reserved} reserved; {peaks}"
+    yield "peak memory", peaks
+    parts = {key.removesuffix("_bytes"): size for key, size in memory["by_component"].items() if size is not None}
+    yield "", ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())
+    if offloaded := memory.get("offloaded_bytes"):
+        yield "", f"{size_text(offloaded)} of activations a micro-batch go to the host"
+
+
+def link_rows(link: LinkSection) -> list[tuple[str, str]]:
+    spread = link["spread"] or {}
+    slowest = min(link["ranks"], key=lambda rank: rank["matmul_flops_per_second"])["rank"]
+    sent = f"each rank sends {size_text(link['bytes_per_step'])} a step, in {link['seconds_per_step'] * 1e3:,.1f} ms"
+    spreads = f"time {spread['seconds']:.1%}, tokens {spread['tokens']:.1%}"
+    return [
+        ("links", wiring_text(link)),
+        ("", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
+        ("rank spread", f"{spreads}, matmul rate {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
+    ]
+
+
+def compile_text(result: Result, options: Options) -> str:
+    compiled = result["compile"]
+    if options.jit_backend != "eager":
+        text = f"{compiled['seconds']:.1f} s"
+        if compiled["cache_hits"]:
+            text += f" with {compiled['cache_hits']} cache hit(s)"
+        if result["check"]:
+            text += f" (first {result['check']['compile_seconds']:.1f} s, in the check)"
+        return f"{text}, {compiled['graphs']} graph(s), run by {', '.join(compiled['executors'])}"
+    if warmup := result["timing"].get("length_warmup_seconds"):
+        return f"{warmup:.1f} s for a first pass at each length, which a real job also pays"
+    if compiled["seconds"] and options.device == "cuda":
+        return f"{compiled['seconds']:.1f} s, by Triton"
+    return "none"
+
+
+def compile_rows(result: Result, options: Options) -> Rows:
+    if options.kernels == "fused":
+        for change in result["model"].get("kernel_changes", []):
+            yield "kernels", change
+    yield "compile", compile_text(result, options)
+    for fallback in result["compile"]["fallbacks"]:
+        yield "fell back", fallback
+
+
+def training_rows(result: Result, options: Options) -> Rows:
+    timed = timed_steps(result["steps"])
+    timing = result["timing"]
+    yield "steps", f"{len(timed)} timed, {options.skip_iters} warm-up, after {timing['setup_seconds']:.1f} s of set-up"
+    if resumed := result.get("resumed_from"):
+        yield "resumed", resumed
+    if saved := result.get("saved"):
+        yield "saved", f"{saved[-1]} ({len(saved)} in all, in {timing['save_seconds']:.1f} s outside the timing)"
+    if result.get("simulation"):
+        yield "loss", "means nothing in a simulation"
+    else:
+        yield "loss", f"{result['steps'][0]['loss']:.4f} at the first step, {timed[-1]['loss']:.4f} at the last"
+    if result["check"]:
+        yield "check", f"passed: {check_text(result['check'])}"
+    if options.fp8:
+        yield "FP8", fp8_text(result)
+
+
+def fp8_text(result: Result) -> str:
+    share = result["model"]["parameters_fp8"] / (result["model"]["parameters_base"] or 1)
+    cost = result["check"]["fp8"] if result["check"] else None
+    if cost is None:
+        return f"{share:.0%} of the base weights; add --check for the error against bfloat16"
+    return (
+        f"{share:.0%} of the base weights; over {cost['layers']} layers against stock bfloat16, the loss is "
+        f"{cost['loss_error']:.2%} off, the median tensor {cost['median_tensor_error']:.1%} and the worst "
+        f"{cost['worst_tensor_error']:.1%}"
+    )
+
+
+def profile_rows(profile: Json) -> list[tuple[str, str]]:
+    rows = [("profile", f"{profile['steps']} more steps, in {profile['folder']}")]
+    if "step_seconds" not in profile:
+        return rows
+    step = profile["step_seconds"]
+
+    def shares(parts: Json) -> str:
+        named = {key.removesuffix("_seconds").replace("_", " "): seconds for key, seconds in parts.items()}
+        return ", ".join(f"{name} {seconds / step:.1%}" for name, seconds in named.items())
+
+    rows += [
+        ("", f"{step * 1e3:,.1f} ms each, against {profile['unprofiled_step_seconds'] * 1e3:,.1f} ms unprofiled"),
+        ("  by phase", shares(profile["phases"]) if profile["phases"] else "unknown: a CUDA graph is one launch"),
+        ("  by work", shares(profile["device"])),
+    ]
+    if hidden := profile["communication_hidden_seconds"]:
+        rows.append(("", f"communication hidden behind that work: {hidden / step:.1%}"))
+    return rows + [("  hint", hint["message"]) for hint in profile["hints"]]
+
+
+# ---- publish.py ------------------------------------------------------------------------------------------------------
+# Hands a result over: the summary, --output and --report-to.
+
+
+def publish(result: Result, output: str | None) -> bool:
+    """Print the summary and write the result. If the file cannot be written, print the result and return False."""
+    if result["throughput"]["tokens_per_second_per_gpu"] is not None:
+        print_beside(summary(result), output)
+    return write_json(result, output)
+
+
+def report_to_trackers(options: Options, result: Result) -> bool:
+    """After the result is safe. Returns False if a tracker failed."""
+    folder = Path(options.save_dir) if options.save_dir else None
+    all_reported = True
+    for name in options.report_to or ():
+        try:
+            with stdout_to_stderr():
+                place = load_addon("trackers", "--report-to").report(name, strict(result), folder)
+            logger.info(f"Reported to {place}")
+        except Exception as error:  # Their clients raise many kinds.
+            all_reported = False
+            logger.error(f"Cannot report to {name}: {first_line(error)}. The result above and --output are whole.")
+    return all_reported
 
 
 # ---- failures.py -----------------------------------------------------------------------------------------------------
-# Failures.
+# Turns an exception into a message, a result and an exit status, on one rank only.
 
 
 HANDOVER = "PEFTBENCH_HANDOVER"  # Names the file in which a failed run tells `launch_ranks` how it ended.
+KNOCK_ON_SECONDS = 3.0  # A lost connection or a SIGTERM may only follow from another rank's end, which reports first.
+OUT_OF_MEMORY = (
+    r"can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
+    r"|Cuda failure.*out of memory|Failed to CUDA (c|m)alloc"  # NCCL's.
+)
+LOST_CONNECTION = r"gloo/transport|Connection (closed|reset)|remote process exited"
 
 
-ECHO_SECONDS = 3.0  # A lost connection or a SIGTERM may only echo another rank's end, which is to be reported first.
-
-TICK_SECONDS = 0.5
-
-REPORT_SECONDS = 30  # No report of a failure takes longer.
-
-WATCHED_PHASES = ("the link probe", "the warm-up steps", "the timed steps")  # In others, all may be busy for long.
-
-
-class RankFailure(RuntimeError):
-    """What the watchdog found. The rank is None if no single one is to blame."""
-
-    def __init__(self, rank: int | None, message: str, died: bool = False) -> None:
-        super().__init__(message)
-        self.rank, self.died = rank, died
+def stems_from(error: BaseException, kinds: tuple[type[BaseException], ...], pattern: str) -> bool:
+    return any(isinstance(cause, kinds) or re.search(pattern, str(cause)) for cause in causes(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = r"can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
-    words += r"|Cuda failure.*out of memory|Failed to CUDA (c|m)alloc"  # NCCL's.
-    return any(isinstance(e, (torch.OutOfMemoryError, MemoryError)) or re.search(words, str(e)) for e in causes(error))
+    return stems_from(error, (torch.OutOfMemoryError, MemoryError), OUT_OF_MEMORY)
 
 
 def memory_advice(error: BaseException, report: Report) -> str:
-    o, model = Options(**report.result["config"]), report.result["model"]
-    text = f"Out of memory in {report.phase}"
-    if o.device == "cuda" and not isinstance(error, MemoryError):
+    options = report.options
+    detail = first_line(error)
+    if options.device == "cuda" and not isinstance(error, MemoryError):
         total = torch.cuda.get_device_properties().total_memory
-        text += f" (this run held {size_text(torch.cuda.max_memory_allocated())} of {size_text(total)})."
-    else:
-        text += f" ({first_line(error)})."
-    building = report.phase in ("set-up", "building the model")
-    fused_loss = any(text.startswith("head and loss: fused") for text in model.get("kernel_changes", []))
-    whole_logits = not (building or o.loss == "chunked" or fused_loss or (o.kernels == "liger" and not o.forward_only))
-    if whole_logits:
-        logits = size_text(4 * o.mbs * o.seq_length * model["vocabulary"])
-        text += f" One float32 copy of the logits takes {logits} at {o.mbs} x {o.seq_length} tokens."
-    remedies = {
-        "dropping --check": report.phase == "the check's reference",
-        "--attn-implementation sdpa": not building and o.attn_implementation == "eager",
-        "--loss chunked": whole_logits,
-        "--gradient-checkpointing": not (building or o.gradient_checkpointing or o.forward_only),
-        "--activation-offload": not (building or o.activation_offload or o.forward_only) and o.device == "cuda",
-        "a smaller --mbs with more --grad-acc-steps": not building and o.mbs > 1,
-        "a shorter --seq-length": not building,
-        "--dtype bfloat16": o.dtype == "float32",
-        "--method lora": o.method == "full" and not building,
-        "--method qlora": o.method == "lora",
-        "dropping --no-reshard-after-forward": o.no_reshard_after_forward,
-        "a larger --shard-size": o.strategy == "fsdp2" and shard_count(o) < job_size(o),
-        "a larger --simulate-world-size" if o.simulate_world_size else "--strategy fsdp2 on more GPUs": True,
-        "--cpu-offload": o.strategy == "fsdp2" and o.device == "cuda" and not o.cpu_offload,
-        "--fixed-num-hidden-layers": building,
-    }
-    return f"{text} Try {', then '.join(remedy for remedy, helps in remedies.items() if helps)}."
+        detail = f"this run held {size_text(torch.cuda.max_memory_allocated())} of {size_text(total)}"
+    remedies = memory_remedies(options, report.result["model"], report.phase)
+    return f"Out of memory in {report.phase} ({detail}). {remedies}"
+
+
+def with_known_remedy(error: BaseException, options: Options) -> BaseException:
+    """An InputError in place of a library's or an add-on's error that the user can cure."""
+    if any("InvalidCxxCompiler" in f"{type(cause)} {cause}" for cause in causes(error)):
+        return InputError("No C++ compiler was found. Install g++ or set CXX, or use --jit-backend eager.")
+    if type(error).__name__ == "CaptureError" and not is_out_of_memory(error):
+        *_, root_cause = causes(error)
+        remedy = "Spell out --fast, without --cuda-graphs" if options.fast else "Drop --cuda-graphs"
+        return InputError(f"{error}: {first_line(root_cause)}. {remedy}.")
+    return error
 
 
 def record_failure(error: BaseException, report: Report, world: World | None) -> int:
     """Put a failure into the result, and return its exit status."""
-    if "InvalidCxxCompiler" in "".join(f"{type(cause)} {cause}" for cause in causes(error)):
-        error = InputError("No C++ compiler was found. Install g++ or set CXX, or use --jit-backend eager.")
-    if type(error).__name__ == "CaptureError" and not is_out_of_memory(error):
-        remedy = "Spell out --fast, without --cuda-graphs" if report.result["config"]["fast"] else "Drop --cuda-graphs"
-        error = InputError(f"{error}: {first_line(list(causes(error))[-1])}. {remedy}.")
+    error = with_known_remedy(error, report.options)
     if isinstance(error, KeyboardInterrupt):
         status, message = "interrupted", f"Interrupted in {report.phase}."
     elif is_out_of_memory(error):
@@ -3106,11 +5090,20 @@ def record_failure(error: BaseException, report: Report, world: World | None) ->
     else:
         status, message = "error", f"{type(error).__name__} in {report.phase}: {first_line(error)}."
     if world is not None and world.size > 1 and status != "interrupted":
-        rank = report.result["failed_rank"] = error.rank if isinstance(error, RankFailure) else world.rank
-        message = message if rank is None else f"Rank {rank}: {message}"
-    report.result.update(status=status, error=message)
+        rank = error.rank if isinstance(error, RankFailure) else world.rank
+        report.result["failed_rank"] = rank
+        if rank is not None:
+            message = f"Rank {rank}: {message}"
+    report.end(status, message)
     report.result["memory"]["host_peak_bytes"] = host_peak_bytes()
     return 2 if status == "error" and isinstance(error, InputError) else EXIT_STATUS[status]
+
+
+def log_failure(error: BaseException, status: int, report: Report) -> None:
+    """With a traceback if nothing foresaw it, or with --verbose. The watchdog's findings have none to show."""
+    unforeseen = status == 1 and not isinstance(error, CompileError)
+    with_traceback = (unforeseen or report.options.verbose) and not isinstance(error, RankFailure)
+    logger.opt(exception=error if with_traceback else None).error(report.result["error"])
 
 
 @contextlib.contextmanager
@@ -3119,85 +5112,361 @@ def first_to_fail(world: World | None, witness: bool = False) -> Iterator[bool]:
     if world is None or world.store is None or world.size == 1:
         yield True
         return
-    first, deadline = witness, time.monotonic() + 20  # If the store is gone, it falls to the one witness.
+    first = witness  # If the store is gone, it falls to the one witness.
+    deadline = time.monotonic() + 20
     with contextlib.suppress(dist.DistError):
         first = world.store.add("failures", 1) == 1
         while not first and not world.store.check(["reported"]) and time.monotonic() < deadline:
             time.sleep(0.05)
     yield first
-    with contextlib.suppress(dist.DistError):
-        if first:
+    if first:
+        with contextlib.suppress(dist.DistError):
             world.store.set("reported", "yes")
 
 
 def report_failure(error: BaseException, report: Report, world: World | None) -> int:
     """Log a failure and write its result, unless another rank or thread came first. Returns the exit status."""
-    words = r"gloo/transport|Connection (closed|reset)|remote process exited"
-    echo = any(isinstance(e, dist.DistError) or re.search(words, str(e)) for e in causes(error))
-    found = isinstance(error, RankFailure)
-    if echo and not found and world is not None and world.size > 1:
-        time.sleep(ECHO_SECONDS)
-    report = replace(report, result=dict(report.result))  # Two threads may be here at once.
-    status, config = record_failure(error, report, world), report.result["config"]
-    with first_to_fail(world, witness=found) as first:
-        handover = os.environ.get(HANDOVER) if first else None
-        unpublished = handover and getattr(error, "died", False)  # Only the launcher knows of what it died.
-        if first and not unpublished:
-            unforeseen = status == 1 and not isinstance(error, (CompileError, RankFailure))
-            shown = error if unforeseen or (config["verbose"] and not found) else None
-            logger.opt(exception=shown).error(report.result["error"])
-            publish(report.result, config["output"])
+    from_watchdog = isinstance(error, RankFailure)
+    has_other_ranks = world is not None and world.size > 1
+    if has_other_ranks and not from_watchdog and stems_from(error, (dist.DistError,), LOST_CONNECTION):
+        time.sleep(KNOCK_ON_SECONDS)
+    report = replace(report, result=report.result.copy())  # Two threads may be here at once.
+    status = record_failure(error, report, world)
+    with first_to_fail(world, witness=from_watchdog) as first:
+        if not first:
+            return status
+        handover = os.environ.get(HANDOVER)
+        launcher_reports = handover and isinstance(error, RankFailure) and error.died  # Only it knows of what.
+        if not launcher_reports:
+            log_failure(error, status, report)
+            publish(report.result, report.options.output)
         if handover:
-            Path(handover).write_text(json.dumps({"status": status, "result": report.result if unpublished else None}))
+            unpublished = report.result if launcher_reports else None
+            Path(handover).write_text(json.dumps({"status": status, "result": unpublished}))
     return status
 
 
-def death_text(code: int | None) -> str:
-    if code is None:
-        return "Killed or crashed, which the launcher's log may explain. SIGKILL often means no host memory is left."
-    if code >= 0:
-        return f"Exited with status {code} before the run was over. Look above for its output."
-    advice = "That often means no host memory is left; see dmesg" if -code == signal.SIGKILL else "Look above for why"
-    return f"Killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}. {advice}."
-
-
-def report_death(result: Json, exit_codes: dict[int, int]) -> int:
+def report_death(result: Result, exit_codes: dict[int, int]) -> int:
     """The launcher's report of a rank that died."""
-    rank = result["failed_rank"]
-    result.update(status="error", error=f"Rank {rank}: {death_text(exit_codes.get(rank))}")
+    rank = result["failed_rank"] or 0
+    result["status"] = "error"
+    result["error"] = f"Rank {rank}: {death_text(exit_codes.get(rank))}"
     logger.error(result["error"])
     publish(result, result["config"]["output"])
     return 1
 
 
 # ---- hardware.py -----------------------------------------------------------------------------------------------------
-# Hardware.
+# The GPUs that MFU and `peftbench plan` know.
 
 
-# Dense datasheet TFLOP/s in bfloat16 and in float32 (without TF32), by a pattern for the whole device name.
-PEAK_TFLOPS = {
-    r"NVIDIA (H100 80GB HBM3|H200)": (989.4, 66.9),
-    r"NVIDIA H[12]00 NVL": (835.5, 60.0),
-    r"NVIDIA H100 PCIe": (756.0, 51.2),
-    r"NVIDIA A100[- ](SXM4-[48]0GB|PCIE-40GB|80GB PCIe)": (312.0, 19.5),
-    r"NVIDIA B200": (2250.0, 75.0),
-    r"NVIDIA L40S": (362.05, 91.6),
-    r"NVIDIA L4": (121.0, 30.3),
-    r"NVIDIA A40": (149.7, 37.4),
-    r"NVIDIA A10": (125.0, 31.2),
-    r"NVIDIA RTX A6000": (154.8, 38.7),
-    r"NVIDIA GeForce RTX 4090": (165.2, 82.6),
-    r"NVIDIA GeForce RTX 3090": (71.0, 35.6),
+@dataclass(frozen=True)
+class Gpu:
+    device_name: str  # As CUDA gives it.
+    memory_gib: float  # What a process can have, which is less than the name says.
+    link_speed: float  # GB/s: an assumed bus bandwidth inside a node, about 80% of NVLink's one way or 60% of PCIe's.
+    bfloat16_tflops: float = 0  # Dense, from the datasheet.
+    float32_tflops: float = 0  # Without TF32.
+    same_rates: tuple[str, ...] = ()  # The names of other cards that have these two rates.
+
+    @property
+    def has_fp8(self) -> bool:
+        return not any(name in self.device_name for name in (" A", "3090"))  # Ampere has none.
+
+
+GPUS = {
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 79.2, 360, 989.4, 66.9),
+    "h100-nvl": Gpu("NVIDIA H100 NVL", 93.1, 40, 835.5, 60.0, ("NVIDIA H200 NVL",)),  # A bridge joins only pairs.
+    "h100-pcie": Gpu("NVIDIA H100 PCIe", 79.2, 40, 756.0, 51.2),
+    "h200": Gpu("NVIDIA H200", 139.7, 360, 989.4, 66.9),
+    "b200": Gpu("NVIDIA B200", 178.3, 720, 2250.0, 75.0),
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", 79.2, 240, 312.0, 19.5),
+    "a100-40gb": Gpu("NVIDIA A100-SXM4-40GB", 39.4, 240, 312.0, 19.5),
+    "a100-pcie": Gpu("NVIDIA A100 80GB PCIe", 79.2, 20, 312.0, 19.5, ("NVIDIA A100-PCIE-40GB",)),
+    "l40s": Gpu("NVIDIA L40S", 44.4, 20, 362.05, 91.6),
+    "l4": Gpu("NVIDIA L4", 22.0, 20, 121.0, 30.3),
+    "a40": Gpu("NVIDIA A40", 44.3, 20, 149.7, 37.4),
+    "a10": Gpu("NVIDIA A10", 22.0, 20, 125.0, 31.2),
+    "a6000": Gpu("NVIDIA RTX A6000", 47.4, 20, 154.8, 38.7),
+    # These two have no peer access, so data goes through host memory.
+    "rtx4090": Gpu("NVIDIA GeForce RTX 4090", 23.5, 8, 165.2, 82.6),
+    "rtx3090": Gpu("NVIDIA GeForce RTX 3090", 23.6, 8, 71.0, 35.6),
 }
 
 
 def datasheet_rate(device_name: str, dtype: str) -> float | None:
-    peaks = next((peaks for name, peaks in PEAK_TFLOPS.items() if re.fullmatch(name, device_name)), None)
-    return peaks[dtype == "float32"] * 1e12 if peaks else None
+    """Dense FLOP/s, or None for a device that is not in the table. Hyphens in its name count as spaces."""
+    for gpu in GPUS.values():
+        names = [name.replace("-", " ") for name in (gpu.device_name, *gpu.same_rates)]
+        if device_name.replace("-", " ") in names:
+            return (gpu.float32_tflops if dtype == "float32" else gpu.bfloat16_tflops) * 1e12
+    return None
+
+
+# ---- saving.py -------------------------------------------------------------------------------------------------------
+# --save-dir and --resume: where the checkpoint add-on joins a run.
+
+
+def resumed_data(plan: Plan, world: World, report: Report) -> Data:
+    """The data from where --resume left off, if it is given. Refuses what cannot be resumed or saved."""
+    options = plan.options
+    checkpoints = load_addon("checkpoint", "--save-dir" if options.save_dir else "--resume")
+    sources = plan.checkpoint or {}
+    sampled = stored_weights({name: sources[name] for name in checkpoints.one_of_each(sources)})
+    settings = plan.config.get_text_config().to_dict()
+    report.job = checkpoints.identify_job(options, report.result, settings, (whole for _, whole in sampled))
+    with addon_errors(checkpoints.CheckpointError):
+        saved = checkpoints.find_start(options, report.job, report.warn) if options.resume else None
+        first_step = saved.step if saved else 0
+        first_row = saved.position["rows"] if saved else 0
+        if len(set(world.gather(first_step))) > 1:
+            raise InputError(
+                f"The nodes find different steps in --resume {options.resume}. Use a folder that all share."
+            )
+        if options.save_dir:
+            checkpoints.require_writable(Path(options.save_dir), first_step)
+    data = load_data(plan.config, options, report, first_step, first_row)
+    if saved:
+        data = replace(data, resumed_from=saved.path)
+        report.result["resumed_from"] = str(saved.path)
+        report.result["command"] = repeat_command(altered(options, resume=str(saved.path)))
+        checkpoints.compare_position(saved, checkpoints.position(options, first_row, data.tokens(0)), report.warn)
+    if options.save_dir:
+        warn_about_saving_random(options, report)
+    return data
+
+
+def warn_about_saving_random(options: Options, report: Report) -> None:
+    if not options.dataset:
+        report.warn("saving_random", "The tokens are random, so what is saved serves only --resume. Add --dataset.")
+    elif not options.load_weights and options.method != "full":
+        message = "The weights are random, so what is saved serves only --resume. Add --load-weights."
+        report.warn("saving_random", message)
+
+
+def resume_training(path: Path, trainer: Trainer, optimizer: Any, world: World) -> None:
+    checkpoints = load_addon("checkpoint", "--resume")
+    trainer.reshard()
+    with addon_errors(checkpoints.CheckpointError):
+        exact = checkpoints.load(checkpoints.newest(path), trainer.model, optimizer, world.device, world.hosts)
+    if not exact:
+        logger.info("The ranks or devices are not those that saved, so any dropout draws other masks.")
+
+
+def save(trainer: Trainer, optimizer: Any, data: Data, step: int, world: World, report: Report) -> InputError | None:
+    """Write a checkpoint, and leave neither its memory nor a gather of the base to the steps that follow.
+
+    A failure is returned, so that the run can still give the figures of the steps so far.
+    """
+    report.enter("saving")
+    options = data.options
+    start = time.perf_counter()
+    checkpoints = load_addon("checkpoint", "--save-dir")
+    folder = Path(str(options.save_dir))
+    position = checkpoints.position(options, data.rows(step).start, data.tokens(0))
+    trainer.reshard()
+    try:
+        path = checkpoints.save(folder, step, trainer.model, optimizer, report.job, position, world.device, world.hosts)
+    except checkpoints.CheckpointError as error:  # Every rank has it.
+        return InputError(str(error))
+    report.result["saved"].append(str(path))
+    if keeps_base(options):
+        for module in (*find_blocks(trainer.model), trainer.model):
+            cast(FSDPModule, module).unshard()
+    forget_peaks(world.device, release=False)
+    timing = report.result["timing"]
+    timing["save_seconds"] = timing.get("save_seconds", 0) + time.perf_counter() - start
+    return None
+
+
+# ---- measure.py ------------------------------------------------------------------------------------------------------
+# Runs the warm-up steps and the timed steps, in stretches with the saves between them.
+
+
+class Stretch(NamedTuple):
+    """Steps that run with no sync between them."""
+
+    numbers: range
+    timed: bool
+    then_save: bool
+
+
+@dataclass
+class Measurement:
+    """What the steps showed. All but `steps` is this rank's own, and is about the timed steps."""
+
+    steps: list[StepRecord] = field(default_factory=list)  # Of all ranks, warm-up included.
+    interrupted: bool = False
+    failed_save: InputError | None = None
+    device_seconds: float = 0.0
+    wall_seconds: float = 0.0
+    data_wait_seconds: float = 0.0
+    tokens: int = 0
+    memories: list[MemorySection] = field(default_factory=list)  # After each timed stretch.
+    spare_bytes: int = 0
+    setup_peak_bytes: int | None = None
+    forgotten_peaks: Counter[str] = field(default_factory=Counter)  # By saves during the warm-up.
+    recompiles: int = 0
+
+    @property
+    def ran_to_the_end(self) -> bool:
+        return not self.interrupted and self.failed_save is None
+
+    def add_timed(self, steps: list[Step], start: Any, wall_seconds: float, loop: Loop) -> None:
+        self.device_seconds += seconds_between(start, steps[-1].end)
+        self.wall_seconds += wall_seconds
+        self.data_wait_seconds += sum(step.data_seconds for step in steps)
+        self.tokens += sum(sum(step.lengths) for step in steps)
+        on_gpu = loop.world.on_gpu
+        self.memories.append(memory_figures(loop.trainer, loop.optimizer, on_gpu, self.setup_peak_bytes, loop.graph))
+        self.spare_bytes = spare_bytes(loop.world)
+
+    def keep_peaks(self, device: torch.device) -> None:
+        self.forgotten_peaks |= Counter(setup_peak_bytes=take_peak(device) or 0, host_peak_bytes=host_peak_bytes())
+
+
+def stretches(options: Options, first_step: int) -> list[Stretch]:
+    first_timed = min(first_step + options.skip_iters, options.max_steps)
+    saves = set()
+    if options.save_dir:
+        saves = {*range(0, options.max_steps, options.save_every or options.max_steps), options.max_steps}
+    edges = sorted(edge for edge in {first_step, first_timed, options.max_steps, *saves} if edge >= first_step)
+    return [Stretch(range(begin, end), begin >= first_timed, end in saves) for begin, end in itertools.pairwise(edges)]
+
+
+def start_training(trainer: Trainer, data: Data, world: World, report: Report) -> Loop:
+    options = data.options
+    if options.nvtx:
+        trainer = replace(trainer, span=torch.cuda.nvtx.range)
+    loop = Loop.start(trainer, data, world)
+    if world.size > 1:
+        trainer.model.register_forward_hook(lambda *_: setattr(report, "passes", report.passes + 1))
+    purpose = f"dropout {world.rank} from {data.first_step}" if data.resumed_from else f"dropout {world.rank}"
+    torch.manual_seed(seed_for(options.seed, purpose))
+    if data.resumed_from:
+        report.enter("resuming")
+        resume_training(data.resumed_from, trainer, loop.optimizer, world)
+    return loop
+
+
+def take_steps(trainer: Trainer, data: Data, world: World, report: Report) -> Measurement:
+    """The steps go into the result stretch by stretch, so that a later failure leaves them there."""
+    options = data.options
+    loop = start_training(trainer, data, world, report)
+    measurement = Measurement()
+    report.result["steps"] = measurement.steps
+    compilations = None  # When the timed steps began.
+    bar = tqdm(initial=data.first_step, total=options.max_steps, unit="step", disable=True if world.rank else None)
+
+    def step_once(step_number: int) -> Step:
+        step = loop.step(step_number, fetch)
+        bar.update()
+        return step
+
+    with bar, prefetching(data, world) as fetch, contextlib.ExitStack() as nsight_range:
+        for stretch in stretches(options, data.first_step):
+            report.enter("the timed steps" if stretch.timed else "the warm-up steps")
+            if stretch.timed and compilations is None:
+                compilations = trainer.compiler.compilations()
+                measurement.setup_peak_bytes = take_peak(world.device)
+                if options.nvtx:
+                    nsight_range.enter_context(torch.cuda.profiler.profile())
+            run_stretch(stretch, step_once, loop, measurement, report)
+            if not measurement.ran_to_the_end:
+                break
+    if compilations is not None:
+        measurement.recompiles = trainer.compiler.compilations() - compilations
+    if measurement.interrupted:
+        report.end("interrupted", f"Interrupted after {len(measurement.steps)} steps.")
+    return measurement
+
+
+def run_stretch(
+    stretch: Stretch, step_once: Callable[[int], Step], loop: Loop, measurement: Measurement, report: Report
+) -> None:
+    """Its steps, then their figures, then its save. With --save-dir, an interrupted stretch is saved too."""
+    options = loop.data.options
+    world = loop.world
+    begin = stretch.numbers.start
+    saving = bool(options.save_dir)
+    steps, start, wall_seconds, interrupted = run_steps(step_once, stretch.numbers, world, whole_steps=saving)
+    measurement.interrupted = interrupted
+    measurement.steps += merge_ranks(steps, start, begin, world, options, loop.data.first_step)
+    if not steps:
+        return
+    if stretch.timed:
+        measurement.add_timed(steps, start, wall_seconds, loop)
+    elif stretch.then_save:
+        measurement.keep_peaks(world.device)
+    if stretch.then_save or (saving and interrupted):
+        measurement.failed_save = save(loop.trainer, loop.optimizer, loop.data, begin + len(steps), world, report)
+
+
+def merge_ranks(
+    steps: list[Step], start: Any, first: int, world: World, options: Options, resumed_at: int = 0
+) -> list[StepRecord]:
+    """The result's steps, from every rank's. A step ends when its slowest rank does."""
+    on_host = [
+        replace(step, loss=float(step.loss), grad_norm=float(step.grad_norm), end=seconds_between(start, step.end))
+        for step in steps
+    ]
+    records: list[StepRecord] = []
+    previous_end = 0.0
+    for step_number, parts in enumerate(zip(*world.gather(on_host), strict=True), first):
+        end = max(part.end for part in parts)
+        one_replica = parts[: shard_count(options)]
+        records.append({
+            "step": step_number,
+            "warmup": step_number < resumed_at + options.skip_iters,
+            "seconds": end - previous_end,
+            "slots": sum(part.slots for part in parts),
+            "tokens": sum(sum(part.lengths) for part in parts),
+            "targets": sum(part.targets for part in parts),
+            "loss": sum(part.loss for part in parts),
+            "grad_norm": None if options.forward_only else math.hypot(*(part.grad_norm for part in one_replica)),
+        })  # fmt: skip
+        previous_end = end
+    return records
+
+
+def memory_figures(
+    trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: int | None, graph: Any = None
+) -> MemorySection:
+    """This rank's peaks since the timed steps began, and what they consist of."""
+
+    def on_device(tensors: Iterable[Tensor]) -> int:
+        return tensor_bytes(tensor for tensor in tensors if local(tensor).is_cuda or not on_gpu)
+
+    gathered = 0  # What FSDP2 keeps whole between steps, beside the shards.
+    if isinstance(trainer.root, FSDPModule):
+        gathered = tensor_bytes(weight for weight in trainer.model.parameters() if not isinstance(weight, DTensor))
+    trainer.reshard()
+    weights = on_device([*trainer.model.parameters(), *trainer.model.buffers()]) + gathered
+    gradients = states = 0
+    if optimizer is not None:
+        gradients = on_device(trainer.trainable().values())
+        states = on_device(tensor for state in optimizer.state.values() for tensor in state.values())
+    peak = torch.cuda.max_memory_allocated() if on_gpu else None
+    if graph is not None:
+        peak = max(peak or 0, graph.peak_bytes)
+        setup_peak = max(setup_peak or 0, graph.peak_before_bytes)
+    return {
+        "peak_allocated_bytes": peak,
+        "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
+        "setup_peak_bytes": setup_peak,
+        "host_peak_bytes": host_peak_bytes(),
+        "offloaded_bytes": trainer.offloader.most_bytes if trainer.offloader else None,
+        "by_component": {
+            "weights_bytes": weights,
+            "gradients_bytes": gradients,
+            "optimizer_bytes": states,
+            "activations_bytes": None if peak is None else peak - weights - gradients - states,
+        },
+    }
 
 
 # ---- model/flops.py --------------------------------------------------------------------------------------------------
-# Flops.
+# Model FLOPs of a token, for MFU.
 
 
 # Config keys of layers whose cost the formula does not describe. Their attention is latent, local, chunked, sparse,
@@ -3218,31 +5487,57 @@ class Flops:
     windows: list[int | None]  # For each layer.
 
     def per_token(self, length: int) -> float:
-        spans = (length - max(0, length - (window or length)) ** 2 / length for window in self.windows)
+        beyond_windows = (max(0, length - (window or length)) for window in self.windows)
+        spans = (length - beyond**2 / length for beyond in beyond_windows)
         return self.matmuls + self.attention * sum(spans)
 
 
-def count_flops(model: Any, forward_only: bool) -> Flops | str:
-    """The FLOPs of a LoRA model, or the reason why they are not known."""
-    text, matmuls, idle = model.config.get_text_config(), 0.0, idle_modules(model)
+def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
+    """Two for each product that the weight takes part in: the output, the input's gradient and its own gradient."""
+    if forward_only:
+        return 2
+    return 6 if weight.requires_grad else 4
+
+
+def active_expert_share(text: Any) -> float | None:
+    experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
+    active = getattr(text, "num_experts_per_tok", None)
+    return active / experts if isinstance(experts, int) and isinstance(active, int) else None
+
+
+def matmul_flops(model: Any, forward_only: bool) -> float | str:
+    """Those of the products with weights, or the reason why they are not known."""
+    idle = idle_modules(model)
+    total = 0.0
     for path, module in model.named_modules():
-        if module in idle:
+        if module in idle or isinstance(module, nn.Embedding):
             continue
-        if type(module).__name__ == "ParamWrapper":
+        kind = type(module).__name__
+        if kind == "ParamWrapper":
             return "adapters on fused expert weights have no FLOP formula here"
         for name, weight in module.named_parameters(recurse=False):
-            if weight.ndim < 2 or isinstance(module, nn.Embedding):
+            if weight.ndim < 2:
                 continue
-            active = 1.0
+            share = 1.0
             if "experts" in path.split("."):
-                experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
-                if not (isinstance(experts, int) and isinstance(getattr(text, "num_experts_per_tok", None), int)):
+                active = active_expert_share(model.config.get_text_config())
+                if active is None:
                     return "the config does not say how many experts are active"
-                active = 0 if name.endswith("bias") else text.num_experts_per_tok / experts
-            elif not (isinstance(module, (nn.Linear, Conv1D)) or re.search("Router|Gate", type(module).__name__)):
+                share = 0 if name.endswith("bias") else active
+            elif not (isinstance(module, (nn.Linear, Conv1D)) or re.search("Router|Gate", kind)):
                 return f"{base_name(path)}.{name} is not a matmul weight with a known cost"
-            matmuls += active * weight.numel() * (2 if forward_only else 6 if weight.requires_grad else 4)
-    windows, blocks = attention_windows(model), find_blocks(model)
+            total += share * weight.numel() * flops_per_weight(weight, forward_only)
+    return total
+
+
+def count_flops(model: Any, forward_only: bool) -> Flops | str:
+    """The FLOPs of a float model, or the reason why they are not known."""
+    matmuls = matmul_flops(model, forward_only)
+    if isinstance(matmuls, str):
+        return matmuls
+    text = model.config.get_text_config()
+    windows = attention_windows(model)
+    blocks = find_blocks(model)
     if (
         windows is None
         or any(getattr(text, key, None) for key in OTHER_ATTENTION)
@@ -3251,71 +5546,12 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
     ):
         return "not every layer has plain causal or sliding-window attention, run once"
     heads = text.num_attention_heads
-    width = heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
-    return Flops(matmuls, (2 if forward_only else 6) * width, windows)
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return Flops(matmuls, (2 if forward_only else 6) * heads * head_size, windows)
 
 
-def lora_reach(model: Any) -> Json:
-    """How many layers of each name have an adapter, and the weights of those without that hold 1% of the model."""
-    words, idle, towers = model.get_input_embeddings().weight, idle_modules(model), idle_towers(model)
-    adapted, missed, total = Counter[str](), Counter[str](), sum(weight.numel() for weight in model.parameters())
-    covered = set()
-    for path, module in model.named_modules():
-        if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
-            name = getattr(module, "parameter_name", "weight")
-            covered.add(getattr(module.get_base_layer(), name, None))
-            adapted[short_name(f"{base_name(path)}.{name}")] += 1
-    for name, weight in model.named_parameters():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if weight.ndim > 1 and not (weight.requires_grad or weight in covered or weight is words or owner in idle):
-            missed[short_name(base_name(name))] += weight.numel()
-    large = {name: count for name, count in missed.most_common() if count >= total / 100}
-    sizes = {path: sum(weight.numel() for weight in tower.parameters()) for path, tower in towers.items()}
-    return {"adapted_layers": dict(adapted), "unadapted_parameters": large, "idle_parameters": sizes}
-
-
-def short_name(name: str) -> str:
-    """A weight's name inside its block."""
-    return re.sub(r"\.\d+\b", "", re.sub(r"^.*?\.\d+\.", "", name.removesuffix(".weight")))
-
-
-def describe_model(model: Any, flops: Flops | str, options: Options) -> Json:
-    named = list(model.named_parameters())
-    return {
-        "architecture": type(base_of(model)).__name__,
-        "layers": model.config.get_text_config().num_hidden_layers,
-        "parameters_base": sum(parameter.numel() for name, parameter in named if is_original(name)),
-        "parameters_trainable": sum(parameter.numel() for _, parameter in named if parameter.requires_grad),
-        "parameters_fp8": sum(parameter.numel() for _, parameter in named if parameter.element_size() == 1),
-        "flops_per_token": None if isinstance(flops, str) else round(flops.per_token(options.seq_length)),
-        **lora_reach(model),
-    }
-
-
-# ---- clock.py --------------------------------------------------------------------------------------------------------
-# Clock.
-
-
-def mark(device: torch.device) -> Any:
-    """The moment at which the work queued so far is done. On a GPU this does not wait for it."""
-    if device.type != "cuda":
-        return time.perf_counter()
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(device))
-    return event
-
-
-def seconds_between(start: Any, end: Any) -> float:
-    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
-
-
-# ---- parallel/links.py -----------------------------------------------------------------------------------------------
-# Links.
-
-
-PROBE_SECONDS = 0.1  # A collective that would outlast this at the model's size is timed at a smaller one.
-
-LINK_BOUND_SHARE = 0.5
+# ---- parallel/traffic.py ---------------------------------------------------------------------------------------------
+# The collectives of a step, counted from the weights' shapes. A test holds this to what FSDP2 and DDP send.
 
 
 @dataclass(frozen=True)
@@ -3328,43 +5564,647 @@ class Collective:
     @property
     def sent(self) -> float:
         """The bytes that each rank sends, and receives, around a ring."""
-        return self.count * self.size * (self.ranks - 1) / self.ranks * (2 if self.kind == "all_reduce" else 1)
+        laps = 2 if self.kind == "all_reduce" else 1
+        return self.count * self.size * (self.ranks - 1) / self.ranks * laps
 
 
-def weight_groups(model: Any) -> list[list[Tensor]]:
-    """The weights outside the blocks, then those of each block."""
-    blocks = [list(block.parameters()) for block in find_blocks(model)]
-    in_blocks = set(itertools.chain(*blocks))
-    return [[parameter for parameter in model.parameters() if parameter not in in_blocks], *blocks]
-
-
-def padded_bytes(weights: list[Tensor], shards: int, width: int | None = None) -> int:
-    """Their whole size, with rows added until the shards are equal. `width` is that of an element, if not their own."""
-    return sum((len(w) + -len(w) % shards) * math.prod(w.shape[1:]) * (width or w.element_size()) for w in weights)
+def gathers_per_step(options: Options, is_block: bool) -> int:
+    """A block is gathered for each forward and each backward pass. The rest stay until a backward pass ends."""
+    backward_passes = 0 if options.forward_only else 1
+    if options.no_reshard_after_forward:
+        return backward_passes
+    return options.grad_acc_steps * (backward_passes + (1 if is_block else 0))
 
 
 def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
-    """The collectives of a step after the first."""
-    shards, passes, train = shard_count(o), o.grad_acc_steps, not o.forward_only
-    replicas, width, found = job_size(o) // shards, getattr(torch, o.reduce_dtype).itemsize, []
-    if o.strategy != "fsdp2" or keeps_base(o):
+    """The collectives of a step after the first. `groups` are those of `weight_groups`."""
+    shards = shard_count(o)
+    replicas = job_size(o) // shards
+    gradient_width = getattr(torch, o.reduce_dtype).itemsize
+    if o.strategy != "fsdp2" or keeps_base(o):  # Only the trainable weights move, as one group.
         groups = [[weight for group in groups for weight in group if weight.requires_grad]]
+    traffic = []
     for index, group in enumerate(groups):
-        weights = padded_bytes(group, shards)
-        gradients = padded_bytes([weight for weight in group if weight.requires_grad], shards, width) * train
-        # A block is gathered for each forward and each backward pass. The rest stay until a backward pass ends.
-        gathers = train if o.no_reshard_after_forward else passes * (train + (index > 0))
+        trainable = [weight for weight in group if weight.requires_grad]
+        gradients = 0 if o.forward_only else padded_bytes(trainable, shards, gradient_width)
         buckets = max(1, math.ceil(gradients / DDP_BUCKET_BYTES)) if o.strategy == "ddp" else 1
-        found += [
-            Collective("all_gather", shards, weights, int(gathers)),
-            Collective("reduce_scatter", shards, gradients, passes if o.method == "full" else 1),
+        traffic += [
+            Collective("all_gather", shards, padded_bytes(group, shards), gathers_per_step(o, is_block=index > 0)),
+            Collective("reduce_scatter", shards, gradients, o.grad_acc_steps if o.method == "full" else 1),
             Collective("all_reduce", replicas, gradients / shards / buckets, buckets),
         ]
-    return [collective for collective in found if collective.sent]
+    return [collective for collective in traffic if collective.sent]
 
 
 def bytes_sent(traffic: list[Collective]) -> int:
     return round(sum(collective.sent for collective in traffic))
+
+
+def describe_simulation(groups: list[list[Tensor]], options: Options, report: Report) -> SimulationSection:
+    ranks = job_size(options)
+    sent = bytes_sent(count_traffic(groups, options))
+    report.warn(
+        "simulated",
+        f"This is one simulated rank of {ranks}. Communication ({size_text(sent)} a step) and NCCL's own memory are "
+        "left out; a local copy stands in. The loss means nothing. `peftbench plan` estimates what a link allows.",
+    )
+    return {"world_size": ranks, "bytes_per_step": sent, "communication_included": False, "loss_meaningful": False}
+
+
+# ---- parallel/link_advice.py -----------------------------------------------------------------------------------------
+# Says when the links limit a run, and which flags would help and fit.
+
+
+LINK_BOUND_SHARE = 0.5  # Of a step.
+MAY_BE_HIDDEN_SHARE = 0.8  # Below this, a GPU may do all of its communication behind compute.
+WORTH_TRYING_SHARE = 0.8  # Of the bytes that a token takes now.
+UNUSABLE_SHARE = 0.05  # Of a device's memory, which the allocator cannot hand out.
+
+
+def link_remedies(groups: list[list[Tensor]], o: Options, result: Result) -> dict[str, bool]:
+    """The changes that would move fewer bytes for each token, and whether each should fit."""
+    link = result["link"]
+    assert link is not None
+    memory = result["memory"]
+    held = sum(memory["by_component"][f"{part}_bytes"] or 0 for part in ("weights", "gradients", "optimizer"))
+    peak = memory["peak_allocated_bytes"] or memory["host_peak_bytes"] or 0
+    spare = min(rank["spare_bytes"] for rank in link["ranks"])
+    room = spare - UNUSABLE_SHARE * (peak + spare)
+    weights = tensor_bytes(itertools.chain(*groups))
+    trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
+    unsharded_state = weights if o.forward_only else weights + 3 * trainable  # With gradients and Adam's moments.
+    accumulated = 0 if o.strategy == "ddp" or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
+    if o.method == "full":
+        accumulated //= shard_count(o)
+    remedies = {}
+    per_node = o.devices // link["nodes"]
+    if 1 < per_node < shard_count(o):
+        more_state = unsharded_state * (1 / per_node - 1 / shard_count(o))
+        remedies[f"--shard-size {per_node} (gathers stay inside a node)"] = more_state <= room
+    candidates: list[tuple[str, Json, float]] = [  # The flags, what they change, and the memory that they add.
+        ("--strategy ddp", UNSHARDED | {"strategy": "ddp"}, unsharded_state - held),
+        ("--no-reshard-after-forward", {"no_reshard_after_forward": True}, weights),
+        (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, accumulated),
+        (f"--mbs {2 * o.mbs}", {"mbs": 2 * o.mbs}, peak - held),
+    ]
+    for flags, changes, added in candidates:
+        other = altered(o, **changes)
+        share = bytes_sent(count_traffic(groups, other)) / link["bytes_per_step"]
+        share *= rows_per_step(o) / rows_per_step(other)
+        if share < WORTH_TRYING_SHARE:
+            remedies[f"{flags} ({share:.1%} of the bytes a token)"] = added <= max(room, 0)
+    return remedies
+
+
+def spread_of(values: list[float]) -> float:
+    return 1 - min(values) / max(values)
+
+
+def judge_links(groups: list[list[Tensor]], options: Options, report: Report) -> None:
+    link = report.result["link"]
+    if link is None:
+        return
+    step = report.result["throughput"]["step_median_seconds"]
+    share = link["seconds_per_step"] / step
+    link["share_of_step"] = share
+    keys = ("seconds", "tokens", "matmul_flops_per_second")
+    link["spread"] = {key: spread_of([rank[key] for rank in link["ranks"]]) for key in keys}
+    if share <= LINK_BOUND_SHARE:
+        return
+    may_be_hidden = options.device == "cuda" and share < MAY_BE_HIDDEN_SHARE
+    remedies = link_remedies(groups, options, report.result)
+    fitting = those_that_apply(remedies)
+    too_large = [flags for flags in remedies if flags not in fitting]
+    sentences = [
+        "The links limit this run, or come close to it." if may_be_hidden else "The links limit this run.",
+        f"Each rank sends {size_text(link['bytes_per_step'])} a step ({wiring_text(link)}), which takes "
+        f"{link['seconds_per_step']:.3g} s, or {share:.0%} of the {step:.3g} s step.",
+        f"These should help and fit: {', '.join(fitting)}." if fitting else "No flag that would help fits.",
+    ]
+    if too_large:
+        sentences.append(f"Too large for the memory: {', '.join(too_large)}.")
+    report.warn("link_bound", " ".join(sentences))
+
+
+# ---- model/describe.py -----------------------------------------------------------------------------------------------
+# What a result says of the model, all of it read off the meta device.
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A job's model, before any weight takes memory."""
+
+    config: Config
+    model: Any  # On the meta device, with its frozen layers as they will be stored.
+    section: ModelSection
+    flops: Flops | str  # Of a token in a step, or why they are unknown.
+    forward_flops: Flops | str
+
+
+def draw_blueprint(options: Options, report: Report) -> Blueprint:
+    """Raises InputError for a model that this job cannot run."""
+    config, source = load_config(options)
+    model = build_meta_model(config, options)
+    flops = count_flops(model, options.forward_only)
+    forward_flops = count_flops(model, forward_only=True)
+    section = model_section(model, flops, options)
+    section.update({"config_source": source, "vocabulary": config.get_text_config().vocab_size})
+    report.result["model"] = section
+    check_length(model, options.seq_length, report)
+    if storage := storage_for(options):
+        section.update(cast(ModelSection, storage.count(quantised(model, options))))
+    return Blueprint(config, model, section, flops, forward_flops)
+
+
+def model_section(model: Any, flops: Flops | str, options: Options) -> ModelSection:
+    """For a float model."""
+    weights = dict(model.named_parameters())
+    return {
+        "architecture": type(base_of(model)).__name__,
+        "layers": layer_count(model.config),
+        "parameters_base": sum(weight.numel() for name, weight in weights.items() if not is_adapter(name)),
+        "parameters_trainable": sum(weight.numel() for weight in weights.values() if weight.requires_grad),
+        "parameters_fp8": 0,
+        "flops_per_token": None if isinstance(flops, str) else round(flops.per_token(options.seq_length)),
+        **lora_reach(model),
+    }
+
+
+def lora_reach(model: Any) -> ModelSection:
+    """How many layers of each name have an adapter, and the weights of those without that hold 1% of the model."""
+    adapted: Counter[str] = Counter()
+    accounted_for = {model.get_input_embeddings().weight}
+    for path, module in model.named_modules():
+        if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
+            name = getattr(module, "parameter_name", "weight")
+            accounted_for.add(getattr(module.get_base_layer(), name, None))
+            adapted[short_name(f"{base_name(path)}.{name}")] += 1
+    idle = idle_modules(model)
+    unadapted: Counter[str] = Counter()
+    for name, weight in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if weight.ndim > 1 and not (weight.requires_grad or weight in accounted_for or owner in idle):
+            unadapted[short_name(base_name(name))] += weight.numel()
+    total = parameter_count(model)
+    return {
+        "adapted_layers": dict(adapted),
+        "unadapted_parameters": {name: count for name, count in unadapted.most_common() if count >= total / 100},
+        "idle_parameters": {path: parameter_count(tower) for path, tower in idle_towers(model).items()},
+    }
+
+
+def parameter_count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def check_length(model: Any, length: int, report: Report) -> None:
+    """Beyond its positions, a model with a table of them fails, and one with rotary embeddings gets a warning."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(limit, int) or not 0 < limit < length:
+        return
+    words = model.get_input_embeddings().weight
+    embeddings = [module for module in set(model.modules()) - idle_modules(model) if isinstance(module, nn.Embedding)]
+    tables = [embedding.weight for embedding in embeddings if embedding.weight is not words]
+    tables += [buffer for buffer in model.buffers() if buffer.ndim > 1]
+    if any(limit <= len(table) <= limit + 2 for table in tables):  # Some tables begin with two spare rows.
+        raise InputError(
+            f"--seq-length {length} is beyond this model's table of {limit} positions. Use {limit} or less."
+        )
+    report.warn(
+        "beyond_trained_length",
+        f"--seq-length {length} is beyond the {limit} positions that this model was made for. Speed and memory hold; "
+        f"for a loss that means something, use {limit} or less.",
+    )
+
+
+# ---- prepare.py ------------------------------------------------------------------------------------------------------
+# Reads and tests every input before any weight takes memory, and then makes the trainer ready.
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run's inputs, all of them found usable."""
+
+    plan: Plan
+    data: Data
+    flops: Flops | str  # Or why they are unknown.
+    weight_groups: list[list[Tensor]]  # On the meta device.
+
+
+def prepare_job(options: Options, world: World, report: Report) -> Job:
+    report.result["environment"] |= extension_hashes(options)
+    require_tools(options, world)
+    blueprint = draw_blueprint(options, report)
+    for name, flag in addons_in_use(options).items():
+        load_addon(name, flag)
+    plan = Plan(options, blueprint.config, find_checkpoint(blueprint.model, options) if options.load_weights else None)
+    if options.save_dir or options.resume:
+        data = resumed_data(plan, world, report)
+    else:
+        data = load_data(plan.config, options, report)
+    warn_about_idle_flags(options, report)
+    require_room(list(blueprint.model.parameters()), options, world)
+    return Job(plan, data, blueprint.flops, weight_groups(blueprint.model))
+
+
+def require_tools(options: Options, world: World) -> None:
+    """Refuse now what would otherwise fail after the model is built, or after the steps."""
+    find_kernels(options.kernels, load=not options.check)
+    if options.profile:
+        writable_folder(options.profile, "--profile")
+    if options.report_to and world.rank == 0:
+        with addon_errors(ValueError):
+            load_addon("trackers", "--report-to").require(options.report_to)
+    if "thunder" in options.jit_backend:
+        thunder_settings(options)
+
+
+def require_one_job(options: Options, model: ModelSection, world: World) -> None:
+    """Each node has a command line of its own, and only its paths and logs may differ."""
+    shared = {name: getattr(options, name) for name, declared in FLAGS.items() if not declared.per_node}
+    shared["model"] = f"of {model['parameters_base']:,} parameters"
+    shared["dataset"] = bool(options.dataset)
+    shared["profile"] = bool(options.profile)
+    first, *others = world.gather(shared)
+    for rank, other in enumerate(others, 1):
+        for name in shared:
+            if other.get(name) != first.get(name):
+                raise InputError(
+                    f"{flag_name(name)} is {first.get(name)} on rank 0 and {other.get(name)} on rank {rank}. "
+                    "Give every node the same flags."
+                )
+
+
+@contextlib.contextmanager
+def ready_trainer(
+    job: Job, world: World, report: Report, nonzero_adapters: bool = False, backend: Callable[..., Any] | None = None
+) -> Iterator[Trainer]:
+    """A trainer that is built and compiled, inside the settings that it needs.
+
+    With a dynamo `backend`, nothing is compiled ahead, and the caller's first pass gives that backend the graphs.
+    """
+    with compiler_settings(job.plan.options):
+        report.enter("building the model")
+        trainer = build_trainer(job.plan, world, nonzero_adapters)
+        report.result["model"]["kernel_changes"] = trainer.kernel_changes
+        report.enter("compilation and the first pass")
+        if backend is None:
+            report.result["compile"]["seconds"] = max(world.gather(compile_ahead(trainer, job.data, world)))
+        else:
+            if job.plan.options.packing:
+                require_separate_documents(trainer, job.data, world)
+            trainer.compiler.takes_graphs = backend
+            trainer.compiler.active = True
+        yield trainer
+
+
+@contextlib.contextmanager
+def ready_to_train(
+    options: Options,
+    world: World | None = None,
+    report: Report | None = None,
+    nonzero_adapters: bool = False,
+    backend: Callable[..., Any] | None = None,
+) -> Iterator[tuple[Trainer, Data, World]]:
+    """From resolved options to a ready trainer and its data, for code that takes steps of its own.
+
+    Without a `world`, it joins one and leaves it again.
+    """
+    report = report or new_report(options)
+    with contextlib.ExitStack() as stack:
+        if world is None:
+            world = join_world(options)
+            stack.callback(leave_world, world)
+        job = prepare_job(options, world, report)
+        with ready_trainer(job, world, report, nonzero_adapters, backend) as trainer:
+            yield trainer, job.data, world
+
+
+# ---- figures.py ------------------------------------------------------------------------------------------------------
+# From a measurement to the result's figures.
+
+
+def record_figures(measurement: Measurement, job: Job, world: World, report: Report) -> None:
+    """With the warnings about them. A run that ended in its warm-up has none."""
+    timed = timed_steps(measurement.steps)
+    if not timed:
+        return
+    options = job.plan.options
+    record_rank_figures(measurement, world, report.result)
+    report.result["throughput"] = throughput_figures(timed, job.flops, job.data, device_names(world))
+    warn_about_steps(report, options)
+    judge_links(job.weight_groups, options, report)
+
+
+def record_rank_figures(measurement: Measurement, world: World, result: Result) -> None:
+    """Those that each rank took for itself. The result has the worst."""
+    result["compile"]["recompiles_while_timed"] = max(world.gather(measurement.recompiles))
+    result["timing"]["timed_wall_seconds"] = measurement.wall_seconds
+    result["timing"]["data_wait_seconds"] = max(world.gather(measurement.data_wait_seconds))
+    in_warmup = cast(MemorySection, {**measurement.memories[0], **measurement.forgotten_peaks})
+    result["memory"] = worst_memory(world.gather(worst_memory([*measurement.memories, in_warmup])))
+    if link := result["link"]:
+        own = {
+            "seconds": measurement.device_seconds,
+            "tokens": measurement.tokens,
+            "spare_bytes": measurement.spare_bytes,
+        }
+        for rank, figures in zip(link["ranks"], world.gather(own), strict=True):
+            rank.update(figures)
+
+
+def model_flops(timed: list[StepRecord], flops: Flops, data: Data) -> float:
+    """Of all ranks in those steps. A document attends only to itself, so its own length sets its cost."""
+    per_token = functools.cache(flops.per_token)
+    rows = data.rows(timed[0]["step"], len(timed))
+    lengths = (data.length(document) for row in rows for document in data.members(row))
+    return sum(length * per_token(length) for length in lengths)
+
+
+def mfu_or_reason(flops_per_second: float, options: Options, device_name: str) -> float | str:
+    if options.fp8:
+        return "--fp8 runs some of the matmuls in FP8"
+    if "transformer_engine" in (options.thunder_executors or ()):
+        return "Transformer Engine runs some of the matmuls in FP8"
+    peak = datasheet_rate(device_name, options.dtype)
+    return flops_per_second / peak if peak else f"no datasheet rate for {device_name}"
+
+
+def throughput_figures(timed: list[StepRecord], flops: Flops | str, data: Data, device_name: str) -> ThroughputSection:
+    options = data.options
+    seconds = [step["seconds"] for step in timed]
+    tokens_per_gpu = [step["tokens"] / options.devices for step in timed]
+    rate = sum(tokens_per_gpu) / sum(seconds)
+    low, high = rate_interval(tokens_per_gpu, seconds) or (None, None)
+    flops_per_second = None
+    mfu: float | str
+    if isinstance(flops, str):
+        mfu = flops
+    else:
+        flops_per_second = model_flops(timed, flops, data) / sum(seconds) / options.devices
+        mfu = mfu_or_reason(flops_per_second, options, device_name)
+    return {
+        "tokens_per_second_per_gpu": rate,
+        "ci95_low": low,
+        "ci95_high": high,
+        "tokens_per_second_total": rate * options.devices,
+        "step_median_seconds": statistics.median(seconds),
+        "step_p90_seconds": float(np.percentile(seconds, 90)),
+        "model_flops_per_second_per_gpu": flops_per_second,
+        "mfu": None if isinstance(mfu, str) else mfu,
+        "mfu_reason": mfu if isinstance(mfu, str) else None,
+    }
+
+
+# ---- gpu_watch.py ----------------------------------------------------------------------------------------------------
+# Warns when the GPU was shared or throttled while it was timed.
+
+
+# nvidia-smi's bits for a clock held down by a fault. The power cap is absent: it is normal under full load.
+THROTTLE_BITS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
+SHARED_BYTES = 2 * 2**30  # A container may hide other processes, but not their memory.
+
+
+def nvidia_smi(*arguments: str) -> str:
+    """Its output, or nothing if it does not run."""
+    try:
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def foreign_gpu_bytes(world: World) -> int:
+    """What others hold of the GPU, before the run takes any. With several ranks, NCCL's buffers would count."""
+    if not world.on_gpu or world.size > 1:
+        return 0
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
+@contextlib.contextmanager
+def sampling_throttle(card: list[str]) -> Iterator[list[int]]:
+    """Yields a list, which holds the card's throttle bits of every half second once the block has ended."""
+    samples: list[int] = []
+    query = shlex.join(["nvidia-smi", *card, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"])
+    script = f"trap '' INT; {query} & read line; kill $!; wait"  # It ends with its input, even if this rank is killed.
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=log, stderr=log):
+            deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
+            while not os.fstat(log.fileno()).st_size and time.monotonic() < deadline:
+                time.sleep(0.02)
+            yield samples
+        log.seek(0)
+        samples += [int(text, 16) for text in re.findall(r"^0x[0-9a-fA-F]+$", log.read(), re.MULTILINE)]
+
+
+def gpu_warnings(rank: int, shared: bool, samples: list[int]) -> Iterator[tuple[str, str]]:
+    name = f"the GPU of rank {rank}"
+    reasons = sorted({text for bit, text in THROTTLE_BITS.items() if any(bit & sample for sample in samples)})
+    if shared:
+        yield "gpu_shared", f"Another process uses {name}, which slows it. Pick a free one with CUDA_VISIBLE_DEVICES."
+    if reasons:
+        yield "gpu_throttled", f"Throttling ({', '.join(reasons)}) slowed {name}. Check its cooling and power supply."
+    if not samples:
+        yield "gpu_unwatched", "nvidia-smi gave no reading, so throttling would go unseen. Check that it runs."
+
+
+@contextlib.contextmanager
+def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None]:
+    """Sample this rank's GPU through nvidia-smi while the block runs."""
+    if world.device.type != "cuda":
+        yield
+        return
+    card = [f"--id=GPU-{torch.cuda.get_device_properties(world.device).uuid}", "--format=csv,noheader,nounits"]
+    processes = re.findall(r"^\d+$", nvidia_smi(*card, "--query-compute-apps=pid"), re.MULTILINE)
+    with sampling_throttle(card) as samples:
+        yield
+    shared = len(processes) > 1 or foreign_bytes > SHARED_BYTES
+    of_each_rank = world.gather(list(gpu_warnings(world.rank, shared, samples)))
+    for code, message in itertools.chain(*of_each_rank):
+        report.warn(code, message)
+
+
+# ---- resolve.py ------------------------------------------------------------------------------------------------------
+# The choices that depend on the machine: `auto`, the default model, and --fast.
+
+
+def resolve_options(options: Options, any_gpu: bool = False) -> Options:
+    """Fill in the choices that depend on the machine. `any_gpu` takes it to have the recent GPUs that the run needs."""
+    options = altered(options)
+    if options.device == "auto":
+        options.device = "cuda" if any_gpu or torch.cuda.is_available() else "cpu"
+    on_gpu = options.device == "cuda"
+    if options.dtype == "auto":
+        options.dtype = "bfloat16" if on_gpu else "float32"
+    if options.adapter_dtype == "auto":
+        options.adapter_dtype = options.dtype
+    if options.model is None:
+        options.model = "meta-llama/Llama-3.2-1B" if on_gpu else "tiny"
+        if not on_gpu and (under_launcher() or options.devices == 1):
+            logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
+    if "thunder" in options.jit_backend:
+        options.thunder_executors = with_default_executors(options.thunder_executors or [])
+    if options.fp8 and options.dtype != "bfloat16":
+        raise InputError("--fp8 runs between bfloat16 activations. Add --dtype bfloat16.")
+    if not on_gpu:
+        require_possible_on_cpu(options)
+    elif not any_gpu:
+        require_gpus(options)
+    return options
+
+
+def with_default_executors(asked: list[str]) -> list[str]:
+    """Without the two defaults, Thunder spells attention out in matmuls and fuses nothing. `torch` closes the list."""
+    names = [name.lower() for name in asked]
+    if "torch" not in names:
+        names += ["sdpa"] if "nvfuser" in names else ["sdpa", "torchcompile"]
+    return list(dict.fromkeys(names))
+
+
+def require_gpus(options: Options) -> None:
+    needed = ranks_here(options)
+    seen = torch.cuda.device_count()
+    if needed > seen:
+        raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {seen}. Use fewer, or --device cpu.")
+    if options.fp8 and torch.cuda.get_device_capability(local_rank()) < (8, 9):
+        raise InputError("--fp8 needs an Ada, Hopper or later GPU. Drop it.")
+
+
+def require_possible_on_cpu(options: Options) -> None:
+    if options.sdpa_backend in ("cudnn", "efficient"):
+        raise InputError(f"--sdpa-backend {options.sdpa_backend} needs a GPU. On a CPU use flash or math.")
+    interpreted = options.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
+    if interpreted and options.dtype != "float32":
+        raise InputError("Triton's interpreter computes bfloat16 wrongly. Unset TRITON_INTERPRET, or use float32.")
+    gpu_only = {
+        "--cuda-graphs": options.cuda_graphs,
+        "--nvtx": options.nvtx,
+        f"--kernels {options.kernels}": options.kernels in KERNEL_ADDONS and not interpreted,
+    }
+    for flag in those_that_apply(gpu_only):
+        raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
+    if options.attn_implementation == "flex_attention" and not options.forward_only:
+        raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
+
+
+def recipe_given(argv: Sequence[str]) -> dict[str, str]:
+    """Those of --fast's choices that the command line makes itself, even if it gives a default."""
+    choices = (*FUSED_RECIPE, "compile_scope")
+    parser = build_parser()
+    parser.set_defaults(**dict.fromkeys(choices))
+    given = vars(parser.parse_args(argv))
+    return {name: given[name].lower() for name in choices if given[name]}
+
+
+def suits_fused_kernels(options: Options, any_gpu: bool) -> bool:
+    """As far as the flags and the card can tell."""
+    is_lora_training = options.method == "lora" and not options.forward_only
+    if options.device != "cuda" or not is_lora_training or {options.dtype, options.adapter_dtype} != {"bfloat16"}:
+        return False
+    return any_gpu or (not torch.version.hip and torch.cuda.get_device_capability(local_rank()) >= (8, 0))
+
+
+def suits_cuda_graph(model: Any, options: Options) -> bool:
+    default_attention = options.attn_implementation == "sdpa" and options.sdpa_backend == "auto"
+    if not default_attention or options.gradient_checkpointing or why_no_graph(options):
+        return False
+    return load_addon("cuda_graph", "--cuda-graphs").is_known_to_record(model, options.seq_length)
+
+
+def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) -> Options:
+    """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
+    if recipe_given(argv) not in ({}, {"kernels": "fused"}) or not suits_fused_kernels(options, any_gpu):
+        return options
+    try:
+        fused = load_addon("fused", "The fastest recipe")
+    except InputError as error:
+        logger.info(str(error))
+        return options
+    config, _ = load_config(options)
+    model = quantised(build_meta_model(config, options), options)
+    if not fused.suits(model):
+        logger.info("The fused kernels cannot take their fastest route through this job. --kernels fused says why.")
+        return options
+    return altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or suits_cuda_graph(model, options))
+
+
+# ---- parallel/launch.py ----------------------------------------------------------------------------------------------
+# Starts the ranks of --devices under torchrun.
+
+
+REPORTED_STATUSES = (2, 3, 4, 130)  # A rank that ends with one of these has said why.
+
+
+@contextlib.contextmanager
+def handover_file() -> Iterator[IO[str]]:
+    """An empty file, which the ranks find through their environment."""
+    with tempfile.NamedTemporaryFile("r") as file:
+        os.environ[HANDOVER] = file.name
+        try:
+            yield file
+        finally:
+            del os.environ[HANDOVER]
+
+
+def pass_on_ctrl_c(presses: list[bool], stop: BaseException) -> None:
+    """The first Ctrl-C lets the ranks finish their step. The second kills them, and raises `stop`."""
+    presses.append(True)
+    children = psutil.Process().children()
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.send_signal(signal.SIGINT if len(presses) == 1 else signal.SIGKILL)
+    if len(presses) > 1 or not children:
+        raise stop
+    os.write(2, b"Stopping. Ctrl-C again ends the run at once, with no result.\n")
+
+
+def failed_launch_status(exit_codes: dict[int, int], handed_over: Json, interrupted: bool, argv: Sequence[str]) -> int:
+    """Also reports the failure, where no rank could."""
+    if handed_over:
+        result = handed_over["result"]
+        return report_death(result, exit_codes) if result else handed_over["status"]
+    for code in exit_codes.values():
+        if code in REPORTED_STATUSES:
+            return code
+    if interrupted:
+        return 130
+    if min(exit_codes.values()) > 0:
+        return 1
+    result = new_report(resolve_options(parse_options(argv))).result  # No rank lived to say anything.
+    result["failed_rank"] = min(exit_codes, key=exit_codes.__getitem__)
+    return report_death(result, exit_codes)
+
+
+def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
+    """Run the single file under torchrun, and return the ranks' own exit status where torchrun would give 1."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    warn_if_script_is_stale()
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
+    launcher = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    launcher.append("--signals-to-handle=SIGTERM,SIGHUP,SIGQUIT")  # On Ctrl-C it would kill the ranks after 30 s.
+    presses: list[bool] = []
+    with handover_file() as handover:
+        try:
+            with on_ctrl_c(lambda *_: pass_on_ctrl_c(presses, SignalException("Ctrl-C", signal.SIGTERM))):
+                torchrun.run(torchrun.parse_args([*launcher, "--", str(script_path()), *argv]))
+        except SignalException as stop:
+            return 130 if presses else 128 + stop.sigval
+        except ChildFailedError as failed:
+            exit_codes = {rank: failure.exitcode for rank, failure in failed.failures.items()}
+            return failed_launch_status(exit_codes, json.loads(handover.read() or "{}"), bool(presses), argv)
+    return 0
+
+
+# ---- parallel/links.py -----------------------------------------------------------------------------------------------
+# Measures the links between the ranks, before the model is built.
+
+
+PROBE_SECONDS = 0.1  # A collective that would outlast this at the model's size is timed at a smaller one.
+PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS")  # In the matrix of `nvidia-smi topo`.
 
 
 def time_call(function: Callable[[], Any], world: World) -> float:
@@ -3379,76 +6219,104 @@ def time_call(function: Callable[[], Any], world: World) -> float:
     return statistics.median(itertools.starmap(seconds_between, itertools.pairwise(marks)))
 
 
-def time_collective(wanted: Collective, group: Any, dtype: torch.dtype, world: World) -> Json:
+def time_collective(wanted: Collective, group: Any, dtype: torch.dtype, world: World) -> CollectiveRecord:
     """Grow from 1 MiB to the wanted size, for as long as the link is quick enough."""
-    kind, unit, size = wanted.kind, wanted.ranks * dtype.itemsize, min(wanted.size, 2**20)
-    older_name = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}.get(kind, kind)
-    function = getattr(dist, f"{kind}_single", None) or getattr(dist, older_name)  # torch 2.13 renamed two.
+    function = collective_function(wanted.kind)
+    size = min(wanted.size, 2**20)
     while True:
-        part = torch.zeros(math.ceil(size / unit), dtype=dtype, device=world.device)
+        part = torch.zeros(math.ceil(size / (wanted.ranks * dtype.itemsize)), dtype=dtype, device=world.device)
         whole = part.repeat(wanted.ranks)
-        tensors = {"all_gather": (whole, part), "reduce_scatter": (part, whole), "all_reduce": (whole,)}[kind]
+        tensors = {"all_gather": (whole, part), "reduce_scatter": (part, whole), "all_reduce": (whole,)}[wanted.kind]
         seconds = max(world.gather(time_call(functools.partial(function, *tensors, group=group), world)))
         if size >= wanted.size or seconds > PROBE_SECONDS / 3:
             break
         size = min(wanted.size, size * min(64, PROBE_SECONDS / seconds))
-    rate = Collective(kind, wanted.ranks, whole.nbytes).sent / seconds
-    sizes = {"model_bytes": round(wanted.size), "probe_bytes": whole.nbytes}
-    return {"ranks": wanted.ranks, **sizes, "seconds": seconds, "bus_bytes_per_second": rate}
+    return {
+        "ranks": wanted.ranks,
+        "model_bytes": round(wanted.size),
+        "probe_bytes": whole.nbytes,
+        "seconds": seconds,
+        "bus_bytes_per_second": Collective(wanted.kind, wanted.ranks, whole.nbytes).sent / seconds,
+    }
 
 
-def nvidia_smi(*arguments: str) -> str:
-    """Its output, or nothing if it does not run."""
-    try:
-        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
+def time_collectives(groups: list[list[Tensor]], options: Options, world: World) -> dict[str, CollectiveRecord]:
+    """Each kind, at the size that carries most of its bytes."""
+    strategy_with = {"all_gather": "fsdp2", "all_reduce": "ddp"}  # Where a step has none, it is timed as these use it.
+
+    def of_kind(kind: str, job: Options) -> list[Collective]:
+        return [collective for collective in count_traffic(groups, job) if collective.kind == kind]
+
+    records = {}
+    for kind in ("all_gather", "reduce_scatter", "all_reduce"):
+        used = of_kind(kind, options)
+        typical = used
+        if not used and kind in strategy_with:
+            typical = of_kind(kind, altered(options, **UNSHARDED, forward_only=False, strategy=strategy_with[kind]))
+        if not typical:
+            continue
+        _, _, largest = max((one.sent * typical.count(one), one.size, index) for index, one in enumerate(typical))
+        group = None
+        if typical[largest].ranks != world.size:
+            group = world.mesh(shard_count(options)).get_group("replica" if kind == "all_reduce" else "shard")
+        dtype = getattr(torch, options.dtype if kind == "all_gather" else options.reduce_dtype)
+        records[kind] = time_collective(typical[largest], group, dtype, world)
+        records[kind]["bytes_per_step"] = bytes_sent(used)
+    return records
+
+
+def matmul_rate(options: Options, world: World) -> float:
+    """FLOP/s of this rank's device, which shows a slow card among the others."""
+    side, repeats = (4096, 32) if world.on_gpu else (256, 1)
+    matrix = torch.randn(side, side, dtype=getattr(torch, options.dtype), device=world.device)
+    product = torch.empty_like(matrix)
+
+    def multiply() -> None:
+        for _ in range(repeats):
+            torch.mm(matrix, matrix, out=product)
+
+    return 2 * side**3 * repeats / time_call(multiply, world)
 
 
 def describe_wiring(count: int) -> Json:
     """How the first `count` GPUs of this node reach each other. What is not known is None."""
     pairs = list(itertools.permutations(range(count), 2))
-    found: Json = {"interconnect": None, "peer_access": None}
-    if pairs:
-        found["peer_access"] = all(torch.cuda.can_device_access_peer(*pair) for pair in pairs)
-        listed = nvidia_smi("--query-gpu=uuid,index", "--format=csv,noheader")  # Its order is not CUDA's.
-        numbers = {uuid: int(index) for uuid, index in re.findall(r"GPU-([\w-]+), (\d+)", listed)}
-        matrix = {int(n): row.split() for n, row in re.findall(r"^GPU(\d+)\s(.*)", nvidia_smi("topo", "-m"), re.M)}
-        with contextlib.suppress(LookupError):
-            ours = [numbers[str(torch.cuda.get_device_properties(index).uuid)] for index in range(count)]
-            paths = [re.sub(r"\d+", "", matrix[ours[one]][ours[other]]) for one, other in pairs]
-            names = {"NV": "NVLink"} | dict.fromkeys(["PIX", "PXB", "PHB", "NODE", "SYS"], "PCIe")
-            found["interconnect"] = " and ".join(sorted({names[path] for path in paths}))
-    return found
+    wiring: Json = {"interconnect": None, "peer_access": None}
+    if not pairs:
+        return wiring
+    wiring["peer_access"] = all(torch.cuda.can_device_access_peer(*pair) for pair in pairs)
+    listed = nvidia_smi("--query-gpu=uuid,index", "--format=csv,noheader")  # Its order is not CUDA's.
+    index_of = {uuid: int(index) for uuid, index in re.findall(r"GPU-([\w-]+), (\d+)", listed)}
+    rows = re.findall(r"^GPU(\d+)\s(.*)", nvidia_smi("topo", "-m"), re.MULTILINE)
+    matrix = {int(index): row.split() for index, row in rows}
+    names = {"NV": "NVLink"} | dict.fromkeys(PCIE_PATHS, "PCIe")
+    with contextlib.suppress(LookupError):
+        ours = [index_of[str(torch.cuda.get_device_properties(index).uuid)] for index in range(count)]
+        paths = [re.sub(r"\d+", "", matrix[ours[one]][ours[other]]) for one, other in pairs]
+        wiring["interconnect"] = " and ".join(sorted({names[path] for path in paths}))
+    return wiring
 
 
-def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> Json:
-    """Time each kind of collective at the size that carries most of its bytes, and price a step's traffic with it."""
-    start, on_gpu, traffic = time.perf_counter(), world.device.type == "cuda", count_traffic(groups, options)
-    plain = altered(options, **UNSHARDED, forward_only=False)
-    spare = {"all_gather": "fsdp2", "all_reduce": "ddp"}  # Where a step has none, it is timed as these would use it.
-    collectives = {}
-    for kind in ("all_gather", "reduce_scatter", "all_reduce"):
-        used = like = [one for one in traffic if one.kind == kind]
-        if not used and kind in spare:
-            like = [one for one in count_traffic(groups, altered(plain, strategy=spare[kind])) if one.kind == kind]
-        if like:
-            main = max(set(like), key=lambda one: (one.sent * like.count(one), one.size))
-            axis = "replica" if kind == "all_reduce" else "shard"
-            group = None if main.ranks == world.size else world.mesh(shard_count(options)).get_group(axis)
-            dtype = getattr(torch, options.dtype if kind == "all_gather" else options.reduce_dtype)
-            collectives[kind] = time_collective(main, group, dtype, world) | {"bytes_per_step": bytes_sent(used)}
-    side, repeats = (4096, 32) if on_gpu else (256, 1)
-    matrix = torch.randn(side, side, dtype=getattr(torch, options.dtype), device=world.device)
-    multiply = functools.partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
-    rates = world.gather(2 * side**3 * repeats / time_call(lambda: [multiply() for _ in range(repeats)], world))
-    leads_node = local_rank() == 0
-    nodes = [n for n in world.gather(leads_node and describe_wiring(ranks_here(options) * on_gpu)) if n]
+def wiring_of_nodes(options: Options, world: World) -> list[Json]:
+    wiring = None
+    if local_rank() == 0:
+        wiring = describe_wiring(ranks_here(options) if world.on_gpu else 0)
+    return [node for node in world.gather(wiring) if node]
+
+
+def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> LinkSection:
+    """Time the collectives, and price a step's traffic with them."""
+    start = time.perf_counter()
+    collectives = time_collectives(groups, options, world)
+    rates = world.gather(matmul_rate(options, world))
+    nodes = wiring_of_nodes(options, world)
+    worst = min(nodes, key=lambda node: (node["peer_access"] is not False, node["interconnect"] == "NVLink"))
     return {
         "nodes": len(nodes),
-        **min(nodes, key=lambda node: (node["peer_access"] is not False, node["interconnect"] == "NVLink")),
+        "interconnect": worst["interconnect"],
+        "peer_access": worst["peer_access"],
         "collectives": collectives,
-        "bytes_per_step": bytes_sent(traffic),
+        "bytes_per_step": bytes_sent(count_traffic(groups, options)),
         "seconds_per_step": sum(one["bytes_per_step"] / one["bus_bytes_per_second"] for one in collectives.values()),
         "share_of_step": None,
         "ranks": [{"rank": rank, "matmul_flops_per_second": rate} for rank, rate in enumerate(rates)],
@@ -3457,780 +6325,56 @@ def probe_links(groups: list[list[Tensor]], options: Options, world: World) -> J
     }
 
 
-# ---- figures.py ------------------------------------------------------------------------------------------------------
-# Figures.
-
-
-def throughput_figures(timed: list[Json], flops: Flops | str, data: Data, device_name: str) -> Json:
-    options, seconds = data.options, [step["seconds"] for step in timed]
-    per_gpu = [step["tokens"] / options.devices for step in timed]
-    rate, (low, high) = sum(per_gpu) / sum(seconds), rate_interval(per_gpu, seconds) or (None, None)
-    flops_rate, mfu, reason = None, None, flops if isinstance(flops, str) else f"no datasheet rate for {device_name}"
-    if isinstance(flops, Flops):
-        per_token, rows = functools.cache(flops.per_token), data.rows(timed[0]["step"], len(timed))
-        lengths = map(data.length, itertools.chain(*map(data.members, rows)))
-        flops_rate = sum(length * per_token(length) for length in lengths) / sum(seconds) / options.devices
-        if options.fp8 or "transformer_engine" in (options.thunder_executors or ()):
-            reason = f"{'--fp8' if options.fp8 else 'Transformer Engine'} runs some of the matmuls in FP8"
-        elif peak := datasheet_rate(device_name, options.dtype):
-            mfu = flops_rate / peak
-    return {
-        "tokens_per_second_per_gpu": rate,
-        "ci95_low": low,
-        "ci95_high": high,
-        "tokens_per_second_total": rate * options.devices,
-        "step_median_seconds": statistics.median(seconds),
-        "step_p90_seconds": float(np.percentile(seconds, 90)),
-        "model_flops_per_second_per_gpu": flops_rate,
-        "mfu": mfu,
-        "mfu_reason": reason if mfu is None else None,
-    }
-
-
-def link_remedies(groups: list[list[Tensor]], o: Options, result: Json) -> dict[str, bool]:
-    """The changes that would move fewer bytes for each token, and whether each should fit."""
-    link, memory, whole = result["link"], result["memory"], tensor_bytes(itertools.chain(*groups))
-    held = sum(memory["by_component"][f"{part}_bytes"] for part in ("weights", "gradients", "optimizer"))
-    peak = memory["peak_allocated_bytes"] or memory["host_peak_bytes"]
-    spare = min(rank["spare_bytes"] for rank in link["ranks"])
-    room = spare - 0.05 * (peak + spare)  # The allocator cannot use every byte.
-    trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
-    state, here = whole + 3 * trainable * (not o.forward_only), o.devices // link["nodes"]
-    accumulated = 0 if o.strategy == "ddp" or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
-    accumulated //= shard_count(o) if o.method == "full" else 1
-    candidates: list[tuple[str, Json, float]] = [
-        ("--strategy ddp", UNSHARDED | {"strategy": "ddp"}, state - held),
-        ("--no-reshard-after-forward", {"no_reshard_after_forward": True}, whole),
-        (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, accumulated),
-        (f"--mbs {2 * o.mbs}", {"mbs": 2 * o.mbs}, peak - held),
-    ]
-    found = {}
-    if 1 < here < shard_count(o):
-        extra = state * (1 / here - 1 / shard_count(o))
-        found[f"--shard-size {here} (gathers stay inside a node)"] = extra <= room
-    for flags, changes, extra in candidates:
-        other = altered(o, **changes)
-        share = bytes_sent(count_traffic(groups, other)) / link["bytes_per_step"]
-        share *= rows_per_step(o) / rows_per_step(other)
-        if share < 0.8:
-            found[f"{flags} ({share:.1%} of the bytes a token)"] = extra <= max(room, 0)
-    return found
-
-
-def judge_links(groups: list[list[Tensor]], options: Options, report: Report) -> None:
-    link, step = report.result["link"], report.result["throughput"]["step_median_seconds"]
-    link["share_of_step"] = share = link["seconds_per_step"] / step
-    columns = {key: [rank[key] for rank in link["ranks"]] for key in ("seconds", "tokens", "matmul_flops_per_second")}
-    link["spread"] = {key: 1 - min(values) / max(values) for key, values in columns.items()}
-    if share > LINK_BOUND_SHARE:
-        hidden = options.device == "cuda" and share < 0.8  # It may all be behind compute.
-        verdict = "The links limit this run, or come close to it" if hidden else "The links limit this run"
-        remedies = link_remedies(groups, options, report.result)
-        fit, too_large = (", ".join(flags for flags in remedies if remedies[flags] == fits) for fits in (True, False))
-        report.warn(
-            "link_bound",
-            f"{verdict}. Each rank sends {size_text(link['bytes_per_step'])} a step "
-            f"({wiring_text(link)}), which takes {link['seconds_per_step']:.3g} s, or {share:.0%} of the {step:.3g} s "
-            "step. "
-            + (f"These should help and fit: {fit}." if fit else "No flag that would help fits.")
-            + f" Too large for the memory: {too_large}." * bool(too_large),
-        )
-
-
-# ---- gpu_watch.py ----------------------------------------------------------------------------------------------------
-# Gpu watch.
-
-
-# nvidia-smi's bits for a clock held down by a fault. The power cap is absent: it is normal under full load.
-THROTTLE_BITS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
-
-
-@contextlib.contextmanager
-def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None]:
-    """Sample this rank's GPU through nvidia-smi while the block runs, and warn if it was shared or throttled."""
-    if world.device.type != "cuda":
-        yield
-        return
-    uuid, name = torch.cuda.get_device_properties(world.device).uuid, f"the GPU of rank {world.rank}"
-    card = [f"--id=GPU-{uuid}", "--format=csv,noheader,nounits"]
-    processes = re.findall(r"^\d+$", nvidia_smi(*card, "--query-compute-apps=pid"), re.MULTILINE)
-    query = shlex.join(["nvidia-smi", *card, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"])
-    script = f"trap '' INT; {query} & read line; kill $!; wait"  # It ends with its input, even if this rank is killed.
-    with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=log, stderr=log):
-            deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
-            while not os.fstat(log.fileno()).st_size and time.monotonic() < deadline:
-                time.sleep(0.02)
-            yield
-        log.seek(0)
-        samples = [int(text, 16) for text in re.findall(r"^0x[0-9a-fA-F]+$", log.read(), re.MULTILINE)]
-    found = {}
-    if len(processes) > 1 or foreign_bytes > 2 * 2**30:  # A container may hide the processes, but not their memory.
-        found["gpu_shared"] = f"Another process uses {name}, which slows it. Pick a free one with CUDA_VISIBLE_DEVICES."
-    if reasons := sorted({text for bit, text in THROTTLE_BITS.items() if any(bit & sample for sample in samples)}):
-        found["gpu_throttled"] = f"Throttling ({', '.join(reasons)}) slowed {name}. Check its cooling and power supply."
-    if not samples:
-        found["gpu_unwatched"] = "nvidia-smi gave no reading, so throttling would go unseen. Check that it runs."
-    for code, message in itertools.chain(*world.gather(list(found.items()))):
-        report.warn(code, message)
-
-
-# ---- data/documents.py -----------------------------------------------------------------------------------------------
-# Documents.
-
-
-FILE_FORMATS = {".txt": "text", ".text": "text", ".md": "text", "": "text", ".jsonl": "json", ".ndjson": "json"}
-
-FILE_FORMATS |= {".json": "json", ".parquet": "parquet"}
-
-FILE_SUFFIXES = {*FILE_FORMATS, ".csv", ".tsv", ".arrow", ".gz"} - {""}  # Such a name is not a hub id.
-
-USUAL_COLUMNS = ("input_ids", "text", "messages", "conversations", "prompt,completion")
-
-SAMPLED_ROWS = 100  # Of a data set with no usual column, these show which ones hold text.
-
-
-def load_data(config: Config, options: Options, report: Report, first_step: int = 0, first_row: int = 0) -> Data:
-    text, longest = config.get_text_config(), options.seq_length
-    needed = first_row + (options.max_steps - first_step) * rows_per_step(options)
-    documents, lengths = None, [longest]
-    if options.dataset:
-        documents = read_documents(options, needed, text.vocab_size, report)
-        lengths = [len(document) for document in documents]
-    elif options.var_seq_length or options.packing:
-        count = min(8 * (needed + OPEN_ROWS) if options.packing else needed, 2**20)
-        lengths = np.random.default_rng([options.seed, 1]).integers(max(2, longest // 8), longest + 1, count).tolist()
-    widths = [] if options.var_seq_length else [longest]
-    if options.var_seq_length and options.jit_backend != "eager":
-        stride = 8 * math.ceil(max(lengths) / BUCKETS / 8)
-        widths = sorted({min(longest, stride * math.ceil(length / stride)) for length in set(lengths)})
-    packs = list(itertools.islice(pack(lengths, longest), needed if options.packing else 0))
-    if documents and (taken := max(map(max, packs), default=needed - 1) + 1) > len(documents):
-        message = f"The run takes {taken} rows and the data set has {len(documents)}, so it repeats"
-        report.warn("data_repeats", f"{message}, which lowers the loss. Give more data or fewer --max-steps.")
-    masked, most = bool(getattr(text, "output_router_logits", False)), max([2, *map(len, packs)])
-    return Data(options, text.vocab_size, lengths, documents, widths, masked, packs, most, first_step, first_row)
-
-
-def stream_rows(options: Options, report: Report) -> Iterator[tuple[str, Json]]:
-    """Each row, and where it is. The add-on reads files as people save them; a lone script reads clean ones."""
-    name, path, readers = options.dataset, Path(options.dataset), None
-    is_glob = not path.exists() and re.search(r"[*?[]", name) and "://" not in name
-    if not (path.exists() or is_glob) and (path.suffix.lower() in FILE_SUFFIXES or name.startswith((".", "/"))):
-        raise InputError(f"--dataset {name} does not exist. Check the path.")
-    if path.exists() or is_glob:
-        try:
-            readers = load_addon("data_files", f"--dataset {name}")
-        except InputError:
-            saved = any((path / file).is_file() for file in ("state.json", "dataset_dict.json"))
-            if is_glob or saved or (path.is_file() and path.suffix.lower() not in FILE_FORMATS):
-                raise
-    if readers:
-        with addon_errors(readers.BadData):
-            yield from readers.records(name, options.dataset_split, options.dataset_column, report.warn)
-    else:
-        yield from ((f"Row {number} of {name}", row) for number, row in enumerate(stream_clean(options), 1))
-
-
-def stream_clean(options: Options) -> Iterator[Json]:
-    try:
-        import datasets
-    except ModuleNotFoundError as error:
-        raise InputError(f"--dataset needs a package: {error}. Run: pip install datasets") from error
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Reading a local file must not touch the network.
-    datasets.logging.set_verbosity(logging.DEBUG if options.verbose else logging.CRITICAL)
-    name, path = options.dataset, Path(options.dataset)
-    source: Json = {"path": name}
-    if path.is_file():
-        if not path.stat().st_size:
-            raise InputError(f"--dataset {name} is empty. Check the file.")
-        source = {"path": FILE_FORMATS[path.suffix.lower()], "data_files": glob.escape(str(path.absolute()))}
-        source |= {"encoding": "utf-8-sig"} if source["path"] == "text" else {}
-    try:
-        yield from datasets.load_dataset(**source, split=options.dataset_split, streaming=True)
-    except UnicodeError as error:
-        raise InputError(f"--dataset {name} is not UTF-8 ({error}). Save it as UTF-8.") from error
-    except Exception as error:  # datasets passes on whatever its readers raise.
-        raise InputError(f"Cannot read --dataset {name}: {explain_source_error(error)}") from error
-
-
-def load_tokenizer(options: Options, report: Report) -> Any:
-    def load(name: str) -> Any:
-        bare = InputError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer.")
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
-        except Exception as error:  # Each tokenizer class fails in its own way.
-            if Path(name).is_dir() and not any(re.search("token|vocab|[.]model$", f) for f in os.listdir(name)):
-                raise bare from error
-            raise InputError(f"Cannot load the tokenizer of {name}: {explain_source_error(error)}") from error
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # From a bare config, transformers makes an empty one.
-            raise bare
-        return tokenizer
-
-    if options.tokenizer:
-        return load(options.tokenizer)
-    if options.model == "tiny" and not Path(options.model).exists():
-        raise InputError("`tiny` has no tokenizer, and only 256 token ids. For text, choose a real model with --model.")
-    try:
-        return load(model_home(options))
-    except InputError as error:
-        message = f"{error} Using gpt2's, so lengths and loss are not this model's; see --tokenizer."
-        report.warn("fallback_tokenizer", message)
-    return load("openai-community/gpt2")
-
-
-def pick_columns(row: Json, options: Options, report: Report) -> list[str]:
-    """One column of text, token ids or messages, or those of a prompt and its completion."""
-    asked = options.dataset_column
-    choices = [[asked], asked.split(",", 1)] if asked else [names.split(",") for names in USUAL_COLUMNS]
-    for names in choices:
-        found = [[n] if n in row else [key for key in row if key.strip().lower() == n.strip().lower()] for n in names]
-        if all(len(keys) == 1 for keys in found):
-            return [keys[0] for keys in found]
-    if not asked and len(row) == 1:
-        return list(row)
-    numeric, fitting = re.compile(r"[-+\d.,: ]*").fullmatch, set[str]()  # Every cell of a CSV file is text.
-    for _, one in itertools.islice(stream_rows(options, report), 0 if asked else SAMPLED_ROWS):
-        fitting |= {k for k, v in one.items() if isinstance(v, list) or (isinstance(v, str) and not numeric(v))}
-    if len(fitting) == 1:
-        return list(fitting)
-    cause = f"no column {asked}" if asked else "no one column that is plainly its text"
-    raise InputError(
-        f"--dataset has {cause}. Give --dataset-column one of: {', '.join(row)}. "
-        "Two, with a comma, are a prompt and its completion; more cannot be joined."
-    )
-
-
-def tokenise(values: list[Any], tokenizer: Any, where: str, limit: int) -> list[int] | None:
-    if len(values) > 1 or not isinstance(text := values[0], str):
-        conversations = load_addon("data_files", "A data set of conversations")
-        with addon_errors(conversations.BadData):
-            return conversations.encode_conversation(values, tokenizer, where)
-    if "\0" in text:
-        raise InputError(f"{where} holds NUL characters, as UTF-16 and binary files do. Save it as UTF-8 text.")
-    enough = max(32 * limit, 2**16)  # Of a very long row, the start will do, as long as it ends far beyond the cut.
-    if len(text) > enough and len(ids := tokenizer(text[:enough], verbose=False)["input_ids"]) > 2 * limit:
-        return ids
-    return tokenizer(text, verbose=False)["input_ids"]
-
-
-def given_ids(ids: Any, row: Json, where: str, report: Report) -> list[int]:
-    """A row's token ids, without the padding that its `attention_mask` marks, and with the targets of its `labels`."""
-    if not (isinstance(ids, list) and all(type(token) is int for token in ids)):
-        raise InputError(f"{where} has {ids!r:.40}, not text or token ids or messages. Check --dataset-column.")
-    mask, labels = row.get("attention_mask"), row.get("labels")
-    if mask is not None:
-        if not (isinstance(mask, list) and len(mask) == len(ids) and all(flag in (0, 1) for flag in mask)):
-            raise InputError(f"{where} has an attention_mask that is not a 0 or 1 for each token. Correct or drop it.")
-        ids = list(itertools.compress(ids, mask))
-        if isinstance(labels, list) and len(labels) == len(mask):
-            labels = list(itertools.compress(labels, mask))
-    if min(ids, default=0) < 0:
-        raise InputError(f"{where} has token id {min(ids)}, outside the model's vocabulary. Check --dataset-column.")
-    if not isinstance(labels, list):
-        return ids
-    marked = [~token if label == IGNORED else token for token, label in zip(ids, labels, strict=False)]
-    if len(labels) == len(ids) and all(label in (token, IGNORED) for token, label in zip(ids, labels, strict=True)):
-        return marked
-    message = "The data set's labels are not its token ids or -100. They are ignored, and every token is a target."
-    report.warn("labels_ignored", f"{message} Speed and memory hold; the loss is not that of your job.")
-    return ids
-
-
-def warn_about_padding(documents: list[Any], report: Report) -> None:
-    filler = 0
-    for document in documents:
-        changes = np.flatnonzero(np.diff(document))
-        repeats = max(changes[0], len(document) - changes[-1] - 2) if len(changes) else len(document) - 1
-        filler += repeats if repeats > 2 else 0
-    if (share := filler / sum(map(len, documents))) > 0.02:
-        report.warn(
-            "data_looks_padded",
-            f"{share:.0%} of the tokens repeat one id at an end of their row. If that is padding, it is counted as "
-            "tokens and overstates the speed. Remove it, or mark it in an attention_mask column.",
-        )
-
-
-def read_documents(options: Options, needed: int, vocabulary: int, report: Report) -> list[Any]:
-    """The first usable documents that fill `needed` rows, in order, each cut to --seq-length."""
-    documents: list[Any] = []
-    columns, tokenizer, skipped, truncated, held = list[str](), None, 0, 0, 0
-
-    def is_blank(value: Any) -> bool:
-        return value is None or value == [] or (isinstance(value, str) and not value.strip())
-
-    for where, row in stream_rows(options, report):
-        columns = columns or ([] if all(map(is_blank, row.values())) else pick_columns(row, options, report))
-        values, ids = [row.get(column) for column in columns], None
-        if values and not is_blank(value := values[-1]):
-            spoken = isinstance(value, list) and isinstance(value[0], dict)
-            if len(values) > 1 or spoken or (isinstance(value, str) and columns[0].lower() != "input_ids"):
-                tokenizer = load_tokenizer(options, report) if tokenizer is None else tokenizer
-                ids = tokenise(values, tokenizer, where, options.seq_length)
-            else:
-                ids = given_ids(value, row, where, report)
-        if ids is None or max(ids[1 : options.seq_length], default=-1) < 0:  # It has nothing to predict.
-            skipped += 1
-            continue
-        truncated += len(ids) > options.seq_length
-        ids = ids[: options.seq_length]
-        if (highest := max(max(ids), ~min(ids))) >= vocabulary:
-            raise InputError(
-                f"{where} has token id {highest}, outside the model's vocabulary of {vocabulary}. "
-                "Use a tokenizer that belongs to the model (--tokenizer)."
-            )
-        documents.append(np.array(ids, dtype=np.int32))
-        held += len(ids)
-        if held >= (needed + OPEN_ROWS) * options.seq_length if options.packing else len(documents) == needed:
-            break
-    if not documents:
-        raise InputError(
-            f"--dataset {options.dataset} has no row of two tokens or more with a target in its first "
-            f"{options.seq_length}. Check the file and the column, or raise --seq-length."
-        )
-    if (len(columns) > 1 or spoken) and truncated > len(documents) / 2:
-        message = f"{truncated:,} of {len(documents):,} conversations are cut at {options.seq_length} tokens"
-        report.warn("answers_cut", f"{message}, so the loss may miss their answers. Raise --seq-length.")
-    counts = {"rows": len(documents), "rows_skipped": skipped, "rows_truncated": truncated}
-    source = {"column": ",".join(columns), "tokenizer": getattr(tokenizer, "name_or_path", None)}
-    report.result["data"] = source | counts
-    warn_about_padding(documents, report)
-    return documents
-
-
-# ---- saving.py -------------------------------------------------------------------------------------------------------
-# Saving.
-
-
-def resumed_data(plan: Plan, world: World, report: Report) -> Data:
-    """The data from where --resume left off, if it is given. Refuses what cannot be resumed or saved."""
-    o, stored = plan.options, plan.checkpoint or {}
-    checkpoints = load_addon("checkpoint", "--save-dir" if o.save_dir else "--resume")
-    few = (whole for _, whole in stored_weights({name: stored[name] for name in checkpoints.one_of_each(stored)}))
-    report.job = checkpoints.identify_job(o, report.result, plan.config.get_text_config().to_dict(), few)
-    with addon_errors(checkpoints.CheckpointError):
-        saved = o.resume and checkpoints.find_start(o, report.job, report.warn)
-        step, row = (saved.step, saved.position["rows"]) if saved else (0, 0)
-        if len(set(world.gather(step))) > 1:
-            raise InputError(f"The nodes find different steps in --resume {o.resume}. Use a folder that all share.")
-        if o.save_dir:
-            checkpoints.require_writable(Path(o.save_dir), step)
-    data = load_data(plan.config, o, report, step, row)
-    if saved:
-        report.result.update(resumed_from=str(saved.path), command=repeat_command(altered(o, resume=str(saved.path))))
-        checkpoints.compare_position(saved, checkpoints.position(o, row, data.tokens(0)), report.warn)
-    if o.save_dir and not (o.dataset and (o.load_weights or o.method == "full")):
-        what, flag = ("weights", "--load-weights") if o.dataset else ("tokens", "--dataset")
-        report.warn("saving_random", f"The {what} are random, so what is saved serves only --resume. Add {flag}.")
-    return data
-
-
-def restore(trainer: Trainer, optimizer: Any, world: World, report: Report) -> None:
-    report.enter("resuming")
-    checkpoints = load_addon("checkpoint", "--resume")
-    trainer.reshard()
-    with addon_errors(checkpoints.CheckpointError):
-        saved = checkpoints.newest(Path(report.result["resumed_from"]))
-        if not checkpoints.load(saved, trainer.model, optimizer, world.device, world.hosts):
-            logger.info("The ranks or devices are not those that saved, so any dropout draws other masks.")
-
-
-def save(trainer: Trainer, optimizer: Any, data: Data, step: int, world: World, report: Report) -> InputError | None:
-    """Write a checkpoint, and leave neither its memory nor a gather of the base to the steps that follow."""
-    report.enter("saving")
-    o, timing, start = data.options, report.result["timing"], time.perf_counter()
-    checkpoints = load_addon("checkpoint", "--save-dir")
-    position = checkpoints.position(o, data.rows(step).start, data.tokens(0))
-    trainer.reshard()
-    try:
-        state = (trainer.model, optimizer, report.job, position)
-        path = checkpoints.save(Path(str(o.save_dir)), step, *state, world.device, world.hosts)
-    except checkpoints.CheckpointError as error:  # Every rank has it.
-        return InputError(str(error))
-    report.result["saved"].append(str(path))
-    for module in (*find_blocks(trainer.model), trainer.model) if keeps_base(o) else ():
-        module.unshard()  # type: ignore[operator]
-    forget_peaks(world.device, release=False)
-    timing["save_seconds"] = timing.get("save_seconds", 0) + time.perf_counter() - start
-    return None
-
-
-def report_to_trackers(options: Options, result: Json) -> bool:
-    """After the result is safe. Returns False if a tracker failed."""
-    failed, folder = False, Path(options.save_dir) if options.save_dir else None
-    for name in options.report_to or ():
-        try:
-            with stdout_to_stderr():
-                logger.info(f"Reported to {load_addon('trackers', '--report-to').report(name, strict(result), folder)}")
-        except Exception as error:  # Their clients raise many kinds.
-            failed = True
-            logger.error(f"Cannot report to {name}: {first_line(error)}. The result above and --output are whole.")
-    return not failed
-
-
-# ---- signals.py ------------------------------------------------------------------------------------------------------
-# Signals.
-
-
-@contextlib.contextmanager
-def on_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
-    previous = signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-
-
-@contextlib.contextmanager
-def stopping_on_sigterm() -> Iterator[None]:
-    """A scheduler's SIGTERM acts as Ctrl-C, and ends the process once the result is safe. A second ends it at once."""
-    came = []
-
-    def stop(*_: Any) -> None:
-        came.append(signal.signal(signal.SIGTERM, previous))
-        handler = signal.getsignal(signal.SIGINT)
-        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
-
-    previous = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-        if came:
-            signal.raise_signal(signal.SIGTERM)
-
-
-# ---- steps.py --------------------------------------------------------------------------------------------------------
-# Steps.
-
-
-@dataclass(frozen=True)
-class Step:
-    """One rank's part of a step. On a GPU the values are not ready until the next sync."""
-
-    slots: int
-    lengths: list[int]
-    loss: Tensor | float
-    grad_norm: Tensor | float
-    end: Any
-    targets: int = 0
-    data_seconds: float = 0.0
-
-
-def update(trainer: Trainer, optimizer: Any, options: Options, batches: list[Batch], first: bool) -> Any:
-    """The work of one step. Returns its loss and its gradient norm."""
-    losses = [forward_backward(trainer, b, n == options.grad_acc_steps, options) for n, b in enumerate(batches, 1)]
-    grad_norm: Tensor | float = 0.0
-    if optimizer is not None:
-        if first:
-            require_gradients(trainer)
-        with trainer.span("optimizer"), torch.no_grad():
-            gradients = [local(parameter.grad) for parameter in optimizer.param_groups[0]["params"]]
-            grad_norm = torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).norm()
-            optimizer.step()
-            optimizer.zero_grad()
-    return sum(losses[1:], losses[0]), grad_norm
-
-
-def graphed_update(trainer: Trainer, optimizer: Any, options: Options) -> Any:
-    def on_tensors(inputs: list[Any]) -> Any:
-        batches = [Batch(ids, labels, mask, [], *rest) for ids, labels, mask, *rest in inputs]
-        return update(trainer, optimizer, options, batches, True)
-
-    return load_addon("cuda_graph", "--cuda-graphs").Graphed(on_tensors)
-
-
-def train_step(
-    trainer: Trainer, optimizer: Any, data: Data, world: World, bar: Any, step: int, graph: Any = None,
-    fetch: Callable[[int], list[Batch]] | None = None,
-) -> Step:  # fmt: skip
-    with trainer.span(f"step {step}"):
-        asked = time.perf_counter()
-        with trainer.span("data"):
-            batches = fetch(step) if fetch else list(data.step(step, world))
-        waited = time.perf_counter() - asked
-        if graph is None:
-            loss, grad_norm = update(trainer, optimizer, data.options, batches, step == data.first_step)
-        else:
-            share = functools.partial(torch.full, (), device=world.device)
-            inputs = [(b.input_ids, b.labels, b.mask, share(float(b.share)), b.packing) for b in batches]
-            loss, grad_norm = graph(inputs)
-    bar.update()
-    slots, lengths = sum(b.input_ids.numel() for b in batches), [length for b in batches for length in b.lengths]
-    return Step(slots, lengths, loss, grad_norm, mark(world.device), sum(b.targets for b in batches), waited)
-
-
-def new_optimizer(trainer: Trainer, options: Options) -> Any:
-    if options.forward_only:
-        return None
-    return torch.optim.AdamW(trainer.trainable().values(), options.lr, fused=True, capturable=options.cuda_graphs)
-
-
-def run_steps(
-    step_once: Callable[[int], Step], numbers: range, world: World, whole_steps: bool = False
-) -> tuple[list[Step], Any, float, bool]:
-    """The timed region. Returns this rank's steps, their starting mark, the wall-clock seconds, and if Ctrl-C came."""
-    steps, stopped = [], False
-    world.synchronize()
-    wall, start = time.perf_counter(), mark(world.device)
-    try:
-        with interrupt_together(world, whole_steps) as poll:
-            for number in numbers:
-                steps.append(step_once(number))
-                poll()
-    except KeyboardInterrupt:
-        stopped = True
-    world.synchronize()
-    return steps, start, time.perf_counter() - wall, stopped
-
-
-@contextlib.contextmanager
-def interrupt_together(world: World, whole_steps: bool = False) -> Iterator[Callable[[], None]]:
-    """A rank that stopped mid-step would hang the others, so Ctrl-C is held until `poll` raises it on all of them."""
-    pressed: list[bool] = []
-    votes = []
-
-    def poll() -> None:
-        if world.size == 1:
-            return signal.default_int_handler(signal.SIGINT, None) if pressed else None
-        vote = torch.tensor([len(pressed)])
-        votes.append((vote, dist.all_reduce(vote, group=world.hosts, async_op=True)))
-        if len(votes) > 1:
-            vote, work = votes.pop(0)  # The vote of the step before, which has long arrived.
-            work.wait()
-            if vote:
-                raise KeyboardInterrupt
-
-    if world.size == 1 and not whole_steps:
-        yield lambda: None
-        return
-    with on_ctrl_c(lambda *_: pressed.append(True)):
-        yield poll
-        poll()
-        poll()
-
-
-def merge_ranks(
-    steps: list[Step], start: Any, first: int, world: World, options: Options, resumed_at: int = 0
-) -> list[Json]:
-    """The result's steps, from every rank's. A step ends when its slowest rank does."""
-    mine = [
-        replace(s, loss=float(s.loss), grad_norm=float(s.grad_norm), end=seconds_between(start, s.end)) for s in steps
-    ]
-    merged, previous_end = [], 0.0
-    for number, parts in enumerate(zip(*world.gather(mine), strict=True), first):
-        end, lengths = max(part.end for part in parts), [length for part in parts for length in part.lengths]
-        norms = [part.grad_norm for part in parts[: shard_count(options)]]  # Those of one replica.
-        merged.append({
-            "step": number,
-            "warmup": number < resumed_at + options.skip_iters,
-            "seconds": end - previous_end,
-            "slots": sum(part.slots for part in parts),
-            "tokens": sum(lengths),
-            "targets": sum(part.targets for part in parts),
-            "loss": sum(part.loss for part in parts),
-            "grad_norm": None if options.forward_only else math.hypot(*norms),
-        })  # fmt: skip
-        previous_end = end
-    return merged
-
-
-# ---- measure.py ------------------------------------------------------------------------------------------------------
-# Measure.
-
-
-def measure(trainer: Trainer, data: Data, world: World, report: Report) -> InputError | None:
-    """Run and record the warm-up steps and the timed steps. Saves come between stretches; a failed one is returned."""
-    o, result, on_gpu = data.options, report.result, world.device.type == "cuda"
-    trainer = replace(trainer, span=torch.cuda.nvtx.range) if o.nvtx else trainer
-    optimizer = new_optimizer(trainer, o)
-    graph = graphed_update(trainer, optimizer, o) if o.cuda_graphs else None
-    if world.size > 1:
-        trainer.model.register_forward_hook(lambda *_: setattr(report, "passes", report.passes + 1))
-    torch.manual_seed(seed_for(o.seed, f"dropout {world.rank}" + f" from {data.first_step}" * bool(o.resume)))
-    if o.resume:
-        restore(trainer, optimizer, world, report)
-    warm = min(data.first_step + o.skip_iters, o.max_steps)
-    saves = {*range(0, o.max_steps, o.save_every or o.max_steps), o.max_steps} if o.save_dir else set()
-    edges = sorted(edge for edge in {data.first_step, warm, o.max_steps, *saves} if edge >= data.first_step)
-    own: Any = Counter()
-    early_peaks, memories, failure = Counter[str](), [], None
-    bar = tqdm(initial=data.first_step, total=o.max_steps, unit="step", disable=world.rank > 0 or None)
-    with bar, prefetching(data, world) as fetch, contextlib.ExitStack() as capture:
-        step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph, fetch=fetch)
-        for begin, end in itertools.pairwise(edges):
-            report.enter("the warm-up steps" if begin < warm else "the timed steps")
-            if begin == warm:
-                compilations, setup_peak = trainer.compiler.compilations(), take_peak(world.device)
-                capture.enter_context(torch.cuda.profiler.profile() if o.nvtx else contextlib.nullcontext())
-            steps, start, wall, stopped = run_steps(step_once, range(begin, end), world, bool(o.save_dir))
-            result["steps"] += merge_ranks(steps, start, begin, world, o, data.first_step)
-            if begin >= warm and steps:
-                own.update(seconds=seconds_between(start, steps[-1].end), tokens=sum(sum(s.lengths) for s in steps))
-                own.update(wall=wall, waited=sum(step.data_seconds for step in steps))
-                memories.append(memory_figures(trainer, optimizer, on_gpu, setup_peak, graph))
-                spare = spare_bytes(world)
-            elif end in saves:  # The save forgets them.
-                early_peaks |= Counter(setup_peak_bytes=take_peak(world.device) or 0, host_peak_bytes=host_peak_bytes())
-            if steps and (end in saves or (saves and stopped)):
-                failure = save(trainer, optimizer, data, begin + len(steps), world, report)
-            if stopped:
-                result.update(status="interrupted", error=f"Interrupted after {len(result['steps'])} steps.")
-            if stopped or failure:
-                break
-    if memories:
-        result["compile"]["recompiles_while_timed"] = max(world.gather(trainer.compiler.compilations() - compilations))
-        result["timing"].update(timed_wall_seconds=own["wall"], data_wait_seconds=max(world.gather(own["waited"])))
-        result["memory"] = worst_memory(world.gather(worst_memory([*memories, memories[0] | early_peaks])))
-        mine = {"seconds": own["seconds"], "tokens": own["tokens"], "spare_bytes": spare}
-        for rank, figures in zip(result["link"]["ranks"], world.gather(mine), strict=True) if result["link"] else ():
-            rank.update(figures)
-    return failure
-
-
-# ---- resolve.py ------------------------------------------------------------------------------------------------------
-# Resolve.
-
-
-def resolve_options(options: Options, any_gpu: bool = False) -> Options:
-    """Fill in the choices that depend on the machine. `any_gpu` takes it to have the recent GPUs that the run needs."""
-    o = altered(options)
-    if o.device == "auto":
-        o.device = "cuda" if any_gpu or torch.cuda.is_available() else "cpu"
-    on_gpu = o.device == "cuda"
-    if on_gpu and not any_gpu and (needed := ranks_here(o)) > (gpus := torch.cuda.device_count()):
-        raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {gpus}. Use fewer, or --device cpu.")
-    if o.dtype == "auto":
-        o.dtype = "bfloat16" if on_gpu else "float32"
-    if o.adapter_dtype == "auto":
-        o.adapter_dtype = o.dtype
-    if o.model is None:
-        o.model = "meta-llama/Llama-3.2-1B" if on_gpu else "tiny"
-        if not on_gpu and (under_launcher() or o.devices == 1):
-            logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
-    if o.fp8 and o.dtype != "bfloat16":
-        raise InputError("--fp8 runs between bfloat16 activations. Add --dtype bfloat16.")
-    if o.fp8 and on_gpu and not any_gpu and torch.cuda.get_device_capability(local_rank()) < (8, 9):
-        raise InputError("--fp8 needs an Ada, Hopper or later GPU. Drop it.")
-    if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
-        raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
-    interpreted = o.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
-    if interpreted and not on_gpu and o.dtype != "float32":
-        raise InputError("Triton's interpreter computes bfloat16 wrongly. Unset TRITON_INTERPRET, or use float32.")
-    if not on_gpu and (o.cuda_graphs or o.nvtx or (o.kernels in KERNEL_ADDONS and not interpreted)):
-        flag = "--cuda-graphs" if o.cuda_graphs else "--nvtx" if o.nvtx else f"--kernels {o.kernels}"
-        raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
-    if not on_gpu and o.attn_implementation == "flex_attention" and not o.forward_only:
-        raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
-    if "thunder" in o.jit_backend:
-        asked = [name.lower() for name in o.thunder_executors or []]
-        # Without these two Thunder spells attention out in matmuls and fuses nothing. `torch` closes the list.
-        rest = [] if "torch" in asked else ["sdpa"] if "nvfuser" in asked else ["sdpa", "torchcompile"]
-        o.thunder_executors = list(dict.fromkeys(asked + rest))
-    return o
-
-
-def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) -> Options:
-    """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
-    parser, o = build_parser(), options
-    open_choices = dict.fromkeys([*FUSED_RECIPE, "compile_scope"])
-    parser.set_defaults(**open_choices)
-    parsed = vars(parser.parse_args(argv))
-    given = {name: parsed[name].lower() for name in open_choices if parsed[name]}
-    job = (o.device, o.dtype, o.adapter_dtype, o.method, o.forward_only)
-    if given not in ({}, {"kernels": "fused"}) or job != ("cuda", "bfloat16", "bfloat16", "lora", False):
-        return o
-    if not any_gpu and (torch.version.hip or torch.cuda.get_device_capability(local_rank()) < (8, 0)):
-        return o
-    try:
-        fused = load_addon("fused", "The fastest recipe")
-    except InputError as error:
-        logger.info(str(error))
-        return o
-    if not fused.suits(model := meta_model(load_config(o)[0], o)):
-        logger.info("The fused kernels cannot take their fastest route through this job. --kernels fused says why.")
-        return o
-    plain = (o.attn_implementation, o.sdpa_backend, o.gradient_checkpointing) == ("sdpa", "auto", False)
-    graphs = load_addon("cuda_graph", "--cuda-graphs")
-    recordable = plain and not why_no_graph(o) and graphs.is_known_to_record(model, o.seq_length)
-    return altered(o, **FUSED_RECIPE, cuda_graphs=o.cuda_graphs or recordable)
-
-
-# ---- parallel/launch.py ----------------------------------------------------------------------------------------------
-# Launch.
-
-
-def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
-    """Run this script under torchrun, and return the ranks' own exit status where torchrun would give 1."""
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
-    launcher = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    launcher.append("--signals-to-handle=SIGTERM,SIGHUP,SIGQUIT")  # On Ctrl-C it would kill the ranks after 30 s.
-    pressed: list[bool] = []
-
-    def pass_on(*_: Any) -> None:
-        pressed.append(True)
-        for child in (children := psutil.Process().children()):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.send_signal(signal.SIGINT if len(pressed) == 1 else signal.SIGKILL)
-        if len(pressed) > 1 or not children:
-            raise SignalException("Ctrl-C", signal.SIGTERM)
-        os.write(2, b"Stopping. Ctrl-C again ends the run at once, with no result.\n")
-
-    with tempfile.NamedTemporaryFile("r") as handover, patch.dict(os.environ, {HANDOVER: handover.name}):
-        try:
-            with on_ctrl_c(pass_on):
-                torchrun.run(torchrun.parse_args([*launcher, "--", str(script_path()), *argv]))
-        except SignalException as stop:
-            return 130 if pressed else 128 + stop.sigval
-        except ChildFailedError as failed:
-            codes = {rank: failure.exitcode for rank, failure in failed.failures.items()}
-            if found := json.loads(handover.read() or "{}"):
-                return report_death(found["result"], codes) if found["result"] else found["status"]
-            known = [code for code in codes.values() if code in (2, 3, 4, 130)] + [130] * len(pressed)
-            if known or min(codes.values()) > 0:
-                return known[0] if known else 1
-            result = new_report(resolve_options(parse_options(argv))).result  # No rank lived to say anything.
-            return report_death(result | {"failed_rank": min(codes, key=codes.__getitem__)}, codes)
-    return 0
+def study_links(groups: list[list[Tensor]], options: Options, world: World, report: Report) -> None:
+    """Record what the ranks' links can do, or what a simulated rank leaves out. One rank has nothing to record."""
+    if options.simulate_world_size:
+        report.result["simulation"] = describe_simulation(groups, options, report)
+    elif world.size > 1:
+        report.enter("the link probe")
+        report.result["link"] = probe_links(groups, options, world)
+        forget_peaks(world.device)
 
 
 # ---- parallel/watchdog.py --------------------------------------------------------------------------------------------
-# Watchdog.
+# Ends every rank, with one report, when any rank fails, dies or stalls.
+
+
+TICK_SECONDS = 0.5
+REPORT_SECONDS = 30  # No report of a failure takes longer.
+WATCHED_PHASES = ("the link probe", "the warm-up steps", "the timed steps")  # In others, all may be busy for long.
 
 
 class Watchdog:
-    """Ends this rank when any rank fails, dies or stalls. It has threads, since the main one may be in a collective."""
+    """Each rank has one. It works in threads, since the main one may be stuck in a collective."""
 
     def __init__(self, world: World, report: Report) -> None:
         store: Any = world.store
         self.store = store.clone()  # NCCL can block the first connection.
-        self.world, self.report = replace(world, store=self.store), report
-        self.timeout = Options(**report.result["config"]).stall_timeout
+        self.world = replace(world, store=self.store)
+        self.report = report
+        self.timeout = report.options.stall_timeout
         self.leaving = threading.Event()  # Set once the main thread is free, and can end the rank itself.
-        self.left, self.ticks_unanswered = threading.Event(), 0
-        self.stdout, self.stdout_fd = sys.stdout, os.dup(1)
+        self.left = threading.Event()
+        self.ticks_unanswered = 0
+        self.stdout = sys.stdout  # The run redirects both this and its descriptor.
+        self.stdout_fd = os.dup(1)
         self.signals, self.wakeup = os.pipe()
         self.threads = [threading.Thread(target=job, daemon=True) for job in (self.listen, self.patrol, self.guard)]
+
+    @property
+    def previous_rank(self) -> int:
+        return (self.world.rank - 1) % self.world.size
 
     def __enter__(self) -> Watchdog:
         os.set_blocking(self.wakeup, False)
         self.old_wakeup = signal.set_wakeup_fd(self.wakeup)  # A handler alone would wait for the main thread.
         self.old_handler = signal.signal(signal.SIGTERM, lambda *_: None)
-        self.goodbye: Any = dist.irecv(torch.zeros(1), (self.world.rank - 1) % self.world.size, self.world.hosts)
+        self.goodbye: Any = dist.irecv(torch.zeros(1), self.previous_rank, self.world.hosts)
         os.register_at_fork(after_in_child=lambda: None if self.leaving.is_set() else self.restore_signals())
         self.post()
         for thread in self.threads:
             thread.start()
         return self
-
-    def restore_signals(self) -> None:
-        signal.signal(signal.SIGTERM, self.old_handler)
-        signal.set_wakeup_fd(self.old_wakeup)
 
     def __exit__(self, *_: Any) -> None:
         self.leaving.set()
@@ -4242,12 +6386,17 @@ class Watchdog:
         for descriptor in (self.signals, self.wakeup, self.stdout_fd):
             os.close(descriptor)
 
+    def restore_signals(self) -> None:
+        signal.signal(signal.SIGTERM, self.old_handler)
+        signal.set_wakeup_fd(self.old_wakeup)
+
     def say_goodbye(self) -> None:
         with contextlib.suppress(RuntimeError):
             sent: Any = dist.isend(torch.zeros(1), (self.world.rank + 1) % self.world.size, self.world.hosts)
             sent.wait(timedelta(seconds=10))
 
     def end(self, failure: RankFailure | None) -> None:
+        """Report the failure, if this rank has one, and end the process unless the main thread will."""
         if failure is not None:
             os.dup2(self.stdout_fd, 1)
             sys.stdout = self.stdout
@@ -4261,45 +6410,56 @@ class Watchdog:
         try:
             self.goodbye.wait(timedelta(days=365))
         except RuntimeError:
-            self.end(RankFailure((self.world.rank - 1) % self.world.size, death_text(None), died=True))
+            self.end(RankFailure(self.previous_rank, death_text(None), died=True))
 
     def patrol(self) -> None:
-        last, since, rank = None, time.monotonic(), self.world.rank
         try:
-            while not self.leaving.is_set() and not self.store.check(["reported"]):
-                if (progress := self.post()) != last:
-                    last, since = progress, time.monotonic()
-                elif time.monotonic() - since > self.timeout and (stall := self.find_stall(progress)):
-                    return self.end(stall)
-                signalled = select.select([self.signals], [], [], TICK_SECONDS)[0]
-                if signalled and signal.SIGTERM in os.read(self.signals, 64):
-                    self.leaving.wait(ECHO_SECONDS / 2)
-                    return self.end(RankFailure(rank, f"Killed by SIGTERM in {self.report.phase}."))
+            self.end(self.wait_for_trouble())
         except dist.DistError:
-            if self.leaving.wait(ECHO_SECONDS * (rank > 0)):
-                return None
-            return self.end(RankFailure(None, "The launcher is gone. Its log may say why.") if rank == 0 else None)
-        return self.end(None)
+            if self.world.rank > 0:  # It leaves the report to rank 0.
+                if not self.leaving.wait(KNOCK_ON_SECONDS):
+                    self.end(None)
+            elif not self.leaving.is_set():
+                self.end(RankFailure(None, "The launcher is gone. Its log may say why."))
+
+    def wait_for_trouble(self) -> RankFailure | None:
+        """A stall or a SIGTERM. None once the run is over, or another rank has reported."""
+        last_progress = None
+        unchanged_since = time.monotonic()
+        while not self.leaving.is_set() and not self.store.check(["reported"]):
+            progress = self.post()
+            if progress != last_progress:
+                last_progress = progress
+                unchanged_since = time.monotonic()
+            elif time.monotonic() - unchanged_since > self.timeout and (stall := self.find_stall(progress)):
+                return stall
+            signalled, _, _ = select.select([self.signals], [], [], TICK_SECONDS)
+            if signalled and signal.SIGTERM in os.read(self.signals, 64):
+                self.leaving.wait(KNOCK_ON_SECONDS / 2)
+                return RankFailure(self.world.rank, f"Killed by SIGTERM in {self.report.phase}.")
+        return None
 
     def guard(self) -> None:
         """A frozen store blocks every thread that calls it. Then the first rank of each node reports alone."""
-        leads = os.environ.get("LOCAL_RANK", "0") == "0"
+        leads_node = local_rank() == 0
+        limit = max(self.timeout, REPORT_SECONDS) + (0 if leads_node else KNOCK_ON_SECONDS)
+        message = "The head node is frozen or cut off: its store does not answer, and --stall-timeout ran out."
         while not self.left.wait(TICK_SECONDS):
             self.ticks_unanswered += 1  # Ticks, and not the clock: a held GIL stops all threads alike.
-            if self.ticks_unanswered * TICK_SECONDS > max(self.timeout, REPORT_SECONDS) + ECHO_SECONDS * (not leads):
+            if self.ticks_unanswered * TICK_SECONDS > limit:
                 self.world = replace(self.world, store=None)
                 self.leaving.clear()
-                message = "The head node is frozen or cut off: its store does not answer, and --stall-timeout ran out."
-                self.end(RankFailure(None, message) if leads else None)
+                self.end(RankFailure(None, message) if leads_node else None)
 
     def post(self) -> tuple[int, str, int]:
         """Tell the others where this rank is. Returns its progress: collectives begun, phase and passes."""
-        meshes = list(self.world.meshes.values())
-        groups: set[Any] = {dist.group.WORLD, self.world.hosts, *(g for mesh in meshes for g in mesh.get_all_groups())}
-        begun, phase = sum(group._get_sequence_number_for_group() for group in groups), self.report.phase
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
-        where = f"{phase}, at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-        self.store.set(f"state {self.world.rank}", json.dumps([begun, where, time.monotonic()]))
+        groups: set[Any] = {dist.group.WORLD, self.world.hosts}
+        for mesh in list(self.world.meshes.values()):
+            groups.update(mesh.get_all_groups())
+        begun = sum(map(collectives_begun, groups))
+        phase = self.report.phase
+        state = [begun, f"{phase}, at {main_thread_place()}", time.monotonic()]
+        self.store.set(f"state {self.world.rank}", json.dumps(state))
         self.ticks_unanswered = 0
         return begun, phase, self.report.passes
 
@@ -4311,164 +6471,185 @@ class Watchdog:
             if self.leaving.wait(TICK_SECONDS) or self.post() != progress:
                 return None
         after = self.store.multi_get(keys)
-        begun, rank, where = min((state[0], rank, state[1]) for rank, state in enumerate(map(json.loads, after)))
-        limit = f"--stall-timeout {self.timeout} s ran out; raise it if the work is only slow."
-        if begun == progress[0] and progress[1] not in WATCHED_PHASES:  # This rank waits for no other.
+        begun, places, _ = zip(*map(json.loads, after), strict=True)
+        laggard = begun.index(min(begun))
+        own_begun, own_phase, _ = progress
+        if begun[laggard] == own_begun and own_phase not in WATCHED_PHASES:  # This rank waits for no other.
             return None
-        if silent := [rank for rank, state in enumerate(before) if state == after[rank]]:
-            return RankFailure(silent[0], f"Stalled and silent, as a stopped or cut-off process is. {limit}")
-        if begun < progress[0]:
-            return RankFailure(rank, f"Stalled in {where}, while other ranks waited. {limit}")
-        if all(json.loads(state)[0] == begun for state in after):
-            return RankFailure(None, f"All ranks stalled in {where}. On GPUs, NCCL_DEBUG=INFO may show why. {limit}")
+        remedy = f"--stall-timeout {self.timeout} s ran out; raise it if the work is only slow."
+        silent = [rank for rank, state in enumerate(before) if state == after[rank]]
+        if silent:
+            return RankFailure(silent[0], f"Stalled and silent, as a stopped or cut-off process is. {remedy}")
+        if begun[laggard] < own_begun:
+            return RankFailure(laggard, f"Stalled in {places[laggard]}, while other ranks waited. {remedy}")
+        if len(set(begun)) == 1:
+            hint = "On GPUs, NCCL_DEBUG=INFO may show why."
+            return RankFailure(None, f"All ranks stalled in {places[laggard]}. {hint} {remedy}")
         return None
 
 
-# ---- prepare.py ------------------------------------------------------------------------------------------------------
-# Prepare.
-
-
-def offloaded_bytes(weights: list[Tensor], shards: int) -> int:
-    """A rank's host memory under --cpu-offload. torch rounds each pinned tensor up to a power of two."""
-    sizes = [(padded_bytes([weight], shards) // shards, weight.requires_grad) for weight in weights]
-    return sum(2 ** (size - 1).bit_length() * (1 + trained) + 2 * size * trained for size, trained in sizes)
-
-
-def require_room(weights: list[Tensor], options: Options, world: World) -> None:
-    whole, offloaded = tensor_bytes(weights), options.cpu_offload and world.device.type == "cuda"
-    needed = whole // shard_count(options) * (not offloaded) + whole * options.no_reshard_after_forward
-    if needed > (free := free_bytes(world)):
-        raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")
-    if offloaded:
-        needed = offloaded_bytes(weights, shard_count(options))
-        if needed > (free := min(world.gather(free_host_bytes()))):
-            raise MemoryError(f"--cpu-offload takes {size_text(needed)} a rank, and the host has {size_text(free)}")
-
-
-def require_one_job(options: Options, model: Json, world: World) -> None:
-    """Each node has a command line of its own, and only its paths and logs may differ."""
-    own = {"model", "dataset", "tokenizer", "output", "verbose", "stall_timeout", "report_to"}
-    job = {name: value for name, value in vars(options).items() if name not in own}
-    job |= {"model": f"of {model['parameters_base']:,} parameters", "dataset": bool(options.dataset)}
-    job["profile"] = bool(options.profile)
-    first, *others = world.gather(job)
-    for (rank, other), name in itertools.product(enumerate(others, 1), job):
-        if other.get(name) != first.get(name):
-            raise InputError(
-                f"--{name.replace('_', '-')} is {first.get(name)} on rank 0 and {other.get(name)} on rank {rank}. "
-                "Give every node the same flags."
-            )
-
-
-def describe_simulation(groups: list[list[Tensor]], options: Options, report: Report) -> Json:
-    ranks, sent = options.simulate_world_size, bytes_sent(count_traffic(groups, options))
-    report.warn(
-        "simulated",
-        f"This is one simulated rank of {ranks}. Communication ({size_text(sent)} a step) and NCCL's own memory are "
-        "left out; a local copy stands in. The loss means nothing. `peftbench plan` estimates what a link allows.",
-    )
-    return {"world_size": ranks, "bytes_per_step": sent, "communication_included": False, "loss_meaningful": False}
-
-
-def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data, Flops | str]:
-    """Read and test every input, before any weight takes memory."""
-    find_kernels(options.kernels, load=not options.check)
-    if options.kernels == "fused":
-        folders = [Path(load_addon(name, "--kernels fused").__file__).parent for name in ("fused", "fp8")]
-        files = [file for folder in folders[: 1 + options.fp8] for file in sorted(folder.glob("*.py"))]
-        report.result["environment"]["fused_sha256"] = source_hash(files)
-    report.result["environment"] |= own_kernels_hash(options.kernels)
-    if options.cuda_graphs:
-        load_addon("cuda_graph", "--cuda-graphs")
-    if options.profile:
-        writable_folder(options.profile, "--profile")
-    if options.report_to and world.rank == 0:
-        with addon_errors(ValueError):
-            load_addon("trackers", "--report-to").require(options.report_to)
-    if "thunder" in options.jit_backend:
-        thunder_settings(options)
-    config, source = load_config(options)
-    model = meta_model(config, options)
-    flops = count_flops(model, options.forward_only)
-    result = report.result
-    result["model"] = describe_model(model, flops, options)
-    result["model"].update(config_source=source, vocabulary=config.get_text_config().vocab_size)
-    check_length(model, options.seq_length, report)
-    plan = Plan(options, config, find_checkpoint(model, options) if options.load_weights else None)
-    saving = options.save_dir or options.resume
-    data = resumed_data(plan, world, report) if saving else load_data(config, options, report)
-    warn_about_idle_flags(options, report)
-    require_room(list(quantised(model, options).parameters()), options, world)
-    if options.method == "qlora":
-        result["model"]["parameters_quantised"] = load_addon("quantise", "--method qlora").count(model)
-    return plan, data, flops
-
-
 # ---- profile.py ------------------------------------------------------------------------------------------------------
-# Profile.
+# --profile: a few more steps under torch's profiler, after the figures are made.
 
 
 PROFILED_STEPS = 3  # The trace has one more before them, in which the profiler starts and the host gets ahead.
+UNTRACED_STEPS = 2  # Before the trace. Recording each allocation's stack is slow, so it has these to itself.
 
 
 def trace_steps(trainer: Trainer, data: Data, world: World, numbers: Sequence[int]) -> dict[str, Path]:
     """Run some of the timed steps again, and write this rank's files."""
-    o, on_gpu = data.options, world.device.type == "cuda"
-    endings = {"trace": "json", "operators": "txt"} | ({"memory": "pickle"} if on_gpu else {})
-    folder = writable_folder(o.profile, "--profile")
-    files = {kind: folder / f"rank-{world.rank}.{kind}.{ending}" for kind, ending in endings.items()}
+    folder = writable_folder(data.options.profile, "--profile")
+    files = {
+        "trace": folder / f"rank-{world.rank}.trace.json",
+        "operators": folder / f"rank-{world.rank}.operators.txt",
+    }
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    if world.on_gpu:
+        files["memory"] = folder / f"rank-{world.rank}.memory.pickle"
+        activities.append(torch.profiler.ProfilerActivity.CUDA)
     files["trace"].unlink(missing_ok=True)  # torch only logs a failure to write it.
-    trainer = replace(trainer, span=lambda name: torch.profiler.record_function(f"peftbench {name}"))
-    optimizer, turns = new_optimizer(trainer, o), itertools.cycle(numbers)
-    graph = graphed_update(trainer, optimizer, o) if o.cuda_graphs else None
-    kinds = [torch.profiler.ProfilerActivity.CPU] + [torch.profiler.ProfilerActivity.CUDA] * on_gpu
+    marked = replace(trainer, span=lambda name: torch.profiler.record_function(f"peftbench {name}"))
+    loop = Loop.start(marked, data, world)
+    step_numbers = itertools.cycle(numbers)
+
+    def run_more(count: int) -> None:
+        for step_number in itertools.islice(step_numbers, count):
+            loop.step(step_number, fetch)
+        world.synchronize()
+
     with prefetching(data, world) as fetch:
-
-        def run_more(count: int) -> None:
-            for number in itertools.islice(turns, count):
-                train_step(trainer, optimizer, data, world, tqdm(disable=True), number, graph, fetch)
-            world.synchronize()
-
-        if on_gpu:  # Recording each allocation's stack is slow, so it has steps of its own.
-            torch.cuda.memory._record_memory_history(stacks="python")
-        run_more(2)
-        if on_gpu:
-            torch.cuda.memory._dump_snapshot(str(files["memory"]))
-            torch.cuda.memory._record_memory_history(None)
-        with torch.profiler.profile(activities=kinds, record_shapes=True, acc_events=True) as profiler:
+        with recording_allocations(files["memory"]) if world.on_gpu else contextlib.nullcontext():
+            run_more(UNTRACED_STEPS)
+        with torch.profiler.profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
             run_more(1 + PROFILED_STEPS)
     profiler.export_chrome_trace(str(files["trace"]))
-    order = f"self_{'device' if on_gpu else 'cpu'}_time_total"
+    order = "self_device_time_total" if world.on_gpu else "self_cpu_time_total"
     files["operators"].write_text(profiler.key_averages().table(order, row_limit=-1, max_name_column_width=100))
     if not files["trace"].exists():
         raise InputError(f"torch could not write {files['trace']}. Check that the disk has room.")
     return files
 
 
+def split_trace(trace: Path, world: World) -> tuple[Json, str | None]:
+    """This rank's step by phase and by kind of work; or nothing, and why."""
+    try:
+        return load_addon("trace_summary", "Splitting the profile").split(trace, world.on_gpu), None
+    except (InputError, ValueError) as error:
+        return {}, str(error)
+
+
+def summarise_splits(ranks: list[Json], timed: list[StepRecord], data_wait_seconds: float, options: Options) -> Json:
+    """Their mean, beside the time that the same steps took without the profiler."""
+    profiled = itertools.islice(itertools.cycle(timed), UNTRACED_STEPS + 1, UNTRACED_STEPS + 1 + PROFILED_STEPS)
+    unprofiled_seconds = statistics.mean(step["seconds"] for step in profiled)
+    traces = load_addon("trace_summary", "Splitting the profile")
+    can_record = why_no_graph(options) is None
+    return traces.summarise(ranks, unprofiled_seconds, options, can_record, data_wait_seconds / len(timed))
+
+
 def profile_run(trainer: Trainer, data: Data, world: World, report: Report) -> None:
-    """After the figures are made, so that neither the profiler nor a failure here can touch them."""
+    """It comes last, so that neither the profiler nor a failure here can touch the figures."""
     report.enter("profiling")
     release_memory()
-    o, start = data.options, time.perf_counter()
-    timed = [step for step in report.result["steps"] if not step["warmup"]]
+    options = data.options
+    timing = report.result["timing"]
+    start = time.perf_counter()
+    timed = timed_steps(report.result["steps"])
     files = trace_steps(trainer, data, world, [step["step"] for step in timed])
-    mine: Json = {"rank": world.rank, "files": {kind: str(path) for kind, path in files.items()}}
-    traces, problem = None, None
-    try:
-        traces = load_addon("trace_summary", "Splitting the profile")
-        mine |= traces.split(files["trace"], world.device.type == "cuda")
-    except (InputError, ValueError) as error:
-        problem = str(error)
-    profile = report.result["profile"] = {"folder": o.profile, "steps": PROFILED_STEPS, "ranks": world.gather(mine)}
-    for message in (problems := list(filter(None, world.gather(problem)))):
+    split, problem = split_trace(files["trace"], world)
+    ranks = world.gather({"rank": world.rank, "files": {kind: str(path) for kind, path in files.items()}, **split})
+    profile = {"folder": options.profile, "steps": PROFILED_STEPS, "ranks": ranks}
+    report.result["profile"] = profile
+    problems = [message for message in world.gather(problem) if message]
+    for message in problems:
         report.warn("profile_not_split", message)
-    if traces and not problems:
-        unprofiled = statistics.mean(timed[n % len(timed)]["seconds"] for n in range(3, 3 + PROFILED_STEPS))
-        waited = report.result["timing"]["data_wait_seconds"] / len(timed)
-        profile |= traces.summarise(profile["ranks"], unprofiled, o, not why_no_graph(o), waited)
-    if world.rank == 0 and (older := files["trace"].with_name(f"rank-{world.size}.trace.json")).exists():
-        logger.warning(f"{older} and the files of higher ranks are from another run.")
-    report.result["timing"]["profile_seconds"] = time.perf_counter() - start
+    if not problems:
+        profile |= summarise_splits(ranks, timed, timing["data_wait_seconds"], options)
+    leftover = files["trace"].with_name(f"rank-{world.size}.trace.json")
+    if world.rank == 0 and leftover.exists():
+        logger.warning(f"{leftover} and the files of higher ranks are from another run.")
+    timing["profile_seconds"] = time.perf_counter() - start
+
+
+# ---- released.py -----------------------------------------------------------------------------------------------------
+# Names of earlier releases, for the programs that take them from benchmark_peft.py. Nothing of ours uses them.
+
+
+Echo = FakeCollectives
+Recipe = TensorSource
+ECHO_SECONDS = KNOCK_ON_SECONDS
+PEAK_TFLOPS = {
+    re.escape(name): (gpu.bfloat16_tflops, gpu.float32_tflops)
+    for gpu in GPUS.values()
+    for name in (gpu.device_name, *gpu.same_rates)
+}
+Data.rehearsal = Data.warmup_batch  # type: ignore[attr-defined]
+
+# The check takes these from the add-ons, which a lone copy cannot import.
+NF4_LOSS_TOLERANCE = 0.25
+FP8_LEEWAY = 16
+FP8_TOLERANCE = 0.75
+FP8_LAYERS = 2
+
+
+def meta_model(config: Config, options: Options) -> Any:
+    """The model with its adapters, on the meta device. It is converted for --fp8, and not yet for qlora."""
+    model = build_meta_model(config, options)
+    return quantised(model, options) if options.fp8 else model
+
+
+def is_original(name: str) -> bool:
+    """Whether the model had this tensor before LoRA and --fp8."""
+    return not is_adapter(name) and not name.endswith(".weight_scale")
+
+
+def describe_model(model: Any, flops: Flops | str, options: Options) -> ModelSection:
+    weights = dict(model.named_parameters())
+    section = model_section(model, flops, options)
+    section["parameters_base"] = sum(weight.numel() for name, weight in weights.items() if is_original(name))
+    section["parameters_fp8"] = sum(weight.numel() for weight in weights.values() if weight.element_size() == 1)
+    return section
+
+
+def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data, Flops | str]:
+    job = prepare_job(options, world, report)
+    return job.plan, job.data, job.flops
+
+
+def train_step(
+    trainer: Trainer, optimizer: Any, data: Data, world: World, bar: Any, step: int, graph: Any = None,
+    fetch: Callable[[int], list[Batch]] | None = None,
+) -> Step:  # fmt: skip
+    done = Loop(trainer, data, world, optimizer, graph).step(step, fetch)
+    bar.update()
+    return done
+
+
+def measure(trainer: Trainer, data: Data, world: World, report: Report) -> InputError | None:
+    """Run and record the warm-up steps and the timed steps. A failed save is returned."""
+    earlier_steps = report.result["steps"]
+    measurement = take_steps(trainer, data, world, report)
+    report.result["steps"] = earlier_steps + measurement.steps
+    if timed_steps(measurement.steps):
+        record_rank_figures(measurement, world, report.result)
+    return measurement.failed_save
+
+
+def restore(trainer: Trainer, optimizer: Any, world: World, report: Report) -> None:
+    report.enter("resuming")
+    resume_training(Path(str(report.result["resumed_from"])), trainer, optimizer, world)
+
+
+def rounding_errors(plan: Plan, data: Data, world: World, rounded: Outcome) -> Json:
+    """What NF4 itself costs."""
+    unrounded = stock_outcome(plan, data, world, in_float32=True, rounded=False)
+    storage = load_addon("quantise.storage", "--method qlora").STORAGE
+    return storage_cost(storage, rounded, unrounded, layer_count(plan.config), new_report(plan.options))
+
+
+def fp8_errors(chosen: Outcome, stock: Outcome, layers: int, report: Report) -> Json:
+    """What FP8 itself costs, against stock bfloat16."""
+    return storage_cost(load_addon("fp8.storage", "--fp8").STORAGE, chosen, stock, layers, report)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ any gave other values.
 """
 
 import contextlib
+import gc
 import json
 import math
 import sys
@@ -21,10 +22,28 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
+from loguru import logger
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-import benchmark_peft as b
+from peftbench.core.check.bounds import tensor_errors
+from peftbench.core.check.outcomes import Outcome
+from peftbench.core.check.verdict import run_check
+from peftbench.core.command_line import parse_options
+from peftbench.core.environment import new_report
+from peftbench.core.errors import InputError, first_line
+from peftbench.core.flags import Json
+from peftbench.core.model.flops import Flops
+from peftbench.core.model.structure import base_of
+from peftbench.core.output import stdout_to_stderr
+from peftbench.core.parallel.shards import unsharded
+from peftbench.core.parallel.world import join_world
+from peftbench.core.prepare import prepare_job
+from peftbench.core.resolve import resolve_options
+from peftbench.core.steps import forward_backward
+from peftbench.core.text import check_text
+from peftbench.core.trainer import Trainer, build_trainer, require_gradients
+from peftbench.core.warmup import compile_ahead
 
 from .small_configs import small_config
 
@@ -57,7 +76,7 @@ def write_model(model_type: str, folder: Path) -> None:
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
 
-def stock_step(folder: Path, trainer: b.Trainer, adapters: b.Json, documents: list[Any]) -> tuple[float, b.Json]:
+def stock_step(folder: Path, trainer: Trainer, adapters: Json, documents: list[Any]) -> tuple[float, Json]:
     """One document at a time, with no padding, and with next-token loss worked out here from the logits."""
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     model = peft.get_peft_model(base, trainer.model.peft_config["default"]).train()
@@ -72,11 +91,11 @@ def stock_step(folder: Path, trainer: b.Trainer, adapters: b.Json, documents: li
     return total, {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 
 
-def compare_flops(model: Any, flops: b.Flops | str) -> str:
+def compare_flops(model: Any, flops: Flops | str) -> str:
     """Against torch's counter, which sees eager attention work out the whole square of scores."""
     if isinstance(flops, str):
         return f"unknown: {flops}"
-    b.base_of(model).set_experts_implementation("eager")
+    base_of(model).set_experts_implementation("eager")
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model(input_ids=torch.arange(3, 3 + (length := 8))[None], use_cache=False)
     ratio = length * (flops.matmuls + 2 * flops.attention * len(flops.windows) * length) / counter.get_total_flops()
@@ -85,30 +104,31 @@ def compare_flops(model: Any, flops: b.Flops | str) -> str:
 
 def run_way(folder: Path, flags: str) -> str:
     job = f"--device cpu --model {folder} --dataset {folder}/rows.jsonl --seq-length 32 --mbs 4 --lora-rank 4 {flags}"
-    options = b.resolve_options(b.parse_options(job.split()))
-    world, report = b.join_world(options), b.new_report(options)
+    options = resolve_options(parse_options(job.split()))
+    world, report = join_world(options), new_report(options)
     with contextlib.ExitStack() as stack:
         if world.store is not None:
             stack.callback(dist.destroy_process_group)
-        plan, data, flops = b.prepare(options, world, report)
+        prepared = prepare_job(options, world, report)
+        plan, data, flops = prepared.plan, prepared.data, prepared.flops
         if options.forward_only:
-            return compare_flops(b.build_trainer(plan, world).model, flops)
+            return compare_flops(build_trainer(plan, world).model, flops)
         if options.check:
-            check = b.run_check(plan, data, world, report)
-            return "ok" if check["passed"] else f"WRONG: {b.check_text(check)}"
-        trainer = b.build_trainer(plan, world, nonzero_adapters=True)
-        b.compile_ahead(trainer, data, world)
-        adapters = {name: b.unsharded(weight).detach() for name, weight in trainer.trainable().items()}
-        loss = b.forward_backward(trainer, next(data.step(0, world)), True, options).item()
-        b.require_gradients(trainer)
-        trainable: b.Json = trainer.trainable()
-        found = b.Outcome(loss, {name: b.unsharded(weight.grad) for name, weight in trainable.items()})
+            check = run_check(plan, data, world, report)
+            return "ok" if check["passed"] else f"WRONG: {check_text(check)}"
+        trainer = build_trainer(plan, world, nonzero_adapters=True)
+        compile_ahead(trainer, data, world)
+        adapters = {name: unsharded(weight).detach() for name, weight in trainer.trainable().items()}
+        loss = forward_backward(trainer, next(data.step(0, world)), True, options).item()
+        require_gradients(trainer)
+        trainable: Json = trainer.trainable()
+        found = Outcome(loss, {name: unsharded(weight.grad) for name, weight in trainable.items()})
     if not options.load_weights:
         finite = math.isfinite(loss) and all(gradient.isfinite().all() for gradient in found.tensors.values())
         return "ok" if finite else "WRONG: not finite"
     documents = [data.tokens(document) for row in data.rows(0) for document in data.members(row)]
-    wanted = b.Outcome(*stock_step(folder, trainer, adapters, documents))
-    errors = abs(loss / wanted.loss - 1), max(b.tensor_errors(found, wanted).values())
+    wanted = Outcome(*stock_step(folder, trainer, adapters, documents))
+    errors = abs(loss / wanted.loss - 1), max(tensor_errors(found, wanted).values())
     return (
         "ok" if errors[0] < 1e-5 and errors[1] < 1e-3 else "WRONG: loss error {:.1e}, gradient {:.1e}".format(*errors)
     )
@@ -117,22 +137,22 @@ def run_way(folder: Path, flags: str) -> str:
 def attempt(folder: Path, flags: str) -> str:
     try:
         return run_way(folder, flags)
-    except b.InputError as error:
+    except InputError as error:
         if "--attn-implementation" in str(error) and "eager" in str(error) and "eager" not in flags:
             again = attempt(folder, f"{flags} --attn-implementation eager")
             return "ok with eager attention" if again == "ok" else again
         return f"refused: {error}".replace(str(folder), "it")
     except Exception as error:
-        return f"failed: {type(error).__name__}: {b.first_line(error)}"
+        return f"failed: {type(error).__name__}: {first_line(error)}"
 
 
 def try_architecture(model_type: str) -> dict[str, str]:
-    with tempfile.TemporaryDirectory() as name, b.stdout_to_stderr():
+    with tempfile.TemporaryDirectory() as name, stdout_to_stderr():
         folder, found = Path(name), {"model_type": model_type}
         try:
             write_model(model_type, folder)
         except Exception as error:
-            return found | {"loaded": f"untried: {type(error).__name__}: {b.first_line(error)}"}
+            return found | {"loaded": f"untried: {type(error).__name__}: {first_line(error)}"}
         for way, flags in WAYS.items():
             found[way] = attempt(folder, flags)
             if not found["loaded"].startswith("ok"):
@@ -145,8 +165,8 @@ def main() -> int:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    b.logger.remove()
-    b.release_memory = lambda: None  # Collecting garbage would take longer than the models do.
+    logger.remove()
+    gc.collect = lambda generation=2: 0  # Collecting garbage would take longer than the models do.
     counts = {way: Counter[str]() for way in WAYS}
     for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         print(json.dumps(found := try_architecture(model_type)), flush=True)

@@ -15,13 +15,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import benchmark_peft
+from peftbench.core.command_line import parse_options
+from peftbench.core.flags import as_flags, name_list
+from peftbench.core.model.config import load_config
+from peftbench.core.options import FAST_RECIPE
+from peftbench.core.provenance import script_path
+from peftbench.core.text import size_text
 
 RECIPES = {
     "eager": [],
     "fsdp2": ["--strategy", "fsdp2"],
     "inductor": ["--jit-backend", "inductor"],
-    "chunked": benchmark_peft.as_flags(benchmark_peft.FAST_RECIPE),  # What --fast is in a lone copy.
+    "chunked": as_flags(FAST_RECIPE),  # What --fast is in a lone copy.
     "fast": ["--fast"],
     "thunder": ["--jit-backend", "thunder"],
 }
@@ -44,7 +49,7 @@ COLUMNS = {
     "95% from": ("throughput.ci95_low", "{:,.0f}".format),
     "to": ("throughput.ci95_high", "{:,.0f}".format),
     "MFU": ("throughput.mfu", "{:.1%}".format),
-    "peak allocated": (MEMORY, benchmark_peft.size_text),
+    "peak allocated": (MEMORY, size_text),
 }
 
 
@@ -52,13 +57,13 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any] | None:
     work = {key: vars(options)[key] for key in ("mbs", "seq_length", "max_steps", "skip_iters")}
     with tempfile.TemporaryDirectory() as scratch, (options.out / f"{name}.log").open("w") as log:
         if name == "bare":
-            config, _ = benchmark_peft.load_config(benchmark_peft.parse_options(["--model", options.model]))
+            config, _ = load_config(parse_options(["--model", options.model]))
             config.save_pretrained(scratch)
             program = [str(Path(__file__).with_name("bare_loop.py")), scratch]
         else:
-            program = [benchmark_peft.__file__, "--model", options.model, "--output", "-", *RECIPES[name]]
+            program = [str(script_path()), "--model", options.model, "--output", "-", *RECIPES[name]]
         caches = {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor", "TRITON_CACHE_DIR": f"{scratch}/triton"}
-        command = [sys.executable, *program, *benchmark_peft.as_flags(work)]
+        command = [sys.executable, *program, *as_flags(work)]
         done = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, stderr=log, text=True)
     (options.out / f"{name}.json").write_text(done.stdout)
     print(f"{name}: exit status {done.returncode}, log in {log.name}", file=sys.stderr)
@@ -93,7 +98,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default="deepseek-ai/DeepSeek-R1-Distill-Qwen-7B")
-    parser.add_argument("--only", type=benchmark_peft.name_list, default=["bare", *RECIPES])
+    parser.add_argument("--only", type=name_list, default=["bare", *RECIPES])
     for flag, default in {"--mbs": 1, "--seq-length": 4096, "--max-steps": 20, "--skip-iters": 3}.items():
         parser.add_argument(flag, type=int, default=default)
     options = parser.parse_args()

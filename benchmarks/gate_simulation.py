@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-import benchmark_peft as b
 from peftbench.commands import stored
 from peftbench.commands.compare import findings, noise
 from peftbench.commands.compare.rows import Row
 from peftbench.commands.sweep.folder import run_order
+from peftbench.core.stats import rate_interval
 
 STEPS, STEP_NOISE, CORRELATION = 98, 0.03, 0.7
 DRIFT = 0.001  # The machine slows by this much from each run to the next.
@@ -43,7 +43,7 @@ MIXING = STEP_NOISE * np.linalg.cholesky(CORRELATION**LAGS)
 
 def simulated_run(rate: float, random: np.random.Generator) -> stored.Run:
     seconds = (1 + MIXING @ random.standard_normal(STEPS)) / rate
-    interval = b.rate_interval([1] * STEPS, seconds.tolist())
+    interval = rate_interval([1] * STEPS, seconds.tolist())
     steps = ((0.0, False),) * STEPS
     return stored.Run(Path(), {}, "ok", rate=STEPS / seconds.sum(), interval=interval, steps=steps)
 

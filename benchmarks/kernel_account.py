@@ -6,14 +6,18 @@ It takes the script's flags, and prints a Markdown table. With --verbose, each k
 Ten steps first bring the card to the clock that it can sustain. There is no CUDA graph, and a sync after each step.
 """
 
-import functools
 import sys
 from collections import Counter, defaultdict
 from typing import Any
 
 from torch.profiler import ProfilerActivity, profile, schedule
 
-import benchmark_peft as b
+from peftbench.core.command_line import parse_options
+from peftbench.core.options import Options
+from peftbench.core.output import set_up_logs
+from peftbench.core.prepare import ready_to_train
+from peftbench.core.resolve import resolve_options
+from peftbench.core.steps import Loop, new_optimizer
 
 WARM_UP, PROFILED = 10, 4
 TRITON_PARTS = {
@@ -40,7 +44,7 @@ def classify(op: Any, kernel: str, rank: int) -> tuple[str, int]:
     return TRITON_PARTS.get(kernel.removesuffix("_kernel"), "optimizer, copies and the rest"), 0
 
 
-def table(events: Any, options: b.Options) -> str:
+def table(events: Any, options: Options) -> str:
     rows: dict[str, Counter[str]] = defaultdict(Counter)
     for op in events:
         for kernel in op.kernels:
@@ -59,21 +63,16 @@ def table(events: Any, options: b.Options) -> str:
 
 
 def main() -> None:
-    options = b.resolve_options(b.parse_options(["--kernels=fused", *sys.argv[1:]]))
+    options = resolve_options(parse_options(["--kernels=fused", *sys.argv[1:]]))
     if options.device != "cuda":
         sys.exit("This lists CUDA kernels, so it needs a GPU. On a CPU, use benchmark_peft.py --profile.")
-    b.set_up_logs(verbose=False)
-    world = b.join_world(options)
-    plan, data, _ = b.prepare(options, world, b.new_report(options))
-    with b.compiler_settings(options):
-        trainer = b.build_trainer(plan, world)
-        b.compile_ahead(trainer, data, world)
-        optimizer = b.new_optimizer(trainer, options)
-        step = functools.partial(b.train_step, trainer, optimizer, data, world, b.tqdm(disable=True))
+    set_up_logs(verbose=False)
+    with ready_to_train(options) as (trainer, data, world):
+        loop = Loop(trainer, data, world, new_optimizer(trainer, options))  # With no CUDA graph, which hides the ops.
         turns = schedule(wait=0, warmup=WARM_UP, active=PROFILED, repeat=1)
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], schedule=turns, record_shapes=True) as p:
             for number in range(WARM_UP + PROFILED):
-                step(number)
+                loop.step(number)
                 world.synchronize()
                 p.step()
     print(table(p.events(), options))

@@ -20,7 +20,18 @@ import torch
 import torch.distributed as dist
 import transformers
 
-import benchmark_peft as b
+from peftbench.core.command_line import parse_options
+from peftbench.core.derived import under_launcher
+from peftbench.core.flags import name_list
+from peftbench.core.model.build import build_meta_model
+from peftbench.core.model.config import load_config, with_layers
+from peftbench.core.model.pretrained import find_checkpoint
+from peftbench.core.model.weights import Plan
+from peftbench.core.parallel.shards import tensor_bytes
+from peftbench.core.parallel.world import join_world
+from peftbench.core.resolve import resolve_options
+from peftbench.core.text import size_text
+from peftbench.core.trainer import build_trainer
 
 
 def anonymous_bytes() -> int:
@@ -30,9 +41,9 @@ def anonymous_bytes() -> int:
 
 def load_on_this_rank(loader: str, folder: str) -> None:
     flags = ["--model", folder, "--load-weights", "--device=cpu", "--dtype=bfloat16", "--strategy=fsdp2"]
-    options = b.resolve_options(b.parse_options(flags))
-    world, config = b.join_world(options), b.load_config(options)[0]
-    meta = b.meta_model(config, options)  # This imports the model's code, for both loaders.
+    options = resolve_options(parse_options(flags))
+    world, config = join_world(options), load_config(options)[0]
+    meta = build_meta_model(config, options)  # This imports the model's code, for both loaders.
     samples, done = [anonymous_bytes()], threading.Event()
 
     def sample() -> None:
@@ -43,11 +54,11 @@ def load_on_this_rank(loader: str, folder: str) -> None:
     world.synchronize()
     start = time.perf_counter()
     if loader == "script":
-        model = b.build_trainer(b.Plan(options, config, b.find_checkpoint(meta, options)), world).model
+        model = build_trainer(Plan(options, config, find_checkpoint(meta, options)), world).model
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     world.synchronize()
-    found = {"seconds": time.perf_counter() - start, "keeps": b.tensor_bytes(model.parameters())}
+    found = {"seconds": time.perf_counter() - start, "keeps": tensor_bytes(model.parameters())}
     found["peak"] = max(*samples, anonymous_bytes()) - samples[0]
     done.set()
     ranks = world.gather(found)
@@ -58,11 +69,11 @@ def load_on_this_rank(loader: str, folder: str) -> None:
 
 
 def write_checkpoint(options: argparse.Namespace, folder: str) -> None:
-    config = b.with_layers(b.load_config(b.parse_options(["--model", options.model]))[0], options.layers)
+    config = with_layers(load_config(parse_options(["--model", options.model]))[0], options.layers)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.stored))
     model.save_pretrained(folder, max_shard_size="2GB")
     sizes = [weight.nbytes for weight in model.parameters()]
-    print(f"{b.size_text(sum(sizes))} in {options.stored}; the largest tensor is {b.size_text(max(sizes))}\n")
+    print(f"{size_text(sum(sizes))} in {options.stored}; the largest tensor is {size_text(max(sizes))}\n")
 
 
 def main() -> None:
@@ -70,7 +81,7 @@ def main() -> None:
     parser.add_argument("--model", default="lmsys/vicuna-13b-v1.5")
     parser.add_argument("--layers", type=int, default=5)
     parser.add_argument("--stored", choices=["float16", "bfloat16", "float32"], default="float16")
-    parser.add_argument("--ranks", type=b.name_list, default=["1", "2", "4"])
+    parser.add_argument("--ranks", type=name_list, default=["1", "2", "4"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(options, folder)
@@ -88,12 +99,12 @@ def main() -> None:
                 )
                 ranks = json.loads(Path(folder, "ranks.json").read_text())
                 beyond = max(0, *(rank["peak"] - rank["keeps"] for rank in ranks))
-                sizes = " | ".join(map(b.size_text, (ranks[0]["keeps"], beyond, sum(rank["peak"] for rank in ranks))))
+                sizes = " | ".join(map(size_text, (ranks[0]["keeps"], beyond, sum(rank["peak"] for rank in ranks))))
                 print(f"| {count} | {loader} | {sizes} | {ranks[0]['seconds']:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
-    if b.under_launcher():
+    if under_launcher():
         load_on_this_rank(*sys.argv[1:])
     else:
         main()

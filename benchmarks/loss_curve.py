@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-import benchmark_peft
+from peftbench.core import run
 
 
 def losses(*flags: str) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "result.json"
-        if status := benchmark_peft.main(["--load-weights", "--lr=1e-3", *sys.argv[1:], *flags, f"--output={output}"]):
+        if status := run.main(["--load-weights", "--lr=1e-3", *sys.argv[1:], *flags, f"--output={output}"]):
             sys.exit(status)
         return np.array([step["loss"] for step in json.loads(output.read_text())["steps"]])
 

@@ -9,20 +9,29 @@ case sets every weight to zero, as fresh memory often is when nothing initialise
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
-import benchmark_peft as b
+from peftbench.core.command_line import parse_options
+from peftbench.core.environment import new_report
+from peftbench.core.memory import forget_peaks
+from peftbench.core.model.weights import materialise
+from peftbench.core.output import set_up_logs, stdout_to_stderr
+from peftbench.core.parallel.sharding import shard
+from peftbench.core.parallel.world import join_world
+from peftbench.core.resolve import resolve_options
+from peftbench.core.run import run
+from peftbench.core.text import size_text
 
 CASES = ("shard, then materialise", "materialise, then shard", "shard, then zeros")
 
 
 @contextlib.contextmanager
 def reordered(case: str) -> Iterator[None]:
-    shard, materialise, held = b.shard, b.materialise, list[Any]()
+    held: list[Any] = []
 
     def after(model: Any, *arguments: Any) -> None:
         materialise(model, *arguments)
@@ -33,23 +42,24 @@ def reordered(case: str) -> Iterator[None]:
             for weight in model.parameters() if case == CASES[2] else ():
                 weight.zero_()
 
-    with patch.multiple(b, materialise=after, shard=(lambda *call: held.append(call)) if case == CASES[1] else shard):
+    shard_now_or_later = (lambda *call: held.append(call)) if case == CASES[1] else shard
+    with patch.multiple("peftbench.core.trainer", materialise=after, shard=shard_now_or_later):
         yield
 
 
 def main() -> None:
-    options = b.resolve_options(b.parse_options(["--simulate-world-size=8", "--max-steps=20", *sys.argv[1:]]))
-    b.set_up_logs(options.verbose)
-    world = b.join_world(options)
+    options = resolve_options(parse_options(["--simulate-world-size=8", "--max-steps=20", *sys.argv[1:]]))
+    set_up_logs(options.verbose)
+    world = join_world(options)
     print("| order | tokens/s/GPU | 95% interval | peak allocated | set-up peak |\n" + "|---" * 5 + "|")
     for case in (*CASES, *reversed(CASES)):
-        b.forget_peaks(world.device)
-        with reordered(case), b.stdout_to_stderr():
-            b.run(options, world, report := b.new_report(options), 0.0)
-        speed, memory = report.result["throughput"], report.result["memory"]
+        forget_peaks(world.device)
+        with reordered(case), stdout_to_stderr():
+            run(options, world, report := new_report(options), 0.0)
+        speed, memory = report.result["throughput"], cast(Any, report.result["memory"])
         interval = f"{speed['ci95_low']:,.0f} to {speed['ci95_high']:,.0f}" if speed["ci95_high"] else ""
         peaks = " | ".join(
-            b.size_text(memory[k]) if memory[k] else "" for k in ("peak_allocated_bytes", "setup_peak_bytes")
+            size_text(memory[k]) if memory[k] else "" for k in ("peak_allocated_bytes", "setup_peak_bytes")
         )
         print(f"| {case} | {speed['tokens_per_second_per_gpu']:,.0f} | {interval} | {peaks} |", flush=True)
     dist.destroy_process_group()

@@ -20,7 +20,9 @@ import pyarrow.parquet
 import tokenizers
 import transformers
 
-import benchmark_peft as b
+from peftbench.core.flags import Json
+from peftbench.core.provenance import script_path
+from peftbench.core.text import size_text
 
 QWEN = "--model deepseek-ai/DeepSeek-R1-Distill-Qwen-7B --seq-length 4096 --max-steps 20 --skip-iters 3"
 LLAMA = "--model meta-llama/Llama-3.1-8B --mbs 2 --seq-length 4096 --loss chunked --max-steps 6"
@@ -53,14 +55,14 @@ def write_data(folder: Path) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
-def measure(flags: str, data: str, file: Path) -> b.Json:
-    command = [sys.executable, b.__file__, *flags.replace("DATA", data).split(), "--output", str(file)]
+def measure(flags: str, data: str, file: Path) -> Json:
+    command = [sys.executable, str(script_path()), *flags.replace("DATA", data).split(), "--output", str(file)]
     with file.with_suffix(".log").open("w") as log:
         subprocess.run(command, stdout=log, stderr=log)
     return json.loads(file.read_text())
 
 
-def row(flags: str, result: b.Json, baseline: b.Json) -> str:
+def row(flags: str, result: Json, baseline: Json) -> str:
     cells = [f"`{flags}`" if flags else "the job", str(result["error"])]
     if result["status"] == baseline["status"] == "ok":
         speed, before = (one["throughput"]["tokens_per_second_per_gpu"] for one in (result, baseline))
@@ -71,7 +73,7 @@ def row(flags: str, result: b.Json, baseline: b.Json) -> str:
             memory["by_component"]["weights_bytes"],
             memory["host_peak_bytes"],
         )
-        cells[1:] = [f"{speed:,.0f}", f"{speed / before:.3f}", f"{tokens / slots:.1%}", *map(b.size_text, sizes)]
+        cells[1:] = [f"{speed:,.0f}", f"{speed / before:.3f}", f"{tokens / slots:.1%}", *map(size_text, sizes)]
         cells.append(", ".join([one["code"] for one in result["warnings"]] + result["compile"]["fallbacks"]))
     return f"| {' | '.join(cells)} |"
 
@@ -85,7 +87,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as data:
         write_data(Path(data))
         for name in options.only:
-            (job, pairs), results = GROUPS[name], dict[str, b.Json]()
+            (job, pairs), results = GROUPS[name], dict[str, Json]()
             print(f"\n{job}\n\n| flags | tokens/s | ratio | tokens in slots | peak | weights | host peak | warnings |")
             print("|---" * 8 + "|")
             for base, more in pairs:

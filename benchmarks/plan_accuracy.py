@@ -13,7 +13,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import benchmark_peft as b
+from peftbench.core.text import size_text
 
 JOBS = (
     "--model meta-llama/Llama-3.2-1B --method full --mbs 4 --seq-length 1024",
@@ -45,7 +45,7 @@ def main() -> int:
             estimated, measured = plan and plan["job"]["peak_bytes"], run and run["memory"]["peak_allocated_bytes"]
             error = estimated / measured - 1 if estimated and measured else None
             good &= error is not None and abs(error) <= TOLERANCE
-            sizes = " | ".join(b.size_text(size) if size else "none" for size in (estimated, measured))
+            sizes = " | ".join(size_text(size) if size else "none" for size in (estimated, measured))
             print(f"| `{flags}` | {sizes} | {'' if error is None else f'{error:+.1%}'} |", flush=True)
     return int(not good)
 

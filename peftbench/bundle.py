@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 CORE = Path(__file__).with_name("core")
 WIDTH = 120
-USAGE_MODULE = "options.py"  # Its docstring is the file's, which --help shows.
+USAGE_MODULE = "command_line.py"  # Its docstring is the file's, which --help shows.
 
 HEADER = """\
 #!/usr/bin/env python3
@@ -73,12 +73,19 @@ class Module:
     needs: list[str] = field(default_factory=list)  # The paths of the core's modules that it imports.
     imports: list[Import] = field(default_factory=list)  # Of all else.
 
+    @property
+    def description(self) -> str:
+        return "From a command line to options, and back." if self.path == USAGE_MODULE else self.docstring.strip()
+
 
 def names_defined(statement: ast.stmt) -> list[str]:
     if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
         return [statement.name]
-    targets = [node for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-    return [target.id for target in targets] if isinstance(statement, (ast.Assign, ast.AnnAssign)) else []
+    if not isinstance(statement, (ast.Assign, ast.AnnAssign)):
+        return []
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    names = [node for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
+    return [name.id for name in names if isinstance(name.ctx, ast.Store)]
 
 
 def note_import(statement: ast.Import | ast.ImportFrom, module: Module) -> None:
@@ -147,8 +154,7 @@ def import_lines(imports: Iterable[Import]) -> list[str]:
 
 def section(module: Module) -> str:
     banner = f"# ---- {module.path} ".ljust(WIDTH, "-")
-    docstring = "" if module.path == USAGE_MODULE else module.docstring
-    comment = [f"# {line}".rstrip() for line in docstring.strip().splitlines()]
+    comment = [f"# {line}".rstrip() for line in module.description.splitlines()]
     parts = ["\n".join([banner, *comment]), module.code]
     if module.path == "errors.py":
         parts.append(SHARED_ERRORS)
@@ -157,7 +163,7 @@ def section(module: Module) -> str:
 
 def contents(modules: list[Module]) -> str:
     width = max(len(module.path) for module in modules)
-    entries = [f"#   {module.path:<{width}}  {module.docstring.splitlines()[0]}" for module in modules]
+    entries = [f"#   {module.path:<{width}}  {module.description.splitlines()[0]}" for module in modules]
     return "\n".join([NOTICE, "#", "# Contents. A banner with its path begins each module.", *entries])
 
 
@@ -191,8 +197,12 @@ def build(core: Path = CORE) -> str:
 
 def require_one_namespace(core: Path = CORE) -> None:
     """Refuse what works in the package, and would not once the modules are joined."""
+    modules = read_core(core)
+    for path in with_needs(["startup.py"], modules):
+        if not all(one.is_standard for one in modules[path].imports):
+            raise BundleError(f"{path} runs before the libraries are imported, so it can use only Python's own.")
     meanings = dict.fromkeys(dir(builtins), "Python itself")
-    for module in read_core(core).values():
+    for module in modules.values():
         bound = dict.fromkeys(module.names, module.path)
         for one in module.imports:
             whole = f"{one.module}.{one.name}".rstrip(".")

@@ -1,6 +1,26 @@
-"""Optional parts of a run. They take plain torch objects, and import neither the script nor a command."""
+"""Optional parts of a run. They take plain torch objects, and of the core import only modules that need no torch."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+
+
+class DryRun:
+    """Whether fake CPU tensors stand for a GPU's. The add-ons then take the routes that they would take there."""
+
+    active = False
+    flash_attention = False  # Whether that GPU's flash attention would be allowed.
+
+
+@contextlib.contextmanager
+def dry_run(flash_attention: bool) -> Iterator[None]:
+    """For a trace of a step's memory. The caller must keep Triton from launching kernels."""
+    DryRun.active = True
+    DryRun.flash_attention = flash_attention
+    try:
+        yield
+    finally:
+        DryRun.active = False
 
 
 def base_of(model: Any) -> Any:

@@ -144,20 +144,19 @@ def unsloth(job: Job) -> Loop:
 def ours(job: Job, flags: list[str], found: Job) -> Iterator[Loop]:
     """The script's own step, which also copies its batch to the device and takes the gradient norm."""
     sys.path.insert(0, job["script_folder"])
-    import benchmark_peft as b
+    from peftbench.core.command_line import parse_options, recipe_flags
+    from peftbench.core.prepare import ready_to_train
+    from peftbench.core.resolve import choose_fast, resolve_options
+    from peftbench.core.steps import Loop as TrainingLoop
 
     argv = [*job["flags"], *flags]
-    options = b.resolve_options(b.parse_options(argv))
-    options = b.choose_fast(options, argv) if options.fast else options
-    found["recipe"] = b.recipe_flags(options)
-    world, bar = b.join_world(options), b.tqdm(disable=True)
-    plan, data, _ = b.prepare(options, world, b.new_report(options))
-    with b.compiler_settings(options):
-        trainer = b.build_trainer(plan, world)
-        b.compile_ahead(trainer, data, world)
-        optimizer = b.new_optimizer(trainer, options)
-        graph = b.graphed_update(trainer, optimizer, options) if options.cuda_graphs else None
-        yield trainer.model, lambda number: b.train_step(trainer, optimizer, data, world, bar, number, graph).loss
+    options = resolve_options(parse_options(argv))
+    if options.fast:
+        options = choose_fast(options, argv)
+    found["recipe"] = recipe_flags(options)
+    with ready_to_train(options) as (trainer, data, world):
+        loop = TrainingLoop.start(trainer, data, world)
+        yield trainer.model, lambda number: loop.step(number).loss
 
 
 def take_turn(job: Job, name: str) -> Job:

@@ -22,29 +22,20 @@ from typing import Any
 import numpy as np
 from loguru import logger
 
-from peftbench.core.data.documents import load_data
+from peftbench.core.command_line import changed_options, parse_options
+from peftbench.core.data.load import load_data
 from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError
-from peftbench.core.model.build import meta_model
-from peftbench.core.model.config import load_config, model_home
-from peftbench.core.model.flops import count_flops, describe_model
-from peftbench.core.model.structure import check_length, is_adapter
-from peftbench.core.options import (
-    FAST_RECIPE,
-    Json,
-    Options,
-    Parser,
-    as_flags,
-    changed_options,
-    name_list,
-    number,
-    parse_options,
-)
+from peftbench.core.flags import Json, Parser, as_flags, name_list, number
+from peftbench.core.model.config import model_home
+from peftbench.core.model.describe import draw_blueprint
+from peftbench.core.model.structure import is_adapter
+from peftbench.core.options import FAST_RECIPE, Options
 from peftbench.core.output import set_up_logs, write_json
 from peftbench.core.provenance import script_path
 from peftbench.core.resolve import resolve_options
 from peftbench.core.result import EXIT_STATUS
-from peftbench.core.summary import size_text
+from peftbench.core.text import size_text
 
 PEERS = ("stock", "liger", "liger-compiled", "unsloth")
 RECIPES = {"inductor": as_flags(FAST_RECIPE), "fused": ["--kernels", "fused"], "fast": ["--fast"]}
@@ -94,9 +85,9 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
 
 def write_job(job: Options, folder: Path) -> Json:
     """Leave the job and its tokens in the folder. Returns the description of the model."""
-    config, _ = load_config(job)
-    model, report = meta_model(config, job), new_report(job)
-    check_length(model, job.seq_length, report)
+    report = new_report(job)
+    blueprint = draw_blueprint(job, report)
+    config, model = blueprint.config, blueprint.model
     data, home = load_data(config, job, report), model_home(job)
     tokens = np.stack([data.tokens(row) for row in range(job.max_steps * job.mbs)])
     np.save(folder / "tokens.npy", tokens.reshape(job.max_steps, job.mbs, -1))
@@ -113,7 +104,7 @@ def write_job(job: Options, folder: Path) -> Json:
         "script_folder": str(script_path().parent),
     }
     (folder / "job.json").write_text(json.dumps(shared | more))
-    return describe_model(model, count_flops(model, False), job)
+    return dict(blueprint.section)
 
 
 def run_worker(name: str, folder: Path, own: argparse.Namespace) -> Json:

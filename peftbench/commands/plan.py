@@ -17,29 +17,19 @@ from typing import Any
 
 from loguru import logger
 
+from peftbench.core import command_line
+from peftbench.core.command_line import read_options, repeat_command
+from peftbench.core.derived import job_size, shard_count
+from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError
+from peftbench.core.flags import Json, Parser, RaisingParser, as_flags, exiting_on_usage_errors, number
 from peftbench.core.hardware import datasheet_rate
-from peftbench.core.model.build import meta_model, quantised
-from peftbench.core.model.config import Config, load_config
-from peftbench.core.model.flops import Flops, count_flops, describe_model
-from peftbench.core.model.structure import check_length
-from peftbench.core.options import (
-    FSDP2_OPTIONS,
-    UNSHARDED,
-    Json,
-    Options,
-    Parser,
-    altered,
-    as_flags,
-    build_parser,
-    job_size,
-    number,
-    parse_options,
-    repeat_command,
-    shard_count,
-)
+from peftbench.core.model.config import Config
+from peftbench.core.model.describe import draw_blueprint
+from peftbench.core.model.flops import Flops
+from peftbench.core.options import FSDP2_OPTIONS, UNSHARDED, Options, altered
 from peftbench.core.output import set_up_logs, stdout_to_stderr, write_json
-from peftbench.core.parallel.links import bytes_sent, count_traffic
+from peftbench.core.parallel.traffic import bytes_sent, count_traffic
 from peftbench.core.resolve import choose_fast, resolve_options
 from peftbench.core.result import Report
 
@@ -53,14 +43,13 @@ LARGEST_BATCH = 1024
 LARGEST_TRACE = 2**17  # Tokens. A chunked loss takes long to trace beyond it, and is by then a straight line.
 
 
-def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
-    """This command's own options, and the job."""
+def build_parser() -> Parser:
     formatter, count, positive = (
         argparse.RawDescriptionHelpFormatter,
         number(int, 1, 2**16),
         number(float, 1e-6, 10**9),
     )
-    parser = Parser("peftbench plan", description=__doc__, formatter_class=formatter, allow_abbrev=False)
+    parser = RaisingParser("peftbench plan", description=__doc__, formatter_class=formatter, allow_abbrev=False)
     add = parser.add_argument
     add(
         "--gpu", type=str.lower, choices=GPUS, default="h100", metavar="NAME", help=f"{', '.join(GPUS)} (default: h100)"
@@ -78,8 +67,19 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
     compute = parser.add_mutually_exclusive_group().add_argument
     compute("--mfu", type=number(float, 1e-6, 1), metavar="SHARE", help="(default: 0.4 in stock eager, else 0.5)")
     compute("--one-gpu-rate", type=positive, metavar="TOKENS/S", help="a measured speed, in place of --mfu")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
+    with exiting_on_usage_errors():
+        return read_arguments(argv)
+
+
+def read_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
+    """This command's own options, and the job."""
+    parser = build_parser()
     own, rest = parser.parse_known_args(argv)
-    given = build_parser().parse_args(rest)
+    given = command_line.build_parser(RaisingParser).parse_args(rest)
     own.keeps_strategy = given.strategy != "auto" or any(vars(given)[name] for name in FSDP2_OPTIONS)
     if len(counts := {own.gpus, given.devices, given.simulate_world_size} - {None}) > 1:
         parser.error("--gpus, --devices and --simulate-world-size disagree. Give one.")
@@ -93,7 +93,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
     if given.fp8 and not GPUS[own.gpu].has_fp8:
         parser.error(f"the {own.gpu} has no FP8. Drop --fp8, or choose another --gpu.")
     rest += [] if given.simulate_world_size else [f"--devices={own.gpus}"]
-    job = resolve_options(parse_options(rest), any_gpu=True)
+    job = resolve_options(read_options(rest), any_gpu=True)
     return own, choose_fast(job, rest, any_gpu=True) if job.fast else job
 
 
@@ -222,11 +222,10 @@ def warn_about_limits(job: Options, assumes_mfu: bool, report: Report) -> None:
 
 def make_planner(own: argparse.Namespace, job: Options, result: Json) -> Planner:
     gpu, (recipe, result["not_traced"]) = GPUS[own.gpu], traceable(job)
-    config, source = load_config(job)
-    model, report = meta_model(config, recipe), Report(result | {"steps": [None]})  # With steps, it logs nothing.
-    check_length(model, job.seq_length, report)
-    flops, forward = (count_flops(model, forward_only) for forward_only in (job.forward_only, True))
-    result["model"] = describe_model(model, flops, job) | {"config_source": source}
+    report = new_report(job, quiet=True)
+    blueprint = draw_blueprint(recipe, report)
+    flops, forward = blueprint.flops, blueprint.forward_flops
+    result["model"] = blueprint.section
     mfu = (
         None if own.one_gpu_rate else own.mfu or (0.4 if (job.jit_backend, job.kernels) == ("eager", "stock") else 0.5)
     )
@@ -241,7 +240,8 @@ def make_planner(own: argparse.Namespace, job: Options, result: Json) -> Planner
     memory = round((own.gpu_memory or gpu.memory_gib) * 2**30)
     result["assumptions"] = {"gpu": own.gpu, "memory_bytes": memory, "mfu": mfu, **asdict(links)}
     result["assumptions"] |= {"hop_seconds": HOP_SECONDS, "headroom": HEADROOM, "runtime_bytes": round(RUNTIME_BYTES)}
-    return Planner(own, links, memory, rate, quantised(model, job), config)
+    result["warnings"] += report.result["warnings"]
+    return Planner(own, links, memory, rate, blueprint.model, blueprint.config)
 
 
 def token_seconds(row: Json) -> float:

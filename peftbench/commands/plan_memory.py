@@ -24,17 +24,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from peftbench.core.compile import keep_attention_maskless
+from peftbench.addons import dry_run
+from peftbench.core.compat.transformers import keep_attention_maskless
 from peftbench.core.data.batches import Batch
+from peftbench.core.derived import shard_count
 from peftbench.core.errors import InputError, first_line
-from peftbench.core.memory import tensor_bytes
-from peftbench.core.model.build import meta_model
+from peftbench.core.model.build import apply_kernels, build_meta_model
 from peftbench.core.model.config import Config, with_layers
-from peftbench.core.model.kernels import apply_kernels
-from peftbench.core.model.structure import find_blocks
-from peftbench.core.options import Options, altered, shard_count
-from peftbench.core.parallel.links import padded_bytes, weight_groups
-from peftbench.core.parallel.sharding import Echo
+from peftbench.core.model.structure import find_blocks, weight_groups
+from peftbench.core.options import Options, altered
+from peftbench.core.parallel.sharding import FakeCollectives
+from peftbench.core.parallel.shards import padded_bytes, tensor_bytes
 from peftbench.core.parallel.world import World, join_world
 from peftbench.core.steps import new_optimizer, update
 from peftbench.core.trainer import Trainer, assemble
@@ -108,7 +108,7 @@ class Ledger(TorchDispatchMode):
     @contextlib.contextmanager
     def watching_fsdp(self) -> Iterator[None]:
         """FSDP2 makes its buffers through `allocate`, and fills and frees gathered weights by resizing storages."""
-        stock_resize, stock_allocate = torch.UntypedStorage.resize_, Echo.allocate
+        stock_resize, stock_allocate = torch.UntypedStorage.resize_, FakeCollectives.allocate
 
         def resize(storage: Any, size: int) -> None:
             stock_resize(storage, size)
@@ -123,7 +123,7 @@ class Ledger(TorchDispatchMode):
 
         with (
             patch.object(torch.UntypedStorage, "resize_", resize),
-            patch.multiple(Echo, allocate=allocate, __call__=communicate),
+            patch.multiple(FakeCollectives, allocate=allocate, __call__=communicate),
         ):
             yield
 
@@ -142,9 +142,6 @@ def as_on_a_gpu(options: Options) -> Iterator[None]:
                 return stock_attention(query, *args, **how)
         return stock_attention(query, *args, **how | {"dropout_p": 0.0})  # A GPU's kernels drop out with no mask.
 
-    def suits_flash(query: Tensor, *_: Tensor) -> bool:
-        return options.sdpa_backend in ("auto", "flash") and query.dtype != torch.float32
-
     with contextlib.ExitStack() as stack:
         stack.enter_context(patch.multiple(F, dropout=dropout, scaled_dot_product_attention=attention))
         keep_attention_maskless(stack)
@@ -152,9 +149,7 @@ def as_on_a_gpu(options: Options) -> Iterator[None]:
             stack.enter_context(
                 patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None)
             )
-            stack.enter_context(patch("peftbench.addons.fused.block.INTERPRETED", True))
-            stack.enter_context(patch("peftbench.addons.fused.window.suits_flash", suits_flash))
-            stack.enter_context(patch("peftbench.addons.fp8.matmuls.on_gpu", lambda _: True))
+            stack.enter_context(dry_run(flash_attention=options.sdpa_backend in ("auto", "flash")))
         yield
 
 
@@ -191,7 +186,7 @@ def cut_at_blocks(trainer: Trainer, ledger: Ledger, edge: int) -> None:
 def trace(config: Config, options: Options, batches: list[int], edge: int) -> list[Peaks]:
     """A step at each of these micro-batch sizes. A job of several ranks is simulated."""
     o = altered(options, device="cpu", grad_acc_steps=min(2, options.grad_acc_steps), cuda_graphs=False)
-    model, text, found = meta_model(config, o), config.get_text_config(), []
+    model, text, found = build_meta_model(config, o), config.get_text_config(), []
     ledger, is_host = (
         Ledger(None if text.vocab_size in (text.hidden_size, o.seq_length) else text.vocab_size),
         o.cpu_offload,

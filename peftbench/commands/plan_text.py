@@ -1,7 +1,8 @@
 """A plan, for people."""
 
-from peftbench.core.options import Json, Options
-from peftbench.core.summary import recipe_text, size_text
+from peftbench.core.flags import Json
+from peftbench.core.options import Options
+from peftbench.core.text import recipe_text, size_text
 
 
 def rate_text(rate: float | None) -> str:

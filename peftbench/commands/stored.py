@@ -10,9 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from peftbench.core.command_line import build_parser
 from peftbench.core.errors import InputError, first_line
-from peftbench.core.options import Json, Options, build_parser, why_unwritable
+from peftbench.core.flags import Json
+from peftbench.core.options import Options
 from peftbench.core.result import EXIT_STATUS
+from peftbench.core.validation import why_unwritable
 
 MANIFEST = "sweep.json"
 WRITERS = {

@@ -1,4 +1,4 @@
-"""Advice."""
+"""Warnings about a run's flags and steps, and what to try when it fails."""
 
 from __future__ import annotations
 
@@ -6,62 +6,21 @@ import math
 
 import numpy as np
 
-from .options import Options, changed_options
-from .result import Report
+from .command_line import changed_options
+from .derived import job_size, shard_count
+from .flags import flag_name
+from .options import Options
+from .result import CheckSection, ModelSection, Report, StepRecord, timed_steps
+from .text import check_text, size_text, those_that_apply
 
-
-def warn_about_executors(report: Report, options: Options) -> None:
-    ran = report.result["compile"]["executors"]
-    no_use_for_sdpa = (
-        options.device == "cpu" or options.packing or options.attn_implementation != "sdpa" or "cudnn" in ran
-    )
-    for name in options.thunder_executors or ():
-        if name not in (*ran, "torch") and not (name == "sdpa" and no_use_for_sdpa):
-            message = f"Thunder's {name} executor took no operation, so the figures say nothing about it."
-            report.warn("executor_unused", f"{message} Check --dtype, and its place in --thunder-executors.")
-
-
-def warn_about_steps(report: Report, options: Options) -> None:
-    result = report.result
-    timed = [step for step in result["steps"] if not step["warmup"]]
-    seconds, slots = np.array([step["seconds"] for step in timed]), np.array([step["slots"] for step in timed])
-    expected = np.polyval(np.polyfit(slots, seconds, 1), slots) if np.ptp(slots) else seconds.mean()
-    if (spread := np.std(seconds - expected) / seconds.mean()) > 0.1:
-        report.warn(
-            "unsteady_steps",
-            f"Step times vary by {spread:.0%} (slowest: step {timed[seconds.argmax()]['step']}). If the first steps "
-            "are the slow ones, raise --skip-iters; otherwise stop other work on this machine, or raise --max-steps.",
-        )
-    if recompiles := result["compile"]["recompiles_while_timed"]:
-        report.warn(
-            "recompiled_while_timed",
-            f"{recompiles} graph(s) were compiled during the timed steps, so the speed is understated. "
-            "Raise --skip-iters; TORCH_LOGS=recompiles shows the cause.",
-        )
-    if (padding := 1 - sum(step["tokens"] for step in timed) / slots.sum()) > 0.5:
-        remedy = "Lower --mbs" if options.var_seq_length else "Use --packing or --var-seq-length"
-        report.warn(
-            "mostly_padding",
-            f"{padding:.0%} of the slots are padding, which is timed but not counted. {remedy}, or lower --seq-length.",
-        )
-    if bad := [s["step"] for s in result["steps"] if not math.isfinite(s["loss"] + (s["grad_norm"] or 0))]:
-        report.warn(
-            "loss_not_finite",
-            f"The loss or gradient is not finite from step {bad[0]}, and such values run at another speed. "
-            "Lower --lr, or run --check.",
-        )
-    wall = result["timing"]["timed_wall_seconds"]
-    if result["status"] == "ok" and abs(wall - seconds.sum()) > 0.02 * wall + 0.02:
-        report.warn(
-            "clocks_disagree",
-            f"The steps add up to {seconds.sum():.3f} s, but the wall clock says {wall:.3f} s. Distrust this run; "
-            "repeat it on an idle machine.",
-        )
+UNSTEADY_SPREAD = 0.1
+MOSTLY_PADDING = 0.5
 
 
 def warn_about_idle_flags(o: Options, report: Report) -> None:
     """A warning and not a refusal, so that one command line can serve a comparison of methods or backends."""
-    changed, tokenizer = changed_options(o), (report.result["data"] or {}).get("tokenizer")
+    changed = changed_options(o)
+    data = report.result["data"]
     for when, applies, names in (
         ("with --method full", o.method == "full", "lora_rank lora_alpha lora_dropout lora_targets adapter_dtype"),
         ("with --forward-only", o.forward_only, "lr lora_dropout"),
@@ -70,11 +29,122 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
         ("with no gradients to reduce", o.strategy == "auto" or o.forward_only, "reduce_dtype"),
         ("on one rank", o.devices == 1, "stall_timeout"),
         ("on a CPU", o.device == "cpu", "cpu_offload"),
-        ("on token ids", tokenizer is None, "tokenizer"),
+        ("on token ids", data is None or data["tokenizer"] is None, "tokenizer"),
     ):
         for name in names.split():
             if applies and name in changed:
-                report.warn("flag_unused", f"--{name.replace('_', '-')} has no effect {when}. Drop it.")
+                report.warn("flag_unused", f"{flag_name(name)} has no effect {when}. Drop it.")
     if o.kernels == "fused" and o.adapter_dtype != o.dtype:
-        message = f"The adapters are kept in {o.adapter_dtype}, but the fused route computes them in {o.dtype}."
-        report.warn("adapters_cast", f"{message} Drop --adapter-dtype or --kernels fused.")
+        report.warn(
+            "adapters_cast",
+            f"The adapters are kept in {o.adapter_dtype}, but the fused route computes them in {o.dtype}. "
+            "Drop --adapter-dtype or --kernels fused.",
+        )
+
+
+def warn_about_executors(report: Report, options: Options) -> None:
+    ran = report.result["compile"]["executors"]
+    excused = {"torch"}
+    if options.device == "cpu" or options.packing or options.attn_implementation != "sdpa" or "cudnn" in ran:
+        excused.add("sdpa")
+    for name in options.thunder_executors or ():
+        if name not in ran and name not in excused:
+            report.warn(
+                "executor_unused",
+                f"Thunder's {name} executor took no operation, so the figures say nothing about it. "
+                "Check --dtype, and its place in --thunder-executors.",
+            )
+
+
+def step_time_spread(timed: list[StepRecord]) -> float:
+    """The standard deviation as a share of the mean, after allowing for the steps' lengths."""
+    seconds = np.array([step["seconds"] for step in timed])
+    slots = np.array([step["slots"] for step in timed])
+    expected = np.polyval(np.polyfit(slots, seconds, 1), slots) if np.ptp(slots) else seconds.mean()
+    return np.std(seconds - expected) / seconds.mean()
+
+
+def warn_about_steps(report: Report, options: Options) -> None:
+    result = report.result
+    timed = timed_steps(result["steps"])
+    spread = step_time_spread(timed)
+    if spread > UNSTEADY_SPREAD:
+        slowest = max(timed, key=lambda step: step["seconds"])
+        report.warn(
+            "unsteady_steps",
+            f"Step times vary by {spread:.0%} (slowest: step {slowest['step']}). If the first steps "
+            "are the slow ones, raise --skip-iters; otherwise stop other work on this machine, or raise --max-steps.",
+        )
+    if recompiles := result["compile"]["recompiles_while_timed"]:
+        report.warn(
+            "recompiled_while_timed",
+            f"{recompiles} graph(s) were compiled during the timed steps, so the speed is understated. "
+            "Raise --skip-iters; TORCH_LOGS=recompiles shows the cause.",
+        )
+    padding = 1 - sum(step["tokens"] for step in timed) / sum(step["slots"] for step in timed)
+    if padding > MOSTLY_PADDING:
+        remedy = "Lower --mbs" if options.var_seq_length else "Use --packing or --var-seq-length"
+        report.warn(
+            "mostly_padding",
+            f"{padding:.0%} of the slots are padding, which is timed but not counted. {remedy}, or lower --seq-length.",
+        )
+    not_finite = [step for step in result["steps"] if not math.isfinite(step["loss"] + (step["grad_norm"] or 0))]
+    if not_finite:
+        report.warn(
+            "loss_not_finite",
+            f"The loss or gradient is not finite from step {not_finite[0]['step']}, and such values run at another "
+            "speed. Lower --lr, or run --check.",
+        )
+    wall = result["timing"]["timed_wall_seconds"] or 0
+    summed = sum(step["seconds"] for step in timed)
+    if result["status"] == "ok" and abs(wall - summed) > 0.02 * wall + 0.02:
+        report.warn(
+            "clocks_disagree",
+            f"The steps add up to {summed:.3f} s, but the wall clock says {wall:.3f} s. Distrust this run; "
+            "repeat it on an idle machine.",
+        )
+
+
+def failed_check_advice(check: CheckSection, options: Options) -> str:
+    advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
+    if options.fp8:
+        advice += " Then drop --fp8, whose rounding can send a router's tokens to other experts."
+    return f"The check failed: {check_text(check)}, worst in {check['worst_tensor']}. {advice}"
+
+
+def holds_whole_logits(options: Options, model: ModelSection) -> bool:
+    fused_loss = any(text.startswith("head and loss: fused") for text in model.get("kernel_changes", []))
+    liger_loss = options.kernels == "liger" and not options.forward_only
+    return not (options.loss == "chunked" or fused_loss or liger_loss)
+
+
+def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
+    """What to try after running out of memory in that phase."""
+    running = phase not in ("set-up", "building the model")
+    training = running and not options.forward_only
+    whole_logits = running and holds_whole_logits(options, model)
+    on_gpu = options.device == "cuda"
+    sharded = options.strategy == "fsdp2"
+    remedies = {
+        "dropping --check": phase == "the check's reference",
+        "--attn-implementation sdpa": running and options.attn_implementation == "eager",
+        "--loss chunked": whole_logits,
+        "--gradient-checkpointing": training and not options.gradient_checkpointing,
+        "--activation-offload": training and on_gpu and not options.activation_offload,
+        "a smaller --mbs with more --grad-acc-steps": running and options.mbs > 1,
+        "a shorter --seq-length": running,
+        "--dtype bfloat16": options.dtype == "float32",
+        "--method lora": running and options.method == "full",
+        "--method qlora": options.method == "lora",
+        "dropping --no-reshard-after-forward": options.no_reshard_after_forward,
+        "a larger --shard-size": sharded and shard_count(options) < job_size(options),
+        "a larger --simulate-world-size": options.simulate_world_size,
+        "--strategy fsdp2 on more GPUs": not options.simulate_world_size,
+        "--cpu-offload": sharded and on_gpu and not options.cpu_offload,
+        "--fixed-num-hidden-layers": not running,
+    }
+    advice = f"Try {', then '.join(those_that_apply(remedies))}."
+    if not whole_logits:
+        return advice
+    logits = size_text(4 * options.mbs * options.seq_length * model["vocabulary"])
+    return f"One float32 copy of the logits takes {logits} at {options.mbs} x {options.seq_length} tokens. {advice}"

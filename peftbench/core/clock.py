@@ -1,4 +1,4 @@
-"""Clock."""
+"""Moments on the device's clock, which can be taken without waiting for it."""
 
 from __future__ import annotations
 
@@ -18,4 +18,5 @@ def mark(device: torch.device) -> Any:
 
 
 def seconds_between(start: Any, end: Any) -> float:
+    """Between two marks. On a GPU, call it after a sync."""
     return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000

@@ -1,4 +1,4 @@
-"""Gpu watch."""
+"""Warns when the GPU was shared or throttled while it was timed."""
 
 from __future__ import annotations
 
@@ -14,23 +14,34 @@ from collections.abc import Iterator
 
 import torch
 
-from .parallel.links import nvidia_smi
 from .parallel.world import World
 from .result import Report
 
 # nvidia-smi's bits for a clock held down by a fault. The power cap is absent: it is normal under full load.
 THROTTLE_BITS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
+SHARED_BYTES = 2 * 2**30  # A container may hide other processes, but not their memory.
+
+
+def nvidia_smi(*arguments: str) -> str:
+    """Its output, or nothing if it does not run."""
+    try:
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def foreign_gpu_bytes(world: World) -> int:
+    """What others hold of the GPU, before the run takes any. With several ranks, NCCL's buffers would count."""
+    if not world.on_gpu or world.size > 1:
+        return 0
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
 
 
 @contextlib.contextmanager
-def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None]:
-    """Sample this rank's GPU through nvidia-smi while the block runs, and warn if it was shared or throttled."""
-    if world.device.type != "cuda":
-        yield
-        return
-    uuid, name = torch.cuda.get_device_properties(world.device).uuid, f"the GPU of rank {world.rank}"
-    card = [f"--id=GPU-{uuid}", "--format=csv,noheader,nounits"]
-    processes = re.findall(r"^\d+$", nvidia_smi(*card, "--query-compute-apps=pid"), re.MULTILINE)
+def sampling_throttle(card: list[str]) -> Iterator[list[int]]:
+    """Yields a list, which holds the card's throttle bits of every half second once the block has ended."""
+    samples: list[int] = []
     query = shlex.join(["nvidia-smi", *card, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"])
     script = f"trap '' INT; {query} & read line; kill $!; wait"  # It ends with its input, even if this rank is killed.
     with tempfile.TemporaryFile("w+") as log:
@@ -38,15 +49,33 @@ def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None
             deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
             while not os.fstat(log.fileno()).st_size and time.monotonic() < deadline:
                 time.sleep(0.02)
-            yield
+            yield samples
         log.seek(0)
-        samples = [int(text, 16) for text in re.findall(r"^0x[0-9a-fA-F]+$", log.read(), re.MULTILINE)]
-    found = {}
-    if len(processes) > 1 or foreign_bytes > 2 * 2**30:  # A container may hide the processes, but not their memory.
-        found["gpu_shared"] = f"Another process uses {name}, which slows it. Pick a free one with CUDA_VISIBLE_DEVICES."
-    if reasons := sorted({text for bit, text in THROTTLE_BITS.items() if any(bit & sample for sample in samples)}):
-        found["gpu_throttled"] = f"Throttling ({', '.join(reasons)}) slowed {name}. Check its cooling and power supply."
+        samples += [int(text, 16) for text in re.findall(r"^0x[0-9a-fA-F]+$", log.read(), re.MULTILINE)]
+
+
+def gpu_warnings(rank: int, shared: bool, samples: list[int]) -> Iterator[tuple[str, str]]:
+    name = f"the GPU of rank {rank}"
+    reasons = sorted({text for bit, text in THROTTLE_BITS.items() if any(bit & sample for sample in samples)})
+    if shared:
+        yield "gpu_shared", f"Another process uses {name}, which slows it. Pick a free one with CUDA_VISIBLE_DEVICES."
+    if reasons:
+        yield "gpu_throttled", f"Throttling ({', '.join(reasons)}) slowed {name}. Check its cooling and power supply."
     if not samples:
-        found["gpu_unwatched"] = "nvidia-smi gave no reading, so throttling would go unseen. Check that it runs."
-    for code, message in itertools.chain(*world.gather(list(found.items()))):
+        yield "gpu_unwatched", "nvidia-smi gave no reading, so throttling would go unseen. Check that it runs."
+
+
+@contextlib.contextmanager
+def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None]:
+    """Sample this rank's GPU through nvidia-smi while the block runs."""
+    if world.device.type != "cuda":
+        yield
+        return
+    card = [f"--id=GPU-{torch.cuda.get_device_properties(world.device).uuid}", "--format=csv,noheader,nounits"]
+    processes = re.findall(r"^\d+$", nvidia_smi(*card, "--query-compute-apps=pid"), re.MULTILINE)
+    with sampling_throttle(card) as samples:
+        yield
+    shared = len(processes) > 1 or foreign_bytes > SHARED_BYTES
+    of_each_rank = world.gather(list(gpu_warnings(world.rank, shared, samples)))
+    for code, message in itertools.chain(*of_each_rank):
         report.warn(code, message)

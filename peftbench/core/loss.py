@@ -1,4 +1,4 @@
-"""Loss."""
+"""The root module that turns a batch into its mean loss: the model's own, or one that never holds all the logits."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .compile import Compiler
+from .data.batches import IGNORED
 from .errors import InputError
-
-IGNORED = -100  # The label of padding.
 
 CHUNK_TOKENS = 1024
 
@@ -59,7 +58,8 @@ class HeadAndLoss(torch.autograd.Function):
         d_hidden = torch.empty_like(hidden) if for_hidden else None
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if for_weight else None
         d_bias = total.new_zeros(len(weight)) if for_bias else None
-        size = math.ceil(len(hidden) / max(2, math.ceil(len(hidden) / CHUNK_TOKENS)))
+        chunks = max(2, math.ceil(len(hidden) / CHUNK_TOKENS))
+        size = math.ceil(len(hidden) / chunks)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             loss, d_logits = loss_of(F.linear(hidden[rows], weight, bias), targets[rows])
@@ -76,7 +76,8 @@ class HeadAndLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * incoming[0] for saved in ctx.saved_tensors), None, None, None
+        gradients = (None if saved is None else saved * incoming[0] for saved in ctx.saved_tensors)
+        return *gradients, None, None, None
 
 
 class ChunkedLoss(nn.Module):
@@ -91,8 +92,8 @@ class ChunkedLoss(nn.Module):
         self.aux_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
         self.scale: float = 1.0
         self.cap: float | None = None
-        self.hidden: Tensor | None = None
-        self.planted: Tensor | None = None
+        self.hidden: Tensor | None = None  # What the head was last given.
+        self.planted: Tensor | None = None  # The logits that it returns in a probe.
         self.chunk_loss: Any = chunk_loss if compiler.backend == "eager" else compiler.compile(chunk_loss)
         vars(head)["forward"] = self.stand_in_head
 
@@ -102,8 +103,14 @@ class ChunkedLoss(nn.Module):
 
     def stand_in_head(self, hidden: Tensor) -> Tensor:
         self.hidden = hidden
-        vocabulary = self.model.get_output_embeddings().out_features
-        return hidden.new_zeros(len(hidden), 1, vocabulary) if self.planted is None else self.planted.clone()
+        if self.planted is not None:
+            return self.planted.clone()
+        return hidden.new_zeros(len(hidden), 1, self.model.get_output_embeddings().out_features)
+
+    def take_hidden(self) -> Tensor | None:
+        hidden = self.hidden
+        self.hidden = None
+        return hidden
 
     def aux_loss(self, output: Any) -> Tensor | float:
         return 0.0 if getattr(output, "aux_loss", None) is None else self.aux_weight * output.aux_loss
@@ -111,11 +118,12 @@ class ChunkedLoss(nn.Module):
     def forward(
         self, input_ids: Tensor, labels: Tensor, mask: Tensor | None, probe: bool = False, **packing: Tensor
     ) -> Tensor:
-        if probe:
+        if probe:  # Through `forward`, so that FSDP2 gathers the weights.
             return self.probe(input_ids)
         output = self.model(input_ids=input_ids, attention_mask=mask, use_cache=False, **packing)
-        hidden, self.hidden, head = self.hidden, None, self.model.get_output_embeddings()
+        hidden = self.take_hidden()
         assert hidden is not None
+        head = self.model.get_output_embeddings()
         targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
         loss_of = functools.partial(self.chunk_loss, scale=self.scale, cap=self.cap)
         total = HeadAndLoss.apply(
@@ -126,11 +134,15 @@ class ChunkedLoss(nn.Module):
     def probe(self, ids: Tensor) -> Tensor:
         """Plant known logits, read the scale and soft cap off what the model makes of them, and compare the losses."""
         shape = (*ids.shape, self.model.get_output_embeddings().out_features)
-        self.planted = planted = 20 * torch.arange(math.prod(shape), device=ids.device).float().sin().view(shape)
-        small, huge = 2.0**-10, 2.0**40
-        planted[0, -1, 0], planted[0, -1, 1] = small, huge  # The last position has no target.
+        planted = 20 * torch.arange(math.prod(shape), device=ids.device).float().sin().view(shape)
+        small = 2.0**-10  # Only scaled.
+        huge = 2.0**40  # Beyond any cap.
+        planted[0, -1, 0] = small  # The last position has no target.
+        planted[0, -1, 1] = huge
+        self.planted = planted
         output = self.model(input_ids=ids, labels=ids, use_cache=False)
-        hidden, self.hidden, self.planted = self.hidden, None, None
+        self.planted = None
+        hidden = self.take_hidden()
         if hidden is None or hidden.shape[:-1] != ids.shape or output.logits.shape != shape:
             self.refuse("its logits are not one call of its head")
         at_small, at_huge = output.logits[0, -1, :2].tolist()
@@ -138,7 +150,8 @@ class ChunkedLoss(nn.Module):
         self.cap = at_huge if at_huge < self.scale * huge / 2 else None
         if not torch.allclose(output.logits.float(), shape_logits(planted, self.scale, self.cap), rtol=1e-5, atol=1e-5):
             self.refuse("it does more to its logits than scale and cap them")
-        ours = chunk_loss(planted[0, :-1], ids[0, 1:], self.scale, self.cap)[0] / (ids.shape[1] - 1)
-        if not torch.allclose(output.loss.float(), ours + self.aux_loss(output), rtol=1e-5):
+        summed, _ = chunk_loss(planted[0, :-1], ids[0, 1:], self.scale, self.cap)
+        ours = summed / (ids.shape[1] - 1) + self.aux_loss(output)
+        if not torch.allclose(output.loss.float(), ours, rtol=1e-5):
             self.refuse("its loss is more than next-token cross-entropy and a router loss")
         return output.loss

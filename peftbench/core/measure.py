@@ -1,73 +1,212 @@
-"""Measure."""
+"""Runs the warm-up steps and the timed steps, in stretches with the saves between them."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
+import math
 from collections import Counter
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from tqdm import tqdm
 
 from .clock import seconds_between
 from .data.batches import Data, prefetching
+from .derived import seed_for, shard_count
 from .errors import InputError
-from .memory import host_peak_bytes, memory_figures, spare_bytes, take_peak, worst_memory
-from .model.weights import seed_for
+from .memory import host_peak_bytes, spare_bytes, take_peak
+from .options import Options
+from .parallel.shards import local, tensor_bytes
 from .parallel.world import World
-from .result import Report
-from .saving import restore, save
-from .steps import graphed_update, merge_ranks, new_optimizer, run_steps, train_step
+from .result import MemorySection, Report, StepRecord
+from .saving import resume_training, save
+from .steps import Loop, Step, run_steps
 from .trainer import Trainer
 
 
-def measure(trainer: Trainer, data: Data, world: World, report: Report) -> InputError | None:
-    """Run and record the warm-up steps and the timed steps. Saves come between stretches; a failed one is returned."""
-    o, result, on_gpu = data.options, report.result, world.device.type == "cuda"
-    trainer = replace(trainer, span=torch.cuda.nvtx.range) if o.nvtx else trainer
-    optimizer = new_optimizer(trainer, o)
-    graph = graphed_update(trainer, optimizer, o) if o.cuda_graphs else None
+class Stretch(NamedTuple):
+    """Steps that run with no sync between them."""
+
+    numbers: range
+    timed: bool
+    then_save: bool
+
+
+@dataclass
+class Measurement:
+    """What the steps showed. All but `steps` is this rank's own, and is about the timed steps."""
+
+    steps: list[StepRecord] = field(default_factory=list)  # Of all ranks, warm-up included.
+    interrupted: bool = False
+    failed_save: InputError | None = None
+    device_seconds: float = 0.0
+    wall_seconds: float = 0.0
+    data_wait_seconds: float = 0.0
+    tokens: int = 0
+    memories: list[MemorySection] = field(default_factory=list)  # After each timed stretch.
+    spare_bytes: int = 0
+    setup_peak_bytes: int | None = None
+    forgotten_peaks: Counter[str] = field(default_factory=Counter)  # By saves during the warm-up.
+    recompiles: int = 0
+
+    @property
+    def ran_to_the_end(self) -> bool:
+        return not self.interrupted and self.failed_save is None
+
+    def add_timed(self, steps: list[Step], start: Any, wall_seconds: float, loop: Loop) -> None:
+        self.device_seconds += seconds_between(start, steps[-1].end)
+        self.wall_seconds += wall_seconds
+        self.data_wait_seconds += sum(step.data_seconds for step in steps)
+        self.tokens += sum(sum(step.lengths) for step in steps)
+        on_gpu = loop.world.on_gpu
+        self.memories.append(memory_figures(loop.trainer, loop.optimizer, on_gpu, self.setup_peak_bytes, loop.graph))
+        self.spare_bytes = spare_bytes(loop.world)
+
+    def keep_peaks(self, device: torch.device) -> None:
+        self.forgotten_peaks |= Counter(setup_peak_bytes=take_peak(device) or 0, host_peak_bytes=host_peak_bytes())
+
+
+def stretches(options: Options, first_step: int) -> list[Stretch]:
+    first_timed = min(first_step + options.skip_iters, options.max_steps)
+    saves = set()
+    if options.save_dir:
+        saves = {*range(0, options.max_steps, options.save_every or options.max_steps), options.max_steps}
+    edges = sorted(edge for edge in {first_step, first_timed, options.max_steps, *saves} if edge >= first_step)
+    return [Stretch(range(begin, end), begin >= first_timed, end in saves) for begin, end in itertools.pairwise(edges)]
+
+
+def start_training(trainer: Trainer, data: Data, world: World, report: Report) -> Loop:
+    options = data.options
+    if options.nvtx:
+        trainer = replace(trainer, span=torch.cuda.nvtx.range)
+    loop = Loop.start(trainer, data, world)
     if world.size > 1:
         trainer.model.register_forward_hook(lambda *_: setattr(report, "passes", report.passes + 1))
-    torch.manual_seed(seed_for(o.seed, f"dropout {world.rank}" + f" from {data.first_step}" * bool(o.resume)))
-    if o.resume:
-        restore(trainer, optimizer, world, report)
-    warm = min(data.first_step + o.skip_iters, o.max_steps)
-    saves = {*range(0, o.max_steps, o.save_every or o.max_steps), o.max_steps} if o.save_dir else set()
-    edges = sorted(edge for edge in {data.first_step, warm, o.max_steps, *saves} if edge >= data.first_step)
-    own: Any = Counter()
-    early_peaks, memories, failure = Counter[str](), [], None
-    bar = tqdm(initial=data.first_step, total=o.max_steps, unit="step", disable=world.rank > 0 or None)
-    with bar, prefetching(data, world) as fetch, contextlib.ExitStack() as capture:
-        step_once = functools.partial(train_step, trainer, optimizer, data, world, bar, graph=graph, fetch=fetch)
-        for begin, end in itertools.pairwise(edges):
-            report.enter("the warm-up steps" if begin < warm else "the timed steps")
-            if begin == warm:
-                compilations, setup_peak = trainer.compiler.compilations(), take_peak(world.device)
-                capture.enter_context(torch.cuda.profiler.profile() if o.nvtx else contextlib.nullcontext())
-            steps, start, wall, stopped = run_steps(step_once, range(begin, end), world, bool(o.save_dir))
-            result["steps"] += merge_ranks(steps, start, begin, world, o, data.first_step)
-            if begin >= warm and steps:
-                own.update(seconds=seconds_between(start, steps[-1].end), tokens=sum(sum(s.lengths) for s in steps))
-                own.update(wall=wall, waited=sum(step.data_seconds for step in steps))
-                memories.append(memory_figures(trainer, optimizer, on_gpu, setup_peak, graph))
-                spare = spare_bytes(world)
-            elif end in saves:  # The save forgets them.
-                early_peaks |= Counter(setup_peak_bytes=take_peak(world.device) or 0, host_peak_bytes=host_peak_bytes())
-            if steps and (end in saves or (saves and stopped)):
-                failure = save(trainer, optimizer, data, begin + len(steps), world, report)
-            if stopped:
-                result.update(status="interrupted", error=f"Interrupted after {len(result['steps'])} steps.")
-            if stopped or failure:
+    purpose = f"dropout {world.rank} from {data.first_step}" if data.resumed_from else f"dropout {world.rank}"
+    torch.manual_seed(seed_for(options.seed, purpose))
+    if data.resumed_from:
+        report.enter("resuming")
+        resume_training(data.resumed_from, trainer, loop.optimizer, world)
+    return loop
+
+
+def take_steps(trainer: Trainer, data: Data, world: World, report: Report) -> Measurement:
+    """The steps go into the result stretch by stretch, so that a later failure leaves them there."""
+    options = data.options
+    loop = start_training(trainer, data, world, report)
+    measurement = Measurement()
+    report.result["steps"] = measurement.steps
+    compilations = None  # When the timed steps began.
+    bar = tqdm(initial=data.first_step, total=options.max_steps, unit="step", disable=True if world.rank else None)
+
+    def step_once(step_number: int) -> Step:
+        step = loop.step(step_number, fetch)
+        bar.update()
+        return step
+
+    with bar, prefetching(data, world) as fetch, contextlib.ExitStack() as nsight_range:
+        for stretch in stretches(options, data.first_step):
+            report.enter("the timed steps" if stretch.timed else "the warm-up steps")
+            if stretch.timed and compilations is None:
+                compilations = trainer.compiler.compilations()
+                measurement.setup_peak_bytes = take_peak(world.device)
+                if options.nvtx:
+                    nsight_range.enter_context(torch.cuda.profiler.profile())
+            run_stretch(stretch, step_once, loop, measurement, report)
+            if not measurement.ran_to_the_end:
                 break
-    if memories:
-        result["compile"]["recompiles_while_timed"] = max(world.gather(trainer.compiler.compilations() - compilations))
-        result["timing"].update(timed_wall_seconds=own["wall"], data_wait_seconds=max(world.gather(own["waited"])))
-        result["memory"] = worst_memory(world.gather(worst_memory([*memories, memories[0] | early_peaks])))
-        mine = {"seconds": own["seconds"], "tokens": own["tokens"], "spare_bytes": spare}
-        for rank, figures in zip(result["link"]["ranks"], world.gather(mine), strict=True) if result["link"] else ():
-            rank.update(figures)
-    return failure
+    if compilations is not None:
+        measurement.recompiles = trainer.compiler.compilations() - compilations
+    if measurement.interrupted:
+        report.end("interrupted", f"Interrupted after {len(measurement.steps)} steps.")
+    return measurement
+
+
+def run_stretch(
+    stretch: Stretch, step_once: Callable[[int], Step], loop: Loop, measurement: Measurement, report: Report
+) -> None:
+    """Its steps, then their figures, then its save. With --save-dir, an interrupted stretch is saved too."""
+    options = loop.data.options
+    world = loop.world
+    begin = stretch.numbers.start
+    saving = bool(options.save_dir)
+    steps, start, wall_seconds, interrupted = run_steps(step_once, stretch.numbers, world, whole_steps=saving)
+    measurement.interrupted = interrupted
+    measurement.steps += merge_ranks(steps, start, begin, world, options, loop.data.first_step)
+    if not steps:
+        return
+    if stretch.timed:
+        measurement.add_timed(steps, start, wall_seconds, loop)
+    elif stretch.then_save:
+        measurement.keep_peaks(world.device)
+    if stretch.then_save or (saving and interrupted):
+        measurement.failed_save = save(loop.trainer, loop.optimizer, loop.data, begin + len(steps), world, report)
+
+
+def merge_ranks(
+    steps: list[Step], start: Any, first: int, world: World, options: Options, resumed_at: int = 0
+) -> list[StepRecord]:
+    """The result's steps, from every rank's. A step ends when its slowest rank does."""
+    on_host = [
+        replace(step, loss=float(step.loss), grad_norm=float(step.grad_norm), end=seconds_between(start, step.end))
+        for step in steps
+    ]
+    records: list[StepRecord] = []
+    previous_end = 0.0
+    for step_number, parts in enumerate(zip(*world.gather(on_host), strict=True), first):
+        end = max(part.end for part in parts)
+        one_replica = parts[: shard_count(options)]
+        records.append({
+            "step": step_number,
+            "warmup": step_number < resumed_at + options.skip_iters,
+            "seconds": end - previous_end,
+            "slots": sum(part.slots for part in parts),
+            "tokens": sum(sum(part.lengths) for part in parts),
+            "targets": sum(part.targets for part in parts),
+            "loss": sum(part.loss for part in parts),
+            "grad_norm": None if options.forward_only else math.hypot(*(part.grad_norm for part in one_replica)),
+        })  # fmt: skip
+        previous_end = end
+    return records
+
+
+def memory_figures(
+    trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: int | None, graph: Any = None
+) -> MemorySection:
+    """This rank's peaks since the timed steps began, and what they consist of."""
+
+    def on_device(tensors: Iterable[Tensor]) -> int:
+        return tensor_bytes(tensor for tensor in tensors if local(tensor).is_cuda or not on_gpu)
+
+    gathered = 0  # What FSDP2 keeps whole between steps, beside the shards.
+    if isinstance(trainer.root, FSDPModule):
+        gathered = tensor_bytes(weight for weight in trainer.model.parameters() if not isinstance(weight, DTensor))
+    trainer.reshard()
+    weights = on_device([*trainer.model.parameters(), *trainer.model.buffers()]) + gathered
+    gradients = states = 0
+    if optimizer is not None:
+        gradients = on_device(trainer.trainable().values())
+        states = on_device(tensor for state in optimizer.state.values() for tensor in state.values())
+    peak = torch.cuda.max_memory_allocated() if on_gpu else None
+    if graph is not None:
+        peak = max(peak or 0, graph.peak_bytes)
+        setup_peak = max(setup_peak or 0, graph.peak_before_bytes)
+    return {
+        "peak_allocated_bytes": peak,
+        "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
+        "setup_peak_bytes": setup_peak,
+        "host_peak_bytes": host_peak_bytes(),
+        "offloaded_bytes": trainer.offloader.most_bytes if trainer.offloader else None,
+        "by_component": {
+            "weights_bytes": weights,
+            "gradients_bytes": gradients,
+            "optimizer_bytes": states,
+            "activations_bytes": None if peak is None else peak - weights - gradients - states,
+        },
+    }

@@ -1,25 +1,51 @@
-"""Memory."""
+"""Free memory, peaks, and whether the weights can fit at all."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
+import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import cast
 
+import psutil
 import torch
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 
-from .options import Json
-from .parallel.sharding import local
-from .parallel.world import World, free_host_bytes, release_memory
-from .trainer import Trainer
+from .derived import shard_count
+from .flags import Json
+from .options import Options
+from .parallel.shards import padded_bytes, tensor_bytes
+from .parallel.world import World
+from .result import MemorySection
+from .text import size_text
 
 
-def tensor_bytes(tensors: Any) -> int:
-    return sum(local(tensor).nbytes for tensor in tensors)
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def free_host_bytes() -> int:
+    """This rank's share of its node's free memory."""
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def free_bytes(world: World) -> int:
+    """On the device of the rank that has least."""
+    release_memory()
+    world.synchronize()
+    free = torch.cuda.mem_get_info(world.device)[0] if world.on_gpu else free_host_bytes()
+    return min(world.gather(free))
+
+
+def spare_bytes(world: World) -> int:
+    """By how much this rank's peak could grow."""
+    if not world.on_gpu:
+        return free_host_bytes()
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
 
 
 def host_peak_bytes() -> int:
@@ -47,41 +73,37 @@ def forget_peaks(device: torch.device, release: bool = True) -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def spare_bytes(world: World) -> int:
-    """By how much this rank's peak could grow."""
-    if world.device.type != "cuda":
-        return free_host_bytes()
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
-
-
-def memory_figures(trainer: Trainer, optimizer: Any, on_gpu: bool, setup_peak: int | None, graph: Any = None) -> Json:
-    def on_device(tensors: Any) -> int:
-        return tensor_bytes(tensor for tensor in tensors if local(tensor).is_cuda or not on_gpu)
-
-    sharded = isinstance(trainer.root, FSDPModule)
-    gathered = [p for p in trainer.model.parameters() if sharded and not isinstance(p, DTensor)]  # Between steps.
-    gathered_bytes = tensor_bytes(gathered)
-    trainer.reshard()
-    states = [] if optimizer is None else [value for state in optimizer.state.values() for value in state.values()]
-    parts = {
-        "weights_bytes": on_device([*trainer.model.parameters(), *trainer.model.buffers()]) + gathered_bytes,
-        "gradients_bytes": 0 if optimizer is None else on_device(trainer.trainable().values()),
-        "optimizer_bytes": on_device(states),
-    }
-    peak = torch.cuda.max_memory_allocated() if on_gpu else None
-    if graph is not None:
-        peak, setup_peak = max(peak or 0, graph.peak_bytes), max(setup_peak or 0, graph.peak_before_bytes)
-    return {
-        "peak_allocated_bytes": peak,
-        "peak_reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu else None,
-        "setup_peak_bytes": setup_peak,
-        "host_peak_bytes": host_peak_bytes(),
-        "offloaded_bytes": trainer.offloader and trainer.offloader.most_bytes,
-        "by_component": {**parts, "activations_bytes": None if peak is None else peak - sum(parts.values())},
-    }
-
-
-def worst_memory(ranks: list[Json]) -> Json:
+def worst_memory(ranks: list[MemorySection]) -> MemorySection:
     """Each peak from the rank where it is highest, and the split from the rank that allocated most."""
-    worst = max(ranks, key=lambda rank: rank["peak_allocated_bytes"] or 0)
-    return worst | {key: max(rank[key] for rank in ranks) for key, value in worst.items() if isinstance(value, int)}
+    sections = cast(list[Json], ranks)
+    worst = max(sections, key=lambda section: section["peak_allocated_bytes"] or 0)
+    peaks = [key for key, value in worst.items() if isinstance(value, int)]
+    return cast(MemorySection, worst | {key: max(section[key] for section in sections) for key in peaks})
+
+
+def offloaded_bytes(weights: list[Tensor], shards: int) -> int:
+    """A rank's host memory under --cpu-offload."""
+    total = 0
+    for weight in weights:
+        size = padded_bytes([weight], shards) // shards
+        pinned = 2 ** (size - 1).bit_length()  # torch rounds each pinned tensor up to a power of two.
+        total += pinned
+        if weight.requires_grad:
+            total += pinned + 2 * size  # Its gradient, and Adam's two moments.
+    return total
+
+
+def require_room(weights: list[Tensor], options: Options, world: World) -> None:
+    whole = tensor_bytes(weights)
+    offloaded = options.cpu_offload and world.on_gpu
+    needed = 0 if offloaded else whole // shard_count(options)
+    if options.no_reshard_after_forward:
+        needed += whole
+    free = free_bytes(world)
+    if needed > free:
+        raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")
+    if offloaded:
+        needed = offloaded_bytes(weights, shard_count(options))
+        free = min(world.gather(free_host_bytes()))
+        if needed > free:
+            raise MemoryError(f"--cpu-offload takes {size_text(needed)} a rank, and the host has {size_text(free)}")

@@ -1,87 +1,67 @@
-"""Prepare."""
+"""Reads and tests every input before any weight takes memory, and then makes the trainer ready."""
 
 from __future__ import annotations
 
-import itertools
-from pathlib import Path
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from .addon_loader import addon_errors, load_addon
+from .addon_loader import addon_errors, addons_in_use, find_kernels, load_addon
 from .advice import warn_about_idle_flags
-from .compile import thunder_settings
+from .compile import compiler_settings, thunder_settings
 from .data.batches import Data
-from .data.documents import load_data
+from .data.load import load_data
+from .environment import new_report
 from .errors import InputError
-from .memory import tensor_bytes
-from .model.build import meta_model, quantised
-from .model.config import load_config
-from .model.flops import Flops, count_flops, describe_model
-from .model.kernels import find_kernels
-from .model.structure import check_length
-from .model.weights import Plan, find_checkpoint
-from .options import Json, Options, shard_count
+from .flags import flag_name
+from .memory import require_room
+from .model.describe import draw_blueprint
+from .model.flops import Flops
+from .model.pretrained import find_checkpoint
+from .model.structure import weight_groups
+from .model.weights import Plan
+from .options import FLAGS, Options
 from .output import writable_folder
-from .parallel.links import bytes_sent, count_traffic, padded_bytes
-from .parallel.world import World, free_bytes, free_host_bytes
-from .provenance import own_kernels_hash, source_hash
-from .result import Report
+from .parallel.world import World, join_world, leave_world
+from .provenance import extension_hashes
+from .result import ModelSection, Report
 from .saving import resumed_data
-from .summary import size_text
+from .trainer import Trainer, build_trainer
+from .warmup import compile_ahead, require_separate_documents
 
 
-def offloaded_bytes(weights: list[Tensor], shards: int) -> int:
-    """A rank's host memory under --cpu-offload. torch rounds each pinned tensor up to a power of two."""
-    sizes = [(padded_bytes([weight], shards) // shards, weight.requires_grad) for weight in weights]
-    return sum(2 ** (size - 1).bit_length() * (1 + trained) + 2 * size * trained for size, trained in sizes)
+@dataclass(frozen=True)
+class Job:
+    """A run's inputs, all of them found usable."""
+
+    plan: Plan
+    data: Data
+    flops: Flops | str  # Or why they are unknown.
+    weight_groups: list[list[Tensor]]  # On the meta device.
 
 
-def require_room(weights: list[Tensor], options: Options, world: World) -> None:
-    whole, offloaded = tensor_bytes(weights), options.cpu_offload and world.device.type == "cuda"
-    needed = whole // shard_count(options) * (not offloaded) + whole * options.no_reshard_after_forward
-    if needed > (free := free_bytes(world)):
-        raise MemoryError(f"the weights take {size_text(needed)} a rank, and {size_text(free)} are free")
-    if offloaded:
-        needed = offloaded_bytes(weights, shard_count(options))
-        if needed > (free := min(world.gather(free_host_bytes()))):
-            raise MemoryError(f"--cpu-offload takes {size_text(needed)} a rank, and the host has {size_text(free)}")
+def prepare_job(options: Options, world: World, report: Report) -> Job:
+    report.result["environment"] |= extension_hashes(options)
+    require_tools(options, world)
+    blueprint = draw_blueprint(options, report)
+    for name, flag in addons_in_use(options).items():
+        load_addon(name, flag)
+    plan = Plan(options, blueprint.config, find_checkpoint(blueprint.model, options) if options.load_weights else None)
+    if options.save_dir or options.resume:
+        data = resumed_data(plan, world, report)
+    else:
+        data = load_data(plan.config, options, report)
+    warn_about_idle_flags(options, report)
+    require_room(list(blueprint.model.parameters()), options, world)
+    return Job(plan, data, blueprint.flops, weight_groups(blueprint.model))
 
 
-def require_one_job(options: Options, model: Json, world: World) -> None:
-    """Each node has a command line of its own, and only its paths and logs may differ."""
-    own = {"model", "dataset", "tokenizer", "output", "verbose", "stall_timeout", "report_to"}
-    job = {name: value for name, value in vars(options).items() if name not in own}
-    job |= {"model": f"of {model['parameters_base']:,} parameters", "dataset": bool(options.dataset)}
-    job["profile"] = bool(options.profile)
-    first, *others = world.gather(job)
-    for (rank, other), name in itertools.product(enumerate(others, 1), job):
-        if other.get(name) != first.get(name):
-            raise InputError(
-                f"--{name.replace('_', '-')} is {first.get(name)} on rank 0 and {other.get(name)} on rank {rank}. "
-                "Give every node the same flags."
-            )
-
-
-def describe_simulation(groups: list[list[Tensor]], options: Options, report: Report) -> Json:
-    ranks, sent = options.simulate_world_size, bytes_sent(count_traffic(groups, options))
-    report.warn(
-        "simulated",
-        f"This is one simulated rank of {ranks}. Communication ({size_text(sent)} a step) and NCCL's own memory are "
-        "left out; a local copy stands in. The loss means nothing. `peftbench plan` estimates what a link allows.",
-    )
-    return {"world_size": ranks, "bytes_per_step": sent, "communication_included": False, "loss_meaningful": False}
-
-
-def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data, Flops | str]:
-    """Read and test every input, before any weight takes memory."""
+def require_tools(options: Options, world: World) -> None:
+    """Refuse now what would otherwise fail after the model is built, or after the steps."""
     find_kernels(options.kernels, load=not options.check)
-    if options.kernels == "fused":
-        folders = [Path(load_addon(name, "--kernels fused").__file__).parent for name in ("fused", "fp8")]
-        files = [file for folder in folders[: 1 + options.fp8] for file in sorted(folder.glob("*.py"))]
-        report.result["environment"]["fused_sha256"] = source_hash(files)
-    report.result["environment"] |= own_kernels_hash(options.kernels)
-    if options.cuda_graphs:
-        load_addon("cuda_graph", "--cuda-graphs")
     if options.profile:
         writable_folder(options.profile, "--profile")
     if options.report_to and world.rank == 0:
@@ -89,18 +69,64 @@ def prepare(options: Options, world: World, report: Report) -> tuple[Plan, Data,
             load_addon("trackers", "--report-to").require(options.report_to)
     if "thunder" in options.jit_backend:
         thunder_settings(options)
-    config, source = load_config(options)
-    model = meta_model(config, options)
-    flops = count_flops(model, options.forward_only)
-    result = report.result
-    result["model"] = describe_model(model, flops, options)
-    result["model"].update(config_source=source, vocabulary=config.get_text_config().vocab_size)
-    check_length(model, options.seq_length, report)
-    plan = Plan(options, config, find_checkpoint(model, options) if options.load_weights else None)
-    saving = options.save_dir or options.resume
-    data = resumed_data(plan, world, report) if saving else load_data(config, options, report)
-    warn_about_idle_flags(options, report)
-    require_room(list(quantised(model, options).parameters()), options, world)
-    if options.method == "qlora":
-        result["model"]["parameters_quantised"] = load_addon("quantise", "--method qlora").count(model)
-    return plan, data, flops
+
+
+def require_one_job(options: Options, model: ModelSection, world: World) -> None:
+    """Each node has a command line of its own, and only its paths and logs may differ."""
+    shared = {name: getattr(options, name) for name, declared in FLAGS.items() if not declared.per_node}
+    shared["model"] = f"of {model['parameters_base']:,} parameters"
+    shared["dataset"] = bool(options.dataset)
+    shared["profile"] = bool(options.profile)
+    first, *others = world.gather(shared)
+    for rank, other in enumerate(others, 1):
+        for name in shared:
+            if other.get(name) != first.get(name):
+                raise InputError(
+                    f"{flag_name(name)} is {first.get(name)} on rank 0 and {other.get(name)} on rank {rank}. "
+                    "Give every node the same flags."
+                )
+
+
+@contextlib.contextmanager
+def ready_trainer(
+    job: Job, world: World, report: Report, nonzero_adapters: bool = False, backend: Callable[..., Any] | None = None
+) -> Iterator[Trainer]:
+    """A trainer that is built and compiled, inside the settings that it needs.
+
+    With a dynamo `backend`, nothing is compiled ahead, and the caller's first pass gives that backend the graphs.
+    """
+    with compiler_settings(job.plan.options):
+        report.enter("building the model")
+        trainer = build_trainer(job.plan, world, nonzero_adapters)
+        report.result["model"]["kernel_changes"] = trainer.kernel_changes
+        report.enter("compilation and the first pass")
+        if backend is None:
+            report.result["compile"]["seconds"] = max(world.gather(compile_ahead(trainer, job.data, world)))
+        else:
+            if job.plan.options.packing:
+                require_separate_documents(trainer, job.data, world)
+            trainer.compiler.takes_graphs = backend
+            trainer.compiler.active = True
+        yield trainer
+
+
+@contextlib.contextmanager
+def ready_to_train(
+    options: Options,
+    world: World | None = None,
+    report: Report | None = None,
+    nonzero_adapters: bool = False,
+    backend: Callable[..., Any] | None = None,
+) -> Iterator[tuple[Trainer, Data, World]]:
+    """From resolved options to a ready trainer and its data, for code that takes steps of its own.
+
+    Without a `world`, it joins one and leaves it again.
+    """
+    report = report or new_report(options)
+    with contextlib.ExitStack() as stack:
+        if world is None:
+            world = join_world(options)
+            stack.callback(leave_world, world)
+        job = prepare_job(options, world, report)
+        with ready_trainer(job, world, report, nonzero_adapters, backend) as trainer:
+            yield trainer, job.data, world

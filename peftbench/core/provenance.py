@@ -1,46 +1,18 @@
-"""Provenance."""
+"""Which of our code runs: where the single file is, and the hashes that a result records."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import importlib
-import importlib.metadata
 import importlib.util
-import os
-import platform
-import sys
 from collections.abc import Sequence
 from pathlib import Path
-from unittest.mock import patch
 
-import torch
+from loguru import logger
 
-from .options import Json
-
-
-def source_hash(files: Sequence[Path]) -> str:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-
-
-def own_kernels_hash(spec: str) -> dict[str, str]:
-    """Of the module or package that --kernels names, so that runs before and after an edit are no repeats."""
-    with patch.object(sys, "path", [*sys.path, os.getcwd()]), contextlib.suppress(ValueError, OSError):
-        if ":" in spec and (found := importlib.util.find_spec(spec.partition(":")[0].partition(".")[0])):
-            inside = [file for home in found.submodule_search_locations or () for file in Path(home).rglob("*.py")]
-            return {"kernels_sha256": source_hash(sorted(inside) or [Path(str(found.origin))])}
-    return {}  # It has no source file.
-
-
-PACKAGES = "torch transformers peft datasets lightning-thunder triton liger-kernel bitsandbytes peftbench".split()  # noqa: SIM905
-
-
-def versions() -> Json:
-    found = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for name in PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
+from .addon_loader import addons_in_use, importing_from_working_folder
+from .options import Options
 
 
 def in_package() -> bool:
@@ -49,13 +21,62 @@ def in_package() -> bool:
 
 
 def script_path() -> Path:
-    """The single file, which is what ranks and trials start. It is installed beside the package."""
+    """The single file. It is installed beside the package."""
     here = Path(__file__).absolute()
     return here.parents[2] / "benchmark_peft.py" if in_package() else here
 
 
+def source_hash(files: Sequence[Path]) -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
 def script_hash() -> str:
     """The hash of the single file. The package gives that of the file that it builds, so the same code has one hash."""
-    if in_package():
-        return hashlib.sha256(importlib.import_module("peftbench.bundle").build().encode()).hexdigest()
-    return source_hash([script_path()])
+    if not in_package():
+        return source_hash([script_path()])
+    text = importlib.import_module("peftbench.bundle").build()
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def warn_if_script_is_stale() -> None:
+    """Ranks and trials are processes of the single file, also when the package starts them."""
+    if source_hash([script_path()]) != script_hash():
+        logger.warning(f"{script_path()} will run, and it is not what peftbench/core/ builds. Run scripts/bundle.")
+
+
+def source_files(module: str) -> list[Path]:
+    """Those of a module or a package, which is not imported. Empty if it is not installed."""
+    with contextlib.suppress(ImportError, ValueError):
+        if found := importlib.util.find_spec(module):
+            inside = [file for folder in found.submodule_search_locations or () for file in Path(folder).rglob("*.py")]
+            return sorted(inside) or [Path(str(found.origin))]
+    return []
+
+
+def own_kernels_hash(spec: str) -> dict[str, str]:
+    """Of the module or package that --kernels names, so that runs before and after an edit are no repeats."""
+    if ":" not in spec:
+        return {}
+    package = spec.partition(":")[0].partition(".")[0]
+    with importing_from_working_folder(), contextlib.suppress(OSError):
+        if files := source_files(package):
+            return {"kernels_sha256": source_hash(files)}
+    return {}  # It has no source file.
+
+
+def addon_hashes(options: Options) -> dict[str, str]:
+    """One for each add-on that shapes the timed steps. Each also covers the code that the add-ons share."""
+    names = list(addons_in_use(options))
+    if options.dataset:
+        names.append("data_files")
+    found = {}
+    for name in names:
+        if files := source_files(f"peftbench.addons.{name}"):
+            shared = [source_files("peftbench.addons")[0], *source_files("peftbench.addons.compat")]
+            found[f"{name}_sha256"] = source_hash([*shared, *files])
+    return found
+
+
+def extension_hashes(options: Options) -> dict[str, str]:
+    """Of all that runs in the steps and is neither the single file nor a library."""
+    return addon_hashes(options) | own_kernels_hash(options.kernels)

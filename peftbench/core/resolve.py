@@ -1,89 +1,120 @@
-"""Resolve."""
+"""The choices that depend on the machine: `auto`, the default model, and --fast."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from loguru import logger
 
 from .addon_loader import load_addon
+from .command_line import build_parser
+from .derived import local_rank, ranks_here, under_launcher, why_no_graph
 from .errors import InputError
-from .model.build import meta_model
+from .model.build import build_meta_model
 from .model.config import load_config
-from .options import (
-    FUSED_RECIPE,
-    KERNEL_ADDONS,
-    Options,
-    altered,
-    build_parser,
-    local_rank,
-    ranks_here,
-    under_launcher,
-    why_no_graph,
-)
+from .model.storage import quantised
+from .options import FUSED_RECIPE, KERNEL_ADDONS, Options, altered
+from .text import those_that_apply
 
 
 def resolve_options(options: Options, any_gpu: bool = False) -> Options:
     """Fill in the choices that depend on the machine. `any_gpu` takes it to have the recent GPUs that the run needs."""
-    o = altered(options)
-    if o.device == "auto":
-        o.device = "cuda" if any_gpu or torch.cuda.is_available() else "cpu"
-    on_gpu = o.device == "cuda"
-    if on_gpu and not any_gpu and (needed := ranks_here(o)) > (gpus := torch.cuda.device_count()):
-        raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {gpus}. Use fewer, or --device cpu.")
-    if o.dtype == "auto":
-        o.dtype = "bfloat16" if on_gpu else "float32"
-    if o.adapter_dtype == "auto":
-        o.adapter_dtype = o.dtype
-    if o.model is None:
-        o.model = "meta-llama/Llama-3.2-1B" if on_gpu else "tiny"
-        if not on_gpu and (under_launcher() or o.devices == 1):
+    options = altered(options)
+    if options.device == "auto":
+        options.device = "cuda" if any_gpu or torch.cuda.is_available() else "cpu"
+    on_gpu = options.device == "cuda"
+    if options.dtype == "auto":
+        options.dtype = "bfloat16" if on_gpu else "float32"
+    if options.adapter_dtype == "auto":
+        options.adapter_dtype = options.dtype
+    if options.model is None:
+        options.model = "meta-llama/Llama-3.2-1B" if on_gpu else "tiny"
+        if not on_gpu and (under_launcher() or options.devices == 1):
             logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
-    if o.fp8 and o.dtype != "bfloat16":
+    if "thunder" in options.jit_backend:
+        options.thunder_executors = with_default_executors(options.thunder_executors or [])
+    if options.fp8 and options.dtype != "bfloat16":
         raise InputError("--fp8 runs between bfloat16 activations. Add --dtype bfloat16.")
-    if o.fp8 and on_gpu and not any_gpu and torch.cuda.get_device_capability(local_rank()) < (8, 9):
+    if not on_gpu:
+        require_possible_on_cpu(options)
+    elif not any_gpu:
+        require_gpus(options)
+    return options
+
+
+def with_default_executors(asked: list[str]) -> list[str]:
+    """Without the two defaults, Thunder spells attention out in matmuls and fuses nothing. `torch` closes the list."""
+    names = [name.lower() for name in asked]
+    if "torch" not in names:
+        names += ["sdpa"] if "nvfuser" in names else ["sdpa", "torchcompile"]
+    return list(dict.fromkeys(names))
+
+
+def require_gpus(options: Options) -> None:
+    needed = ranks_here(options)
+    seen = torch.cuda.device_count()
+    if needed > seen:
+        raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {seen}. Use fewer, or --device cpu.")
+    if options.fp8 and torch.cuda.get_device_capability(local_rank()) < (8, 9):
         raise InputError("--fp8 needs an Ada, Hopper or later GPU. Drop it.")
-    if not on_gpu and o.sdpa_backend in ("cudnn", "efficient"):
-        raise InputError(f"--sdpa-backend {o.sdpa_backend} needs a GPU. On a CPU use flash or math.")
-    interpreted = o.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
-    if interpreted and not on_gpu and o.dtype != "float32":
+
+
+def require_possible_on_cpu(options: Options) -> None:
+    if options.sdpa_backend in ("cudnn", "efficient"):
+        raise InputError(f"--sdpa-backend {options.sdpa_backend} needs a GPU. On a CPU use flash or math.")
+    interpreted = options.kernels == "fused" and os.environ.get("TRITON_INTERPRET") == "1"
+    if interpreted and options.dtype != "float32":
         raise InputError("Triton's interpreter computes bfloat16 wrongly. Unset TRITON_INTERPRET, or use float32.")
-    if not on_gpu and (o.cuda_graphs or o.nvtx or (o.kernels in KERNEL_ADDONS and not interpreted)):
-        flag = "--cuda-graphs" if o.cuda_graphs else "--nvtx" if o.nvtx else f"--kernels {o.kernels}"
+    gpu_only = {
+        "--cuda-graphs": options.cuda_graphs,
+        "--nvtx": options.nvtx,
+        f"--kernels {options.kernels}": options.kernels in KERNEL_ADDONS and not interpreted,
+    }
+    for flag in those_that_apply(gpu_only):
         raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
-    if not on_gpu and o.attn_implementation == "flex_attention" and not o.forward_only:
+    if options.attn_implementation == "flex_attention" and not options.forward_only:
         raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
-    if "thunder" in o.jit_backend:
-        asked = [name.lower() for name in o.thunder_executors or []]
-        # Without these two Thunder spells attention out in matmuls and fuses nothing. `torch` closes the list.
-        rest = [] if "torch" in asked else ["sdpa"] if "nvfuser" in asked else ["sdpa", "torchcompile"]
-        o.thunder_executors = list(dict.fromkeys(asked + rest))
-    return o
+
+
+def recipe_given(argv: Sequence[str]) -> dict[str, str]:
+    """Those of --fast's choices that the command line makes itself, even if it gives a default."""
+    choices = (*FUSED_RECIPE, "compile_scope")
+    parser = build_parser()
+    parser.set_defaults(**dict.fromkeys(choices))
+    given = vars(parser.parse_args(argv))
+    return {name: given[name].lower() for name in choices if given[name]}
+
+
+def suits_fused_kernels(options: Options, any_gpu: bool) -> bool:
+    """As far as the flags and the card can tell."""
+    is_lora_training = options.method == "lora" and not options.forward_only
+    if options.device != "cuda" or not is_lora_training or {options.dtype, options.adapter_dtype} != {"bfloat16"}:
+        return False
+    return any_gpu or (not torch.version.hip and torch.cuda.get_device_capability(local_rank()) >= (8, 0))
+
+
+def suits_cuda_graph(model: Any, options: Options) -> bool:
+    default_attention = options.attn_implementation == "sdpa" and options.sdpa_backend == "auto"
+    if not default_attention or options.gradient_checkpointing or why_no_graph(options):
+        return False
+    return load_addon("cuda_graph", "--cuda-graphs").is_known_to_record(model, options.seq_length)
 
 
 def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) -> Options:
     """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
-    parser, o = build_parser(), options
-    open_choices = dict.fromkeys([*FUSED_RECIPE, "compile_scope"])
-    parser.set_defaults(**open_choices)
-    parsed = vars(parser.parse_args(argv))
-    given = {name: parsed[name].lower() for name in open_choices if parsed[name]}
-    job = (o.device, o.dtype, o.adapter_dtype, o.method, o.forward_only)
-    if given not in ({}, {"kernels": "fused"}) or job != ("cuda", "bfloat16", "bfloat16", "lora", False):
-        return o
-    if not any_gpu and (torch.version.hip or torch.cuda.get_device_capability(local_rank()) < (8, 0)):
-        return o
+    if recipe_given(argv) not in ({}, {"kernels": "fused"}) or not suits_fused_kernels(options, any_gpu):
+        return options
     try:
         fused = load_addon("fused", "The fastest recipe")
     except InputError as error:
         logger.info(str(error))
-        return o
-    if not fused.suits(model := meta_model(load_config(o)[0], o)):
+        return options
+    config, _ = load_config(options)
+    model = quantised(build_meta_model(config, options), options)
+    if not fused.suits(model):
         logger.info("The fused kernels cannot take their fastest route through this job. --kernels fused says why.")
-        return o
-    plain = (o.attn_implementation, o.sdpa_backend, o.gradient_checkpointing) == ("sdpa", "auto", False)
-    graphs = load_addon("cuda_graph", "--cuda-graphs")
-    recordable = plain and not why_no_graph(o) and graphs.is_known_to_record(model, o.seq_length)
-    return altered(o, **FUSED_RECIPE, cuda_graphs=o.cuda_graphs or recordable)
+        return options
+    return altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or suits_cuda_graph(model, options))

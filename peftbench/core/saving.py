@@ -1,23 +1,26 @@
-"""Saving."""
+"""--save-dir and --resume: where the checkpoint add-on joins a run."""
 
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from loguru import logger
+from torch.distributed.fsdp import FSDPModule
 
 from .addon_loader import addon_errors, load_addon
+from .command_line import repeat_command
 from .data.batches import Data
-from .data.documents import load_data
-from .errors import InputError, first_line
+from .data.load import load_data
+from .derived import keeps_base
+from .errors import InputError
 from .memory import forget_peaks
+from .model.pretrained import stored_weights
 from .model.structure import find_blocks
-from .model.weights import Plan, stored_weights
-from .options import Json, Options, altered, repeat_command
-from .output import stdout_to_stderr, strict
-from .parallel.sharding import keeps_base
+from .model.weights import Plan
+from .options import Options, altered
 from .parallel.world import World
 from .result import Report
 from .trainer import Trainer
@@ -25,65 +28,71 @@ from .trainer import Trainer
 
 def resumed_data(plan: Plan, world: World, report: Report) -> Data:
     """The data from where --resume left off, if it is given. Refuses what cannot be resumed or saved."""
-    o, stored = plan.options, plan.checkpoint or {}
-    checkpoints = load_addon("checkpoint", "--save-dir" if o.save_dir else "--resume")
-    few = (whole for _, whole in stored_weights({name: stored[name] for name in checkpoints.one_of_each(stored)}))
-    report.job = checkpoints.identify_job(o, report.result, plan.config.get_text_config().to_dict(), few)
+    options = plan.options
+    checkpoints = load_addon("checkpoint", "--save-dir" if options.save_dir else "--resume")
+    sources = plan.checkpoint or {}
+    sampled = stored_weights({name: sources[name] for name in checkpoints.one_of_each(sources)})
+    settings = plan.config.get_text_config().to_dict()
+    report.job = checkpoints.identify_job(options, report.result, settings, (whole for _, whole in sampled))
     with addon_errors(checkpoints.CheckpointError):
-        saved = o.resume and checkpoints.find_start(o, report.job, report.warn)
-        step, row = (saved.step, saved.position["rows"]) if saved else (0, 0)
-        if len(set(world.gather(step))) > 1:
-            raise InputError(f"The nodes find different steps in --resume {o.resume}. Use a folder that all share.")
-        if o.save_dir:
-            checkpoints.require_writable(Path(o.save_dir), step)
-    data = load_data(plan.config, o, report, step, row)
+        saved = checkpoints.find_start(options, report.job, report.warn) if options.resume else None
+        first_step = saved.step if saved else 0
+        first_row = saved.position["rows"] if saved else 0
+        if len(set(world.gather(first_step))) > 1:
+            raise InputError(
+                f"The nodes find different steps in --resume {options.resume}. Use a folder that all share."
+            )
+        if options.save_dir:
+            checkpoints.require_writable(Path(options.save_dir), first_step)
+    data = load_data(plan.config, options, report, first_step, first_row)
     if saved:
-        report.result.update(resumed_from=str(saved.path), command=repeat_command(altered(o, resume=str(saved.path))))
-        checkpoints.compare_position(saved, checkpoints.position(o, row, data.tokens(0)), report.warn)
-    if o.save_dir and not (o.dataset and (o.load_weights or o.method == "full")):
-        what, flag = ("weights", "--load-weights") if o.dataset else ("tokens", "--dataset")
-        report.warn("saving_random", f"The {what} are random, so what is saved serves only --resume. Add {flag}.")
+        data = replace(data, resumed_from=saved.path)
+        report.result["resumed_from"] = str(saved.path)
+        report.result["command"] = repeat_command(altered(options, resume=str(saved.path)))
+        checkpoints.compare_position(saved, checkpoints.position(options, first_row, data.tokens(0)), report.warn)
+    if options.save_dir:
+        warn_about_saving_random(options, report)
     return data
 
 
-def restore(trainer: Trainer, optimizer: Any, world: World, report: Report) -> None:
-    report.enter("resuming")
+def warn_about_saving_random(options: Options, report: Report) -> None:
+    if not options.dataset:
+        report.warn("saving_random", "The tokens are random, so what is saved serves only --resume. Add --dataset.")
+    elif not options.load_weights and options.method != "full":
+        message = "The weights are random, so what is saved serves only --resume. Add --load-weights."
+        report.warn("saving_random", message)
+
+
+def resume_training(path: Path, trainer: Trainer, optimizer: Any, world: World) -> None:
     checkpoints = load_addon("checkpoint", "--resume")
     trainer.reshard()
     with addon_errors(checkpoints.CheckpointError):
-        saved = checkpoints.newest(Path(report.result["resumed_from"]))
-        if not checkpoints.load(saved, trainer.model, optimizer, world.device, world.hosts):
-            logger.info("The ranks or devices are not those that saved, so any dropout draws other masks.")
+        exact = checkpoints.load(checkpoints.newest(path), trainer.model, optimizer, world.device, world.hosts)
+    if not exact:
+        logger.info("The ranks or devices are not those that saved, so any dropout draws other masks.")
 
 
 def save(trainer: Trainer, optimizer: Any, data: Data, step: int, world: World, report: Report) -> InputError | None:
-    """Write a checkpoint, and leave neither its memory nor a gather of the base to the steps that follow."""
+    """Write a checkpoint, and leave neither its memory nor a gather of the base to the steps that follow.
+
+    A failure is returned, so that the run can still give the figures of the steps so far.
+    """
     report.enter("saving")
-    o, timing, start = data.options, report.result["timing"], time.perf_counter()
+    options = data.options
+    start = time.perf_counter()
     checkpoints = load_addon("checkpoint", "--save-dir")
-    position = checkpoints.position(o, data.rows(step).start, data.tokens(0))
+    folder = Path(str(options.save_dir))
+    position = checkpoints.position(options, data.rows(step).start, data.tokens(0))
     trainer.reshard()
     try:
-        state = (trainer.model, optimizer, report.job, position)
-        path = checkpoints.save(Path(str(o.save_dir)), step, *state, world.device, world.hosts)
+        path = checkpoints.save(folder, step, trainer.model, optimizer, report.job, position, world.device, world.hosts)
     except checkpoints.CheckpointError as error:  # Every rank has it.
         return InputError(str(error))
     report.result["saved"].append(str(path))
-    for module in (*find_blocks(trainer.model), trainer.model) if keeps_base(o) else ():
-        module.unshard()  # type: ignore[operator]
+    if keeps_base(options):
+        for module in (*find_blocks(trainer.model), trainer.model):
+            cast(FSDPModule, module).unshard()
     forget_peaks(world.device, release=False)
+    timing = report.result["timing"]
     timing["save_seconds"] = timing.get("save_seconds", 0) + time.perf_counter() - start
     return None
-
-
-def report_to_trackers(options: Options, result: Json) -> bool:
-    """After the result is safe. Returns False if a tracker failed."""
-    failed, folder = False, Path(options.save_dir) if options.save_dir else None
-    for name in options.report_to or ():
-        try:
-            with stdout_to_stderr():
-                logger.info(f"Reported to {load_addon('trackers', '--report-to').report(name, strict(result), folder)}")
-        except Exception as error:  # Their clients raise many kinds.
-            failed = True
-            logger.error(f"Cannot report to {name}: {first_line(error)}. The result above and --output are whole.")
-    return not failed

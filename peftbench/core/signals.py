@@ -1,4 +1,4 @@
-"""Signals."""
+"""Ctrl-C and SIGTERM in one process."""
 
 from __future__ import annotations
 
@@ -20,17 +20,21 @@ def on_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
 @contextlib.contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
     """A scheduler's SIGTERM acts as Ctrl-C, and ends the process once the result is safe. A second ends it at once."""
-    came = []
+    terminated = False
 
     def stop(*_: Any) -> None:
-        came.append(signal.signal(signal.SIGTERM, previous))
+        nonlocal terminated
+        terminated = True
+        signal.signal(signal.SIGTERM, previous)
         handler = signal.getsignal(signal.SIGINT)
-        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
+        if not callable(handler):
+            handler = signal.default_int_handler
+        handler(signal.SIGINT, None)
 
     previous = signal.signal(signal.SIGTERM, stop)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-        if came:
+        if terminated:
             signal.raise_signal(signal.SIGTERM)

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from .options import parse_options
+from .command_line import parse_options
 
 STARTED = time.perf_counter()
 

@@ -1,4 +1,4 @@
-"""Trainer."""
+"""From a plan to a model that can train: meta model, kernels, compilation, sharding, and only then weights."""
 
 from __future__ import annotations
 
@@ -8,21 +8,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.nn.parallel import DistributedDataParallel
 
-from .addon_loader import load_addon
+from .addon_loader import find_kernels, load_addon
+from .compat.transformers import calls_shared_loss
 from .compile import Compiler, checkpoint_and_compile
-from .data.batches import Batch
+from .data.batches import IGNORED
 from .errors import InputError
-from .loss import IGNORED, ChunkedLoss, StockLoss
-from .model.build import meta_model
-from .model.kernels import apply_kernels, find_kernels
-from .model.structure import base_name, base_of, code_of, find_blocks
+from .loss import ChunkedLoss, StockLoss
+from .model.build import apply_kernels, build_meta_model
+from .model.structure import base_name, base_of, find_blocks
 from .model.weights import Plan, materialise
-from .options import Options, job_size, shard_count
-from .parallel.sharding import keeps_base, replicate, shard
+from .options import Options
+from .parallel.sharding import replicate, shard
 from .parallel.world import World
 
 
@@ -44,41 +43,18 @@ class Trainer:
                 module.reshard()
 
 
-def assemble(model: Any, changes: list[str], options: Options, world: World) -> Trainer:
-    """All that is done to a model after its kernels, and before its weights have values."""
-    compiler, offloader = Compiler(options), None
-    checkpoint_and_compile(model, compiler, options)
-    if options.activation_offload:
-        offloader = load_addon("activation_offload", "--activation-offload").Offloader(find_blocks(model))
-    root: Any = ChunkedLoss(model, compiler) if options.loss == "chunked" else StockLoss(model)
-    if options.strategy == "fsdp2":
-        shard(root, find_blocks(model), world, options)
-    return Trainer(model, root, compiler, changes, offloader)
-
-
-@torch.no_grad()
-def require_next_token_loss(trainer: Trainer, device: torch.device) -> None:
-    """For a model with a loss of its own making: the first label of a row must count for nothing."""
-    ids = torch.arange(3, 5, device=device)[None]
-    losses = [trainer.root(ids, torch.tensor([[first, 4]], device=device), None) for first in (3, IGNORED)]
-    trainer.reshard()
-    if not torch.allclose(losses[0], losses[1], rtol=1e-4):
-        raise InputError("This model does not shift its labels, so its loss is not next-token loss. Choose another.")
-
-
 def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> Trainer:
-    """From a config to a model that is ready to train. Build and use it inside `compiler_settings`."""
-    options, model = plan.options, meta_model(plan.config, plan.options)
+    """Build and use it inside `compiler_settings`, as `ready_trainer` does."""
+    options = plan.options
+    model = build_meta_model(plan.config, options)
+    has_own_loss = not calls_shared_loss(base_of(model))
     trainer = assemble(model, apply_kernels(model, options), options, world)
     materialise(model, plan, world.device, nonzero_adapters)
     if after_load := getattr(find_kernels(options.kernels), "after_load", None):
         after_load(model)
     if options.loss == "chunked":
-        ids = torch.arange(min(8, options.seq_length), device=world.device)[None]
-        with torch.no_grad():
-            trainer.root(ids, ids, None, probe=True)
-        trainer.reshard()
-    elif "self.loss_function" not in code_of(base_of(model).__class__):
+        calibrate_chunked_loss(trainer, options, world.device)
+    elif has_own_loss:
         model.eval()
         require_next_token_loss(trainer, world.device)
         model.train(not options.forward_only)
@@ -87,27 +63,40 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
     return trainer
 
 
-def forward_backward(trainer: Trainer, batch: Batch, last: bool, options: Options) -> Tensor:
-    """Accumulate one micro-batch's gradients. Returns its part of the step's loss."""
-    root = trainer.root
-    if isinstance(root, FSDPModule):  # Holding back a full fine-tune's gradients would leave them unsharded.
-        root.set_requires_gradient_sync(last or options.method == "full")
-        if shard_count(options) < job_size(options):
-            root.set_requires_all_reduce(last)
-        if options.no_reshard_after_forward:
-            root.set_reshard_after_backward(last, recurse=not keeps_base(options))
-    hold_back = root.no_sync() if isinstance(root, DistributedDataParallel) and not last else contextlib.nullcontext()
-    with hold_back, torch.set_grad_enabled(not options.forward_only):
-        with trainer.span("forward"):
-            loss = root(batch.input_ids, batch.labels, batch.mask, **batch.packing).float() * batch.share
-        if not options.forward_only:
-            with trainer.span("backward"):
-                (loss * options.devices).backward()  # DDP and FSDP2 divide by the number of ranks.
-    return loss.detach()
+def assemble(model: Any, changes: list[str], options: Options, world: World) -> Trainer:
+    """All that is done to a model after its kernels, and before its weights have values."""
+    compiler = Compiler(options)
+    checkpoint_and_compile(model, compiler, options)
+    offloader = None
+    if options.activation_offload:
+        offloader = load_addon("activation_offload", "--activation-offload").Offloader(find_blocks(model))
+    root = ChunkedLoss(model, compiler) if options.loss == "chunked" else StockLoss(model)
+    if options.strategy == "fsdp2":
+        shard(root, find_blocks(model), world, options)
+    return Trainer(model, root, compiler, changes, offloader)
+
+
+@torch.no_grad()
+def calibrate_chunked_loss(trainer: Trainer, options: Options, device: torch.device) -> None:
+    ids = torch.arange(min(8, options.seq_length), device=device)[None]
+    trainer.root(ids, ids, None, probe=True)
+    trainer.reshard()
+
+
+@torch.no_grad()
+def require_next_token_loss(trainer: Trainer, device: torch.device) -> None:
+    """For a model with a loss of its own making: the first label of a row must count for nothing."""
+    ids = torch.tensor([[3, 4]], device=device)
+    with_first = trainer.root(ids, ids.clone(), None)
+    without_first = trainer.root(ids, torch.tensor([[IGNORED, 4]], device=device), None)
+    trainer.reshard()
+    if not torch.allclose(with_first, without_first, rtol=1e-4):
+        raise InputError("This model does not shift its labels, so its loss is not next-token loss. Choose another.")
 
 
 def require_gradients(trainer: Trainer) -> None:
-    if idle := [name for name, parameter in trainer.trainable().items() if parameter.grad is None]:
+    idle = [name for name, parameter in trainer.trainable().items() if parameter.grad is None]
+    if idle:
         raise InputError(
             f"{len(idle)} trainable tensor(s) got no gradient, first {base_name(idle[0])}. The model does not call "
             "that layer, or --kernels cuts the graph. Choose --lora-targets among the layers that run."

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import DryRun
 from . import kernels
 from .kernels import FP8, LARGEST, SMALLEST
 
 
 def on_gpu(x: Tensor) -> bool:
-    return x.is_cuda
+    return x.is_cuda or DryRun.active
 
 
 def uses_triton(x: Tensor) -> bool:

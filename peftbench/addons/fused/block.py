@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .. import DryRun
 from ..fp8 import Fp8Linear
 from ..fp8.kernels import FP8
 from . import functions
@@ -125,6 +126,10 @@ def folded_layers(layout: Layout, x: Tensor) -> list[Linear] | None:
     return layers if alike and all(module.weight.dtype == x.dtype for module in layout.norms) else None
 
 
+def can_launch_on(x: Tensor) -> bool:
+    return x.is_cuda or INTERPRETED or DryRun.active
+
+
 def norm_arguments(module: Any) -> tuple[Tensor, float]:
     return module.weight, module.variance_epsilon
 
@@ -134,7 +139,7 @@ def norm(module: Any, x: Tensor) -> Tensor:
 
 
 def final_norm(module: Any, x: Tensor) -> Tensor:
-    if module.weight.requires_grad or not (x.is_cuda or INTERPRETED):  # Only generation gets this far on a CPU.
+    if module.weight.requires_grad or not can_launch_on(x):  # Only generation gets this far on a CPU.
         return type(module).forward(module, x)
     with torch.cuda.device_of(x):
         return norm(module, x)
@@ -176,7 +181,7 @@ def forward(known: Recognised, hidden_states: Tensor, **inputs: Any) -> Tensor:
         reasons = "hooks, replaced parts, a trainable norm or output_attentions"
         warnings.warn(f"A fused block runs its stock code, because it has {reasons}.", stacklevel=2)
         return type(layout.block).forward(layout.block, hidden_states, **inputs)
-    if not (hidden_states.is_cuda or INTERPRETED):
+    if not can_launch_on(hidden_states):
         raise RuntimeError(f"The fused kernels need a CUDA device, and the model is on {hidden_states.device}.")
     angles, mask = inputs.pop("position_embeddings"), inputs.pop("attention_mask", None)
     cache = inputs.pop(cache_name) if cache_name else None

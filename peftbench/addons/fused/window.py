@@ -8,6 +8,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .. import DryRun
+
 NAME = "peftbench_sdpa"
 
 
@@ -28,6 +30,8 @@ def make_mask(**how: Any) -> Tensor | int | None:
 
 
 def suits_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if DryRun.active:
+        return DryRun.flash_attention and query.dtype != torch.float32
     inputs = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, True, True)
     return query.is_cuda and not query.shape[3] % 8 and torch.backends.cuda.can_use_flash_attention(inputs)
 

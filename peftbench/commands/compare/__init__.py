@@ -17,7 +17,7 @@ from pathlib import Path
 from loguru import logger
 
 from peftbench.core.errors import InputError
-from peftbench.core.options import Json, Parser, number
+from peftbench.core.flags import Json, Parser, RaisingParser, UsageError, exiting_on_usage_errors, number
 from peftbench.core.output import set_up_logs, write_text
 
 from .. import stored
@@ -35,9 +35,9 @@ def percentage(text: str) -> float:
     return number(float, 0, 100)(text.removesuffix("%")) / 100
 
 
-def new_parser(name: str, description: str | None) -> Parser:
+def new_parser(name: str, description: str | None, kind: type[Parser] = Parser) -> Parser:
     """With the flags that `compare` and `report` share."""
-    parser = Parser(name, description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = kind(name, description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a result, a sweep's folder, or any folder of results")
     add("--baseline", type=number(int, 1), metavar="ROW", help="hold every row against this one")
@@ -65,25 +65,40 @@ def show(comparison: Json, output: str | None, style: str) -> bool:
     return write_text(tables.render(comparison, style), output)
 
 
-def main(argv: Sequence[str]) -> int:
-    parser = new_parser("peftbench compare", __doc__)
+def build_parser() -> Parser:
+    parser = new_parser("peftbench compare", __doc__, RaisingParser)
     add = parser.add_argument
     add("--fail-if-slower", type=percentage, metavar="PERCENT", help="exit with 4 on a clear loss above it, as 3%%")
     add("--format", type=str.lower, choices=tables.FORMATS, help="(default: by the ending of --output, else text)")
     add("--output", metavar="FILE", help="write the table there too")
-    own = parser.parse_intermixed_args(argv)
-    gating = own.fail_if_slower is not None
-    if gating and (len(own.paths) < 2 or own.baseline):
-        parser.error("--fail-if-slower takes the baseline as its first argument, then what to judge. No --baseline.")
+    return parser
+
+
+def read_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    own = build_parser().parse_intermixed_args(argv)
+    if own.fail_if_slower is not None and (len(own.paths) < 2 or own.baseline):
+        raise UsageError(
+            "--fail-if-slower takes the baseline as its first argument, then what to judge. No --baseline."
+        )
+    return own
+
+
+def make_comparison(own: argparse.Namespace) -> Json:
+    stored.require_output(own.output, [Path(path).resolve() for path in own.paths])
+    settings = Settings(own.baseline, own.price, own.run_noise, own.fail_if_slower)
+    return compare(*gather(own.paths, gating=own.fail_if_slower is not None), settings)
+
+
+def main(argv: Sequence[str]) -> int:
+    with exiting_on_usage_errors():
+        own = read_arguments(argv)
     set_up_logs(verbose=False)
     try:
-        stored.require_output(own.output, [Path(path).resolve() for path in own.paths])
-        settings = Settings(own.baseline, own.price, own.run_noise, own.fail_if_slower)
-        comparison = compare(*gather(own.paths, gating), settings)
+        comparison = make_comparison(own)
     except InputError as error:
         logger.error(tables.printable(str(error)))
         return 2
     except KeyboardInterrupt:
         return 130
     written = show(comparison, own.output, own.format or format_for(own.output))
-    return (GATE_STATUS[comparison["gate"]["status"]] if gating else 0) or int(not written)
+    return (GATE_STATUS[comparison["gate"]["status"]] if comparison["gate"] else 0) or int(not written)

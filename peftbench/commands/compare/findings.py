@@ -5,7 +5,9 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass
 
-from peftbench.core.options import Json, Options, recipe_flags
+from peftbench.core.command_line import recipe_flags
+from peftbench.core.flags import Json
+from peftbench.core.options import Options
 from peftbench.core.stats import STEPS_FOR_INTERVAL
 
 from . import labels, noise

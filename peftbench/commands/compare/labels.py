@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from peftbench.core.options import Json, as_flags
+from peftbench.core.flags import Json, as_flags
 
 from .. import stored
 from .rows import MODEL, RECIPE, Row, key_of

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from peftbench.core.errors import InputError
-from peftbench.core.options import FSDP2_OPTIONS, FUSED_RECIPE, Json
+from peftbench.core.flags import Json
+from peftbench.core.options import FSDP2_OPTIONS, FUSED_RECIPE
 
 from .. import stored
 from ..stored import Run

@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from peftbench.core.options import Json
+from peftbench.core.flags import Json
 from peftbench.core.output import strict
-from peftbench.core.summary import size_text
+from peftbench.core.text import size_text
 
 FORMATS = {"text": ".txt", "markdown": ".md", "csv": ".csv", "json": ".json"}
 STATUS_TEXT = {"oom": "out of memory", "timeout": "timed out", "untimed": "no timed step"}

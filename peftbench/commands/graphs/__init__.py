@@ -13,21 +13,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from loguru import logger
-from tqdm import tqdm
 
-from peftbench.core.compile import compiler_settings
+from peftbench.core.command_line import build_parser, parse_options
+from peftbench.core.compile import thunder_settings
+from peftbench.core.derived import uses_varlen
 from peftbench.core.environment import new_report
-from peftbench.core.errors import CompileError
-from peftbench.core.failures import record_failure
-from peftbench.core.options import Options, Parser, altered, build_parser, number, parse_options, uses_varlen
+from peftbench.core.failures import log_failure, record_failure
+from peftbench.core.flags import Parser, number
+from peftbench.core.options import Options, altered
 from peftbench.core.output import set_up_logs, stdout_to_stderr, writable_folder
-from peftbench.core.parallel.world import join_world
-from peftbench.core.prepare import prepare
+from peftbench.core.prepare import ready_to_train
 from peftbench.core.resolve import resolve_options
 from peftbench.core.result import Report
-from peftbench.core.steps import new_optimizer, train_step
-from peftbench.core.trainer import build_trainer
-from peftbench.core.warmup import require_separate_documents
+from peftbench.core.steps import Loop
 
 from .capture import Recorder
 from .study import Study, measure, require_extra, study_step
@@ -79,20 +77,13 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
 
 
 def study_job(own: argparse.Namespace, job: Options, report: Report) -> Study:
-    world = join_world(job)
-    plan, data, _ = prepare(job, world, report)
-    with compiler_settings(job):
-        report.enter("building the model")
-        trainer = build_trainer(plan, world, nonzero_adapters=True)  # With B at zero, A would have no gradient.
-        if job.packing:
-            require_separate_documents(trainer, data, world)
-        recorder = trainer.compiler.takes_graphs = Recorder(trainer.compiler.settings)
-        trainer.compiler.active, optimizer = True, new_optimizer(trainer, job)
+    recorder = Recorder(thunder_settings(job))
+    # With B at zero, A would have no gradient.
+    with ready_to_train(job, report=report, nonzero_adapters=True, backend=recorder) as (trainer, data, world):
+        loop = Loop.start(trainer, data, world)
         report.enter("timing the graphs")
-        study = study_step(
-            lambda: train_step(trainer, optimizer, data, world, tqdm(disable=True), 0),
-            recorder, own.baseline, own.seconds, (job.skip_iters, job.max_steps - job.skip_iters),
-        )  # fmt: skip
+        counts = (job.skip_iters, job.max_steps - job.skip_iters)
+        study = study_step(lambda: loop.step(0), recorder, own.baseline, own.seconds, counts)
     return replace(study, result=study.result | {"config": vars(altered(job, jit_backend=own.baseline))})
 
 
@@ -113,7 +104,6 @@ def main(argv: Sequence[str]) -> int:
             logger.info(f"Wrote {len(study.write_repros(folder))} script(s) to {folder}")
     except (Exception, KeyboardInterrupt) as error:
         status = record_failure(error, report, None)
-        unforeseen = status == 1 and not isinstance(error, CompileError)
-        logger.opt(exception=error if unforeseen or job.verbose else None).error(report.result["error"])
+        log_failure(error, status, report)
         return status
     return 0 if written else 1

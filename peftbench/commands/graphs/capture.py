@@ -14,8 +14,8 @@ from torch.fx import GraphModule
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from peftbench.core.compile import import_thunder, split_reason_text, thunder_backend
-from peftbench.core.options import Json
+from peftbench.core.compat.thunder import import_thunder, split_reason_text, thunder_backend
+from peftbench.core.flags import Json
 
 from .timing import Call, Exercise, copy_of
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from peftbench.core.clock import mark, seconds_between
 from peftbench.core.errors import first_line
-from peftbench.core.options import Json
+from peftbench.core.flags import Json
 
 from .capture import Graph, Part, main_device
 from .timing import Exercise, by_inductor, synchronize, worst_error

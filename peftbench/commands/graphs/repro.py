@@ -18,7 +18,7 @@ from torch.fx.graph_module import _format_import_block
 from torch.package import sys_importer
 
 from peftbench.core.clock import mark, seconds_between
-from peftbench.core.compile import import_thunder, mend_thunder_cudnn
+from peftbench.core.compat.thunder import import_thunder, mend_thunder_cudnn
 from peftbench.core.errors import InputError, first_line
 
 from .capture import Part

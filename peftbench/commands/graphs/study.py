@@ -14,12 +14,11 @@ from loguru import logger
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from peftbench.core.compile import import_thunder, mend_thunder_cudnn
-from peftbench.core.environment import device_name
+from peftbench.core.compat.thunder import import_thunder, mend_thunder_cudnn
+from peftbench.core.environment import device_name, versions
 from peftbench.core.errors import CompileError, InputError
-from peftbench.core.options import Json
+from peftbench.core.flags import Json
 from peftbench.core.output import strict, write_json
-from peftbench.core.provenance import versions
 
 from . import repro, text
 from .capture import Part, Recorder, distinct_parts, main_device

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from peftbench.core.options import Json
+from peftbench.core.flags import Json
 
 from .measuring import EXECUTORS
 

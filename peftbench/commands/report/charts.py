@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from peftbench.core.errors import InputError
-from peftbench.core.options import Json
+from peftbench.core.flags import Json
 
 from ..compare import labels, tables
 from ..compare.rows import Row

@@ -4,7 +4,7 @@ from importlib import resources
 
 import jinja2
 
-from peftbench.core.options import Json
+from peftbench.core.flags import Json
 
 from ..compare import tables
 from . import charts

@@ -17,9 +17,11 @@ from pathlib import Path
 
 from loguru import logger
 
+from peftbench.core.command_line import parse_options
 from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError
-from peftbench.core.options import Json, Options, as_flags, parse_options
+from peftbench.core.flags import Json, as_flags
+from peftbench.core.options import Options
 from peftbench.core.output import set_up_logs
 from peftbench.core.provenance import own_kernels_hash
 from peftbench.core.result import EXIT_STATUS

@@ -10,10 +10,12 @@ from pathlib import Path
 import torch
 from loguru import logger
 
+from peftbench.core.command_line import repeat_command
 from peftbench.core.errors import InputError
-from peftbench.core.options import KERNEL_ADDONS, Json, Options, as_flags, repeat_command
-from peftbench.core.parallel.world import free_host_bytes
-from peftbench.core.summary import size_text
+from peftbench.core.flags import Json, as_flags
+from peftbench.core.memory import free_host_bytes
+from peftbench.core.options import KERNEL_ADDONS, Options
+from peftbench.core.text import size_text
 
 from .. import plan, stored
 from ..compare import findings, rows, tables

@@ -9,15 +9,16 @@ from typing import Any
 
 from loguru import logger
 
+from peftbench.core.addon_loader import find_kernels
+from peftbench.core.command_line import parse_options
 from peftbench.core.compile import thunder_settings
-from peftbench.core.data.documents import load_data
+from peftbench.core.data.load import load_data
 from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError, first_line
-from peftbench.core.model.build import meta_model
+from peftbench.core.flags import Json, as_flags
 from peftbench.core.model.config import load_config
-from peftbench.core.model.kernels import find_kernels
-from peftbench.core.model.structure import check_length
-from peftbench.core.options import Json, Options, altered, as_flags, parse_options
+from peftbench.core.model.describe import draw_blueprint
+from peftbench.core.options import Options, altered
 from peftbench.core.resolve import choose_fast, resolve_options
 from peftbench.core.result import Report
 
@@ -43,12 +44,11 @@ def parsed(flags: Sequence[str]) -> Options:
 
 def quiet_report(options: Options) -> Report:
     """The trials give these warnings themselves."""
-    return Report(new_report(options).result | {"steps": [None]})
+    return new_report(options, quiet=True)
 
 
 def try_model(o: Options) -> None:
-    model = meta_model(load_config(o)[0], o)
-    check_length(model, o.seq_length, quiet_report(o))
+    draw_blueprint(o, quiet_report(o))
 
 
 def try_data(o: Options) -> None:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from loguru import logger
 
 from peftbench.core.errors import InputError
-from peftbench.core.model.build import meta_model, quantised
+from peftbench.core.model.build import build_meta_model
 from peftbench.core.model.config import load_config
+from peftbench.core.model.storage import quantised
 from peftbench.core.options import KERNEL_ADDONS, Options, altered
 
 from .. import plan
@@ -35,7 +36,7 @@ class Estimates:
         if (key := (kernels, loss, point.checkpointing)) not in self.traces:
             try:
                 config = load_config(job)[0]
-                self.traces[key] = plan.new_estimate(quantised(meta_model(config, job), job), config, job)
+                self.traces[key] = plan.new_estimate(quantised(build_meta_model(config, job), job), config, job)
             except InputError as error:
                 logger.warning(f"Only trials can tell what fits. {error}")
                 self.traces[key] = None

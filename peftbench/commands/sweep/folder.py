@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import filelock
 
+from peftbench.core.command_line import repeat_command
 from peftbench.core.errors import InputError
-from peftbench.core.options import Json, Options, repeat_command
+from peftbench.core.flags import Json
+from peftbench.core.options import Options
 from peftbench.core.output import strict, writable_folder
 
 from .. import stored

@@ -13,8 +13,10 @@ from typing import Any
 
 from loguru import logger
 
+from peftbench.core.command_line import build_parser
 from peftbench.core.errors import InputError
-from peftbench.core.options import FUSED_RECIPE, Json, build_parser
+from peftbench.core.flags import Json
+from peftbench.core.options import FUSED_RECIPE
 
 from .. import stored
 from ..compare.rows import key_of

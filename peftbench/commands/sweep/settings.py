@@ -4,8 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from peftbench.core.derived import under_launcher
 from peftbench.core.errors import InputError
-from peftbench.core.options import Json, Parser, number, under_launcher
+from peftbench.core.flags import Json, Parser, number
 
 from . import grid, slurm
 

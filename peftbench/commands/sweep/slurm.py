@@ -21,7 +21,7 @@ from pathlib import Path
 from loguru import logger
 
 from peftbench.core.errors import InputError
-from peftbench.core.options import Json
+from peftbench.core.flags import Json
 from peftbench.core.output import writable_folder
 from peftbench.core.provenance import script_path
 

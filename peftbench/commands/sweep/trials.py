@@ -1,7 +1,6 @@
 """Runs one trial in a process of its own, and leaves a result however that ends."""
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
@@ -18,17 +17,19 @@ from loguru import logger
 from tqdm import tqdm
 
 from peftbench.core.environment import new_report
-from peftbench.core.failures import death_text
-from peftbench.core.options import Json, Options, as_flags
-from peftbench.core.provenance import script_path
+from peftbench.core.errors import death_text
+from peftbench.core.flags import Json, as_flags
+from peftbench.core.options import Options
+from peftbench.core.provenance import script_path, warn_if_script_is_stale
 
 from .. import stored
+from ..child import PR_SET_PDEATHSIG as PR_SET_PDEATHSIG
+from ..child import dying_with_parent
 from ..compare import tables
 from .folder import Folder, Trial, replace_file
 
 SCRIPT = str(script_path())
 GRACE_SECONDS = 10  # Between SIGTERM and SIGKILL.
-PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,7 @@ def last_line(log: Path) -> str:
     return tables.printable(lines[-1])[:200] if lines else ""
 
 
-def dying_with_the_sweep() -> Callable[[], None] | None:
-    """So that a sweep that is killed leaves no trial on the GPU. Only Linux can."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
+dying_with_the_sweep = dying_with_parent  # Its released name.
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:
@@ -80,7 +76,7 @@ def supervise(
         caches = {name: f"{scratch}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True,
-            env=os.environ | (caches if conditions.cold_caches else {}), preexec_fn=dying_with_the_sweep(),
+            env=os.environ | (caches if conditions.cold_caches else {}), preexec_fn=dying_with_parent(),
         )  # fmt: skip
         deadline = time.monotonic() + conditions.timeout
         try:
@@ -95,7 +91,7 @@ def supervise(
 
 def failure(trial: Trial, message: str) -> Json:
     result = new_report(Options(**stored.options_of(trial.configuration.config))).result
-    return result | {"status": "error", "error": message, "command": trial.configuration.command}
+    return {**result, "status": "error", "error": message, "command": trial.configuration.command}
 
 
 def run(folder: Folder, trial: Trial, conditions: Conditions, tick: Callable[[str], None]) -> stored.Run | None:
@@ -135,6 +131,7 @@ def outcome_text(found: stored.Run | None) -> str:
 
 
 def run_all(folder: Folder, trials: Sequence[Trial], conditions: Conditions) -> None:
+    warn_if_script_is_stale()
     with tqdm(trials, unit="trial", leave=False, disable=None, dynamic_ncols=True) as bar:
         for number, trial in enumerate(bar, 1):
             start, found = time.monotonic(), run(folder, trial, conditions, bar.set_postfix_str)

@@ -1,23 +1,24 @@
-"""Batches."""
+"""The rows of each step, collated into micro-batches."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..loss import IGNORED
-from ..options import Options, rows_per_step, uses_varlen
+from ..derived import rows_per_step, uses_varlen
+from ..options import Options
 from ..parallel.world import World
 
-OPEN_ROWS = 8  # How many rows --packing fills at a time.
+IGNORED = -100  # The label of a token that is not a target, and of padding.
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,38 @@ class Batch:
     targets: int = 0
 
     def to(self, device: torch.device) -> Batch:
-        def move(tensor: Any) -> Any:
-            return tensor if tensor is None else tensor.pin_memory().to(device, non_blocking=True)
-
         if device.type != "cuda":
             return self
-        tensors = {name: move(vars(self)[name]) for name in ("input_ids", "labels", "mask")}
-        return replace(self, **tensors, packing={name: move(tensor) for name, tensor in self.packing.items()})
+
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.pin_memory().to(device, non_blocking=True)
+
+        return replace(
+            self,
+            input_ids=move(self.input_ids),
+            labels=move(self.labels),
+            mask=None if self.mask is None else move(self.mask),
+            packing={name: move(tensor) for name, tensor in self.packing.items()},
+        )
+
+
+def count_targets(document: Any) -> int:
+    return int((document[1:] >= 0).sum())
+
+
+def fill_row(documents: list[Any], ids: Any, labels: Any, mask: Any, positions: Any) -> list[int]:
+    """Write the documents into a row of each array. Returns where each begins, and then where the padding does."""
+    tokens = np.concatenate(documents)
+    end = len(tokens)
+    edges = np.cumsum([0, *map(len, documents)])
+    ids[:end] = np.maximum(tokens, ~tokens)
+    labels[:end] = np.where(tokens < 0, IGNORED, tokens)
+    labels[end:] = IGNORED
+    labels[edges[1:-1]] = IGNORED  # No document predicts the first token of the next.
+    mask[:end] = 1
+    width = len(positions)
+    positions[:] = np.arange(width) - np.repeat(edges, np.diff([*edges, width]))
+    return edges.tolist()
 
 
 @dataclass(frozen=True)
@@ -58,6 +84,7 @@ class Data:
     most_documents: int = 2  # In a packed row.
     first_step: int = 0  # Where a resumed run goes on.
     first_row: int = 0
+    resumed_from: Path | None = None  # The checkpoint that those two are from.
 
     def length(self, document: int) -> int:
         return self.lengths[document % len(self.lengths)]
@@ -72,82 +99,86 @@ class Data:
         return self.length(document) - 1 if self.documents is None else count_targets(self.tokens(document))
 
     def members(self, row: int) -> list[int]:
+        """The documents of a row."""
         return self.packs[row % len(self.packs)] if self.packs else [row]
 
     def rows(self, step: int, steps: int = 1) -> range:
+        """Those of all ranks, in `steps` steps from that one."""
         per_step = rows_per_step(self.options)
         start = self.first_row + (step - self.first_step) * per_step
         return range(start, start + steps * per_step)
 
+    def micro_batch_rows(self, rows: range, world: World) -> Iterator[range]:
+        """The rows of each micro-batch that falls to this rank."""
+        mbs = self.options.mbs
+        for start in rows[world.rank * mbs :: world.size * mbs]:
+            yield range(start, start + mbs)
+
     def step(self, step: int, world: World, unpacked: bool = False) -> Iterator[Batch]:
         """This rank's micro-batches. `unpacked` gives each packed document a pass, or for a router loss a row."""
-        mbs, rows = self.options.mbs, self.rows(step)
-        targets = sum(self.targets(document) for row in rows for document in self.members(row))
-        for start in rows[world.rank * mbs :: world.size * mbs]:
-            packs = [list(map(self.tokens, self.members(row))) for row in range(start, start + mbs)]
+        step_targets = sum(self.targets(document) for row in self.rows(step) for document in self.members(row))
+        for rows in self.micro_batch_rows(self.rows(step), world):
+            packs = [list(map(self.tokens, self.members(row))) for row in rows]
             documents = list(itertools.chain(*packs))
             if self.packs and unpacked:
-                for group in [documents] if self.masked else [[document] for document in documents]:
-                    yield replace(self, packs=(), widths=[]).collate(group, targets, world.device)
+                plain = replace(self, packs=(), widths=[])
+                groups = [documents] if self.masked else [[document] for document in documents]
+                yield from (plain.collate(group, step_targets, world.device) for group in groups)
             else:
-                yield self.collate(packs if self.packs else documents, targets, world.device)
+                yield self.collate(packs if self.packs else documents, step_targets, world.device)
 
-    def rehearsal(self, width: int, device: torch.device) -> Batch:
+    def warmup_batch(self, width: int, device: torch.device) -> Batch:
         """A full micro-batch that belongs to no step."""
-        row = np.arange(width) % self.vocabulary
-        return self.collate([[row] if self.packs else row] * self.options.mbs, width * self.options.mbs, device)
+        document = np.arange(width) % self.vocabulary
+        row = [document] if self.packs else document
+        return self.collate([row] * self.options.mbs, width * self.options.mbs, device)
 
     def collate(self, rows: list[Any], step_targets: int, device: torch.device) -> Batch:
         """Each row is a document or, with --packing, a list of them. Labels are not shifted: the loss does that."""
         packs = rows if self.packs else [[row] for row in rows]
-        filled, documents = [sum(map(len, pack)) for pack in packs], list(itertools.chain(*packs))
+        filled = [sum(map(len, documents)) for documents in packs]
         width = next((width for width in self.widths if width >= max(filled)), max(filled))
-        host = torch.zeros((4, len(rows), width), dtype=torch.long)
-        (ids, labels, mask, positions), starts = host.numpy(), []
-        labels.fill(IGNORED)
-        for index, pack in enumerate(packs):
-            row, edges = np.concatenate(pack), np.cumsum([0, *map(len, pack)])
-            ids[index, : len(row)], labels[index, : len(row)] = np.maximum(row, ~row), np.where(row < 0, IGNORED, row)
-            labels[index, edges[1:-1]], mask[index, : len(row)] = IGNORED, 1
-            positions[index] = np.arange(width) - np.repeat(edges, np.diff([*edges, width]))
-            starts += (index * width + edges).tolist()  # The padding is a document too.
-        packing = {"position_ids": host[3]} if self.packs else {}
-        if self.packs and uses_varlen(self.options):
-            fixed = self.options.jit_backend != "eager" or self.options.cuda_graphs  # Empty documents fix the shapes.
-            starts += [len(rows) * width] * max(1, fixed * (len(rows) * (self.most_documents + 1) + 1 - len(starts)))
-            packing["cu_seq_lens_q"] = torch.tensor(starts, dtype=torch.int32)
-        lengths, targets = list(map(len, documents)), sum(map(count_targets, documents))
-        tensors = (host[0], host[1], host[2] if self.masked else None)
-        return Batch(*tensors, lengths, targets / step_targets, packing, filled, targets).to(device)
+        planes = torch.zeros((4, len(rows), width), dtype=torch.long)
+        starts = []  # Through all the rows. A row's padding is a document too.
+        for index, documents in enumerate(packs):
+            edges = fill_row(documents, *planes.numpy()[:, index])
+            starts += [index * width + edge for edge in edges]
+        ids, labels, mask, positions = planes
+        packing = {}
+        if self.packs:
+            packing["position_ids"] = positions
+            if uses_varlen(self.options):
+                packing["cu_seq_lens_q"] = self.closed_starts(starts, len(rows), width)
+        documents = list(itertools.chain(*packs))
+        targets = sum(map(count_targets, documents))
+        lengths = list(map(len, documents))
+        batch = Batch(
+            ids, labels, mask if self.masked else None, lengths, targets / step_targets, packing, filled, targets
+        )
+        return batch.to(device)
+
+    def closed_starts(self, starts: list[int], rows: int, width: int) -> Tensor:
+        """With the end of the last row. Where shapes must not change, empty documents there make up a fixed number."""
+        ends = 1
+        if self.options.jit_backend != "eager" or self.options.cuda_graphs:
+            ends = max(1, rows * (self.most_documents + 1) + 1 - len(starts))
+        return torch.tensor(starts + [rows * width] * ends, dtype=torch.int32)
 
 
 @contextlib.contextmanager
 def prefetching(data: Data, world: World) -> Iterator[Callable[[int], list[Batch]]]:
     """Gives a step's batches, while a thread collates the next step's. It leaves CUDA alone, for a graph's sake."""
-    host, ahead = replace(world, device=torch.device("cpu")), dict[int, Any]()
+    host = replace(world, device=torch.device("cpu"))
+    ahead: dict[int, Future[list[Batch]]] = {}
+
+    def collate(step: int) -> list[Batch]:
+        return list(data.step(step, host))
 
     def fetch(step: int) -> list[Batch]:
-        batches = ahead.pop(step).result() if step in ahead else data.step(step, host)
+        batches = ahead.pop(step).result() if step in ahead else collate(step)
         moved = [batch.to(world.device) for batch in batches]
-        ahead[step + 1] = pool.submit(lambda: list(data.step(step + 1, host)))
+        ahead[step + 1] = pool.submit(collate, step + 1)
         return moved
 
     with ThreadPoolExecutor(1) as pool:
         yield fetch
-
-
-def count_targets(document: Any) -> int:
-    return int((document[1:] >= 0).sum())
-
-
-def pack(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
-    """Endless rows of whole documents. Each goes to the fullest of a few open rows that has room for it."""
-    rooms, rows = [width] * OPEN_ROWS, [list[int]() for _ in range(OPEN_ROWS)]
-    for document, length in enumerate(itertools.cycle(lengths)):
-        room, best = min([(room, index) for index, room in enumerate(rooms) if room >= length] or [(0, -1)])
-        if best < 0:
-            room, best = width, rooms.index(min(rooms))
-            yield rows[best]
-            rows[best] = []
-        rooms[best] = room - length
-        rows[best].append(document)

@@ -1,4 +1,4 @@
-"""Config."""
+"""The model's config: built in, from a folder or from the hub."""
 
 from __future__ import annotations
 
@@ -15,12 +15,10 @@ from ..options import Options
 
 Config = transformers.PreTrainedConfig
 
-
 SHAPE_KEYS = (
     "model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
     "vocab_size", "max_position_embeddings", "tie_word_embeddings", "sliding_window",
 )  # fmt: skip
-
 SHAPES: dict[str, tuple[Any, ...]] = {
     "tiny": ("llama", 64, 128, 2, 4, 2, 256, 131072, False),
     "meta-llama/Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 128256, 131072, True),
@@ -31,25 +29,32 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "meta-llama/CodeLlama-34b-Instruct-hf": ("llama", 8192, 22016, 48, 64, 8, 32000, 16384, False),
     "meta-llama/Llama-2-70b-hf": ("llama", 8192, 28672, 80, 64, 8, 32000, 4096, False),
 }
+UNSHIFTED_FAMILIES = ("cpmant", "trocr", "xlnet")  # They do not shift their labels, and their configs do not show it.
 
 
-def load_config(options: Options) -> tuple[Config, str]:
-    """The model's config, and where it came from: built-in, local or hub."""
-    name, path = options.model, Path(options.model)
+def config_source(options: Options) -> str:
+    """Where the config comes from: built-in, local or hub."""
+    name = options.model
+    path = Path(name)
     if path.is_file() or (path / "config.json").is_file():
-        source = "local"
-    elif name == "tiny" and options.load_weights:
+        return "local"
+    if name == "tiny" and options.load_weights:
         raise InputError(
             "`tiny` is a shape and has no weights. Drop --load-weights, or name a checkpoint with --model."
         )
-    elif name in SHAPES and not options.load_weights:
-        source = "built-in"
-    elif (path / "adapter_config.json").is_file():
+    if name in SHAPES and not options.load_weights:
+        return "built-in"
+    if (path / "adapter_config.json").is_file():
         raise InputError(f"--model {name} is an adapter. Name its base model, and give a saved step to --resume.")
-    elif path.exists() or name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if path.exists() or name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"No config.json at --model {name}. Give a model folder, a config.json or a hub id.")
-    else:
-        source = "hub"
+    return "hub"
+
+
+def load_config(options: Options) -> tuple[Config, str]:
+    """The model's config, and where it came from."""
+    name = options.model
+    source = config_source(options)
     if source == "built-in":
         config = transformers.AutoConfig.for_model(**dict(zip(SHAPE_KEYS, SHAPES[name], strict=False)))
     else:
@@ -65,17 +70,19 @@ def load_config(options: Options) -> tuple[Config, str]:
 
 def why_unusable(config: Config) -> str | None:
     """transformers builds some models as causal LMs that do not predict the next token from the earlier ones."""
-    text, kind = config.get_text_config(), type(config)
-    if getattr(kind, "is_encoder_decoder", False):
+    text = config.get_text_config()
+    if getattr(type(config), "is_encoder_decoder", False):
         return f"{config.model_type} is an encoder-decoder family. Choose a decoder-only model"
-    if config.model_type in ("cpmant", "trocr", "xlnet"):  # Nothing in their configs shows it.
+    if config.model_type in UNSHIFTED_FAMILIES:
         return f"{config.model_type} does not shift its labels, so its loss is not next-token loss. Choose another"
-    one_way = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
-    if (kind in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation") and not one_way:
+    may_be_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation"
+    is_causal = getattr(text, "is_decoder", False) or getattr(text, "causal", False)
+    if may_be_encoder and not is_causal:
         return "it is an encoder, whose tokens see those that follow. Choose a decoder-only model"
     if getattr(text, "use_bidirectional_attention", None) in (True, "all") or vars(text).get("is_causal") is False:
         return "its config lets tokens see those that follow. Choose a causal model"
-    heads, groups = (vars(text).get(key) for key in ("num_attention_heads", "num_key_value_heads"))
+    heads = vars(text).get("num_attention_heads")
+    groups = vars(text).get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(groups, int) and groups and heads % groups:
         return f"its {heads} attention heads are no multiple of its {groups} key-value heads. Correct the config"
     return None
@@ -86,13 +93,27 @@ def model_home(options: Options) -> str:
     return str(Path(options.model).parent) if Path(options.model).is_file() else options.model
 
 
+def layer_count(config: Config) -> int:
+    return config.get_text_config().num_hidden_layers
+
+
 def with_layers(config: Config, layers: int | None) -> Config:
     """A copy with that many layers. Per-layer lists such as `layer_types` are cut or repeated to match."""
     config = copy.deepcopy(config)
+    if layers is None:
+        return config
     text = config.get_text_config()
-    if layers is not None:
-        for key, value in list(vars(text).items()):
-            if isinstance(value, list) and len(value) == text.num_hidden_layers and re.search("layer|block", key):
-                setattr(text, key, list(itertools.islice(itertools.cycle(value), layers)))
-        text.num_hidden_layers = layers
+    for key, value in list(vars(text).items()):
+        if isinstance(value, list) and len(value) == text.num_hidden_layers and re.search("layer|block", key):
+            setattr(text, key, list(itertools.islice(itertools.cycle(value), layers)))
+    text.num_hidden_layers = layers
+    return config
+
+
+def without_dropout(config: Config) -> Config:
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    for key, value in list(vars(text).items()):
+        if isinstance(value, float) and re.search("drop|jitter", key):
+            setattr(text, key, 0.0)
     return config

@@ -1,27 +1,15 @@
-"""Flops."""
+"""Model FLOPs of a token, for MFU."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import peft
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..options import Json, Options
-from .structure import (
-    attention_windows,
-    base_name,
-    base_of,
-    find_blocks,
-    has_attention,
-    idle_modules,
-    idle_towers,
-    is_original,
-)
+from .structure import attention_windows, base_name, find_blocks, has_attention, idle_modules
 
 # Config keys of layers whose cost the formula does not describe. Their attention is latent, local, chunked, sparse,
 # differential, across to images, or uneven in its heads; or they run more than once, or on several streams.
@@ -41,31 +29,57 @@ class Flops:
     windows: list[int | None]  # For each layer.
 
     def per_token(self, length: int) -> float:
-        spans = (length - max(0, length - (window or length)) ** 2 / length for window in self.windows)
+        beyond_windows = (max(0, length - (window or length)) for window in self.windows)
+        spans = (length - beyond**2 / length for beyond in beyond_windows)
         return self.matmuls + self.attention * sum(spans)
 
 
-def count_flops(model: Any, forward_only: bool) -> Flops | str:
-    """The FLOPs of a LoRA model, or the reason why they are not known."""
-    text, matmuls, idle = model.config.get_text_config(), 0.0, idle_modules(model)
+def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
+    """Two for each product that the weight takes part in: the output, the input's gradient and its own gradient."""
+    if forward_only:
+        return 2
+    return 6 if weight.requires_grad else 4
+
+
+def active_expert_share(text: Any) -> float | None:
+    experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
+    active = getattr(text, "num_experts_per_tok", None)
+    return active / experts if isinstance(experts, int) and isinstance(active, int) else None
+
+
+def matmul_flops(model: Any, forward_only: bool) -> float | str:
+    """Those of the products with weights, or the reason why they are not known."""
+    idle = idle_modules(model)
+    total = 0.0
     for path, module in model.named_modules():
-        if module in idle:
+        if module in idle or isinstance(module, nn.Embedding):
             continue
-        if type(module).__name__ == "ParamWrapper":
+        kind = type(module).__name__
+        if kind == "ParamWrapper":
             return "adapters on fused expert weights have no FLOP formula here"
         for name, weight in module.named_parameters(recurse=False):
-            if weight.ndim < 2 or isinstance(module, nn.Embedding):
+            if weight.ndim < 2:
                 continue
-            active = 1.0
+            share = 1.0
             if "experts" in path.split("."):
-                experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
-                if not (isinstance(experts, int) and isinstance(getattr(text, "num_experts_per_tok", None), int)):
+                active = active_expert_share(model.config.get_text_config())
+                if active is None:
                     return "the config does not say how many experts are active"
-                active = 0 if name.endswith("bias") else text.num_experts_per_tok / experts
-            elif not (isinstance(module, (nn.Linear, Conv1D)) or re.search("Router|Gate", type(module).__name__)):
+                share = 0 if name.endswith("bias") else active
+            elif not (isinstance(module, (nn.Linear, Conv1D)) or re.search("Router|Gate", kind)):
                 return f"{base_name(path)}.{name} is not a matmul weight with a known cost"
-            matmuls += active * weight.numel() * (2 if forward_only else 6 if weight.requires_grad else 4)
-    windows, blocks = attention_windows(model), find_blocks(model)
+            total += share * weight.numel() * flops_per_weight(weight, forward_only)
+    return total
+
+
+def count_flops(model: Any, forward_only: bool) -> Flops | str:
+    """The FLOPs of a float model, or the reason why they are not known."""
+    matmuls = matmul_flops(model, forward_only)
+    if isinstance(matmuls, str):
+        return matmuls
+    text = model.config.get_text_config()
+    windows = attention_windows(model)
+    blocks = find_blocks(model)
     if (
         windows is None
         or any(getattr(text, key, None) for key in OTHER_ATTENTION)
@@ -74,42 +88,5 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
     ):
         return "not every layer has plain causal or sliding-window attention, run once"
     heads = text.num_attention_heads
-    width = heads * (getattr(text, "head_dim", None) or text.hidden_size // heads)
-    return Flops(matmuls, (2 if forward_only else 6) * width, windows)
-
-
-def lora_reach(model: Any) -> Json:
-    """How many layers of each name have an adapter, and the weights of those without that hold 1% of the model."""
-    words, idle, towers = model.get_input_embeddings().weight, idle_modules(model), idle_towers(model)
-    adapted, missed, total = Counter[str](), Counter[str](), sum(weight.numel() for weight in model.parameters())
-    covered = set()
-    for path, module in model.named_modules():
-        if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
-            name = getattr(module, "parameter_name", "weight")
-            covered.add(getattr(module.get_base_layer(), name, None))
-            adapted[short_name(f"{base_name(path)}.{name}")] += 1
-    for name, weight in model.named_parameters():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if weight.ndim > 1 and not (weight.requires_grad or weight in covered or weight is words or owner in idle):
-            missed[short_name(base_name(name))] += weight.numel()
-    large = {name: count for name, count in missed.most_common() if count >= total / 100}
-    sizes = {path: sum(weight.numel() for weight in tower.parameters()) for path, tower in towers.items()}
-    return {"adapted_layers": dict(adapted), "unadapted_parameters": large, "idle_parameters": sizes}
-
-
-def short_name(name: str) -> str:
-    """A weight's name inside its block."""
-    return re.sub(r"\.\d+\b", "", re.sub(r"^.*?\.\d+\.", "", name.removesuffix(".weight")))
-
-
-def describe_model(model: Any, flops: Flops | str, options: Options) -> Json:
-    named = list(model.named_parameters())
-    return {
-        "architecture": type(base_of(model)).__name__,
-        "layers": model.config.get_text_config().num_hidden_layers,
-        "parameters_base": sum(parameter.numel() for name, parameter in named if is_original(name)),
-        "parameters_trainable": sum(parameter.numel() for _, parameter in named if parameter.requires_grad),
-        "parameters_fp8": sum(parameter.numel() for _, parameter in named if parameter.element_size() == 1),
-        "flops_per_token": None if isinstance(flops, str) else round(flops.per_token(options.seq_length)),
-        **lora_reach(model),
-    }
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return Flops(matmuls, (2 if forward_only else 6) * heads * head_size, windows)

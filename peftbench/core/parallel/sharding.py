@@ -1,37 +1,39 @@
-"""Sharding."""
+"""FSDP2 and DDP."""
 
 from __future__ import annotations
 
-import math
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from ..derived import job_size, keeps_base, shard_count
 from ..errors import InputError
-from ..options import Json, Options, shard_count
+from ..flags import Json
+from ..options import Options
 from .world import World
 
 DDP_BUCKET_BYTES = 25 * 2**20
 
 
-class Echo:
-    """Stands in for FSDP2's collectives on a simulated rank.
+class FakeCollectives:
+    """Stands in for FSDP2's all-gather and reduce-scatter on a simulated rank.
 
     Every other rank's shard is taken to equal this one's. The fake group alone may leave zeros or NaNs in the
     gathered weights, and those run at another speed.
     """
 
-    def allocate(self, size: Sequence[int], **how: Any) -> Tensor:
-        return torch.empty(*size, **how)
+    def allocate(self, size: Sequence[int], **settings: Any) -> Tensor:
+        return torch.empty(*size, **settings)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        if len(output_tensor) < len(input_tensor):
+        is_reduce_scatter = len(output_tensor) < len(input_tensor)
+        if is_reduce_scatter:
             output_tensor.copy_(input_tensor[: len(output_tensor)])
             return
         done = len(input_tensor)  # Rank 0's input is the start of its output.
@@ -40,8 +42,24 @@ class Echo:
             done += more
 
 
-def keeps_base(options: Options) -> bool:
-    return options.no_reshard_after_forward and options.method != "full"
+def use_collectives(root: nn.Module, collectives: Any) -> None:
+    """In place of the process group's, in every group of FSDP2."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.set_custom_all_gather(collectives)
+            module.set_custom_reduce_scatter(collectives)
+
+
+def fsdp_settings(options: Options, world: World) -> Json:
+    settings: Json = {
+        "mesh": world.mesh(shard_count(options)),
+        "mp_policy": MixedPrecisionPolicy(reduce_dtype=getattr(torch, options.reduce_dtype)),
+    }
+    if options.cpu_offload:
+        settings["offload_policy"] = CPUOffloadPolicy(pin_memory=world.on_gpu)
+    if options.no_reshard_after_forward:
+        settings["reshard_after_forward"] = False
+    return settings
 
 
 def shard(root: Any, blocks: list[Any], world: World, options: Options | None = None) -> None:
@@ -49,30 +67,29 @@ def shard(root: Any, blocks: list[Any], world: World, options: Options | None = 
 
     Where the frozen base stays gathered, the adapters are a group apart, which each step gathers anew.
     """
-    o = options or Options(strategy="fsdp2", devices=world.size)
-    how: Json = {"mesh": world.mesh(shard_count(o))}
-    how["mp_policy"] = MixedPrecisionPolicy(reduce_dtype=getattr(torch, o.reduce_dtype))
-    if o.cpu_offload:
-        how["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
-    if o.no_reshard_after_forward:
-        how["reshard_after_forward"] = False
+    options = options or Options(strategy="fsdp2", devices=world.size)
+    settings = fsdp_settings(options, world)
     weights = [weight for block in blocks for weight in block.parameters()]
     if len(set(weights)) < len(weights):
         raise InputError("This model's blocks share weights, which FSDP2 cannot put in two groups. Use --strategy ddp.")
-    groups, adapters = list(blocks), None
-    if keeps_base(o):
-        groups, adapters = [*blocks, root.model], {p for p in root.parameters() if p.requires_grad}
-        root.adapters = nn.ModuleList(m for m in root.modules() if adapters.intersection(m.parameters(recurse=False)))
+    groups = list(blocks)
+    adapters = None
+    if keeps_base(options):
+        groups.append(root.model)
+        adapters = {weight for weight in root.parameters() if weight.requires_grad}
+        owners = [module for module in root.modules() if adapters.intersection(module.parameters(recurse=False))]
+        root.adapters = nn.ModuleList(owners)
     for module in groups:
-        fully_shard(module, ignored_params=adapters, **how)
-        module.set_reshard_after_backward(not keeps_base(o), recurse=False)
-    fully_shard(root, **how)
+        fully_shard(module, ignored_params=adapters, **settings)
+        module.set_reshard_after_backward(not keeps_base(options), recurse=False)
+    fully_shard(root, **settings)
     for index, block in enumerate(blocks):
-        block.set_modules_to_forward_prefetch(blocks[index + 1 :][: o.prefetch])
-        block.set_modules_to_backward_prefetch(blocks[:index][::-1][: o.prefetch])
-    for module in (*groups, root) if o.simulate_world_size else ():
-        module.set_custom_all_gather(Echo())
-        module.set_custom_reduce_scatter(Echo())
+        later = blocks[index + 1 :]
+        earlier = blocks[:index][::-1]
+        block.set_modules_to_forward_prefetch(later[: options.prefetch])
+        block.set_modules_to_backward_prefetch(earlier[: options.prefetch])
+    if options.simulate_world_size:
+        use_collectives(root, FakeCollectives())
 
 
 def reduce_in_slices(dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
@@ -80,14 +97,16 @@ def reduce_in_slices(dtype: torch.dtype, device: torch.device) -> Callable[..., 
 
     The first step has every gradient in one bucket, so a whole copy would take as much memory as Adam's state.
     """
-    devices, length = torch.get_device_module(device), DDP_BUCKET_BYTES // dtype.itemsize
-    stream = devices.Stream()
+    backend = torch.get_device_module(device)
+    stream = backend.Stream()
+    slice_length = DDP_BUCKET_BYTES // dtype.itemsize
 
     def hook(_state: None, bucket: Any) -> Any:
-        stream.wait_stream(devices.current_stream())
-        with devices.stream(stream):
-            for part in bucket.buffer().split(length):
-                dist.all_reduce(share := part.to(dtype).div_(dist.get_world_size()))
+        stream.wait_stream(backend.current_stream())
+        with backend.stream(stream):
+            for part in bucket.buffer().split(slice_length):
+                share = part.to(dtype).div_(dist.get_world_size())
+                dist.all_reduce(share)
                 part.copy_(share)
             done: Any = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
             done.set_result(bucket.buffer())  # DDP's stream waits for this one's work up to here.
@@ -101,35 +120,20 @@ def replicate(root: nn.Module, options: Options, world: World) -> Any:
     ddp = DistributedDataParallel(root, init_sync=False, gradient_as_bucket_view=True)  # The ranks' weights are alike.
     ddp.broadcast_buffers = False  # The argument's name depends on the torch version.
     dtype = getattr(torch, options.reduce_dtype)
-    if options.devices > 1 and any(p.dtype != dtype for p in root.parameters() if p.requires_grad):
+    if options.devices > 1 and any(weight.dtype != dtype for weight in root.parameters() if weight.requires_grad):
         ddp.register_comm_hook(None, reduce_in_slices(dtype, world.device))
     return ddp
 
 
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def own_rows(tensor: DTensor) -> slice:
-    mesh = tensor.device_mesh
-    start = math.ceil(len(tensor) / mesh.size(-1)) * mesh.get_local_rank(mesh.ndim - 1)
-    return slice(start, start + len(tensor.to_local()))
-
-
-def fill(target: Tensor, whole: Any) -> None:
-    """Copy this rank's rows of `whole`, which is a tensor or a lazy slice of a file."""
-    if not isinstance(target, DTensor):
-        target.copy_(whole[...])
-    elif len(target.to_local()):
-        target.to_local().copy_(whole[own_rows(target)])
-
-
-def unsharded(tensor: Tensor) -> Tensor:
-    """Not `full_tensor`: gloo's worker threads race after its coalesced gather, and now and then corrupt the heap."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    mesh = tensor.device_mesh
-    whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=mesh.device_type)
-    whole[own_rows(tensor)] = tensor.to_local()
-    dist.all_reduce(whole, group=mesh.get_group(mesh.ndim - 1))
-    return whole
+def reducing_gradients(root: Any, last: bool, options: Options) -> contextlib.AbstractContextManager[Any]:
+    """Goes around a micro-batch's passes, so that the ranks reduce their gradients only in the step's last."""
+    if isinstance(root, FSDPModule):
+        # Holding back a full fine-tune's gradients would leave them unsharded.
+        root.set_requires_gradient_sync(last or options.method == "full")
+        if shard_count(options) < job_size(options):
+            root.set_requires_all_reduce(last)
+        if options.no_reshard_after_forward:
+            root.set_reshard_after_backward(last, recurse=not keeps_base(options))
+    if isinstance(root, DistributedDataParallel) and not last:
+        return root.no_sync()
+    return contextlib.nullcontext()

@@ -1,19 +1,22 @@
-"""World."""
+"""The ranks of a job, and how they meet."""
 
 from __future__ import annotations
 
-import gc
-import importlib
+import contextlib
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
-from ..options import Json, Options, local_rank, under_launcher
+from ..compat.pytorch import init_fake_process_group, set_group_timeout
+from ..derived import local_rank, under_launcher
+from ..flags import Json
+from ..options import Options
+from ..signals import on_ctrl_c
 
 
 @dataclass(frozen=True)
@@ -26,19 +29,26 @@ class World:
     patience: timedelta = timedelta(minutes=30)  # torch's own time-outs, which come after the watchdog's.
     meshes: dict[int, Any] = field(default_factory=dict)
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
     def mesh(self, shards: int) -> Any:
         """The ranks as replicas by shards. Neighbours share a replica, so its gathers can stay inside a node."""
         if shards not in self.meshes:
             replicas = dist.get_world_size() // shards
             shape = {"replica": replicas, "shard": shards} if replicas > 1 else {"shard": shards}
-            self.meshes[shards] = dist.device_mesh.init_device_mesh(
+            mesh = dist.device_mesh.init_device_mesh(
                 self.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
             )
-            for group in self.meshes[shards].get_all_groups() if replicas > 1 and self.hosts else ():
-                dist.distributed_c10d._set_pg_timeout(self.patience, group)  # A new group has torch's default.
+            self.meshes[shards] = mesh
+            if replicas > 1 and self.hosts:
+                for group in mesh.get_all_groups():
+                    set_group_timeout(group, self.patience)
         return self.meshes[shards]
 
     def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.hosts)
@@ -46,7 +56,7 @@ class World:
 
     def synchronize(self) -> None:
         """Wait until every rank's device is idle."""
-        if self.device.type == "cuda":
+        if self.on_gpu:
             torch.cuda.synchronize(self.device)
         if self.size > 1:
             dist.barrier(group=self.hosts)
@@ -60,30 +70,52 @@ def join_world(options: Options) -> World:
     if options.strategy == "auto":
         return World(0, 1, device)
     if options.simulate_world_size:
-        fake = importlib.import_module("torch.testing._internal.distributed.fake_pg")
-        dist.init_process_group("fake", store=fake.FakeStore(), rank=0, world_size=options.simulate_world_size)
+        init_fake_process_group(options.simulate_world_size)
         return World(0, 1, device, dist.HashStore())
-    wait = timedelta(seconds=options.stall_timeout + 60)
-    store, rank, size = next(dist.rendezvous("env://", timeout=wait)) if under_launcher() else (dist.HashStore(), 0, 1)
+    patience = timedelta(seconds=options.stall_timeout + 60)
+    if under_launcher():
+        store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+    else:
+        store, rank, size = dist.HashStore(), 0, 1
     store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)  # It outlives a restart.
     backend: Json = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
-    dist.init_process_group(store=store, rank=rank, world_size=size, timeout=wait, **backend)
-    return World(rank, size, device, store, dist.new_group(backend="gloo", timeout=wait) if size > 1 else None, wait)
+    dist.init_process_group(store=store, rank=rank, world_size=size, timeout=patience, **backend)
+    hosts = dist.new_group(backend="gloo", timeout=patience) if size > 1 else None
+    return World(rank, size, device, store, hosts, patience)
 
 
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def leave_world(world: World | None) -> None:
+    if world is not None and world.store is not None and dist.is_initialized():
+        dist.destroy_process_group()
 
 
-def free_host_bytes() -> int:
-    """This rank's share of its node's free memory."""
-    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+@contextlib.contextmanager
+def interrupt_together(world: World, whole_steps: bool = False) -> Iterator[Callable[[], None]]:
+    """A rank that stopped mid-step would hang the others, so Ctrl-C is held until `poll` raises it on all of them.
 
+    A single rank holds it only with `whole_steps`.
+    """
+    if world.size == 1 and not whole_steps:
+        yield lambda: None
+        return
+    presses: list[bool] = []
+    votes = []
 
-def free_bytes(world: World) -> int:
-    release_memory()
-    world.synchronize()
-    if world.device.type == "cuda":
-        return min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
-    return min(world.gather(free_host_bytes()))
+    def poll_alone() -> None:
+        if presses:
+            raise KeyboardInterrupt
+
+    def poll_ranks() -> None:
+        vote = torch.tensor([len(presses)])
+        votes.append((vote, dist.all_reduce(vote, group=world.hosts, async_op=True)))
+        if len(votes) > 1:
+            vote, work = votes.pop(0)  # The vote of the step before, which has long arrived.
+            work.wait()
+            if vote:
+                raise KeyboardInterrupt
+
+    poll = poll_alone if world.size == 1 else poll_ranks
+    with on_ctrl_c(lambda *_: presses.append(True)):
+        yield poll
+        poll()  # One to send the last step's vote,
+        poll()  # and one to read it.

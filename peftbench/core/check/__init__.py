@@ -1,0 +1,1 @@
+"""--check: the chosen recipe against stock eager in float32. Start reading in verdict.py."""

@@ -1,0 +1,133 @@
+"""The first step's loss and gradients, from the chosen recipe and from the stock model."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..compile import call_checkpointed, compiler_settings
+from ..data.batches import Batch, Data
+from ..memory import release_memory
+from ..model.build import build_meta_model
+from ..model.storage import storage_for
+from ..model.structure import find_blocks
+from ..model.weights import Plan, materialise
+from ..options import Options, altered
+from ..parallel.shards import unsharded
+from ..parallel.world import World
+from ..steps import forward_backward
+from ..trainer import build_trainer, require_gradients
+from ..warmup import compile_ahead
+
+LAST_OUTPUT = "the last block's output"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The first step's loss, and its whole gradients or, with no backward pass, the last block's output."""
+
+    loss: float
+    tensors: dict[str, Tensor]
+    token_losses: Tensor | None = None
+    compile_seconds: float = 0.0
+
+
+def watch_last_block(model: Any, options: Options) -> dict[str, Tensor]:
+    """Errors cancel in a mean loss, so a check with no gradients needs something more to compare."""
+    seen = {}
+
+    def keep(_block: nn.Module, _inputs: Any, output: Any) -> None:
+        seen[LAST_OUTPUT] = (output[0] if isinstance(output, tuple) else output).clone()
+
+    if options.forward_only:
+        find_blocks(model)[-1].register_forward_hook(keep)
+    return seen
+
+
+def real_tokens(seen: dict[str, Tensor], batch: Batch) -> list[Tensor]:
+    """The rows of what `watch_last_block` saw, without their padding."""
+    return [row[:count] for output in seen.values() for row, count in zip(output, batch.filled, strict=True)]
+
+
+def silence_dropout(model: nn.Module) -> None:
+    """The modules stay, since the fused kernels choose their route by them."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            vars(module)["forward"] = lambda x: x
+
+
+def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
+    options = plan.options
+    loss = 0.0
+    outputs = []
+    with compiler_settings(options):
+        trainer = build_trainer(plan, world, nonzero_adapters=True)
+        if options.lora_dropout:
+            silence_dropout(trainer.model)
+        seen = watch_last_block(trainer.model, options)
+        compile_seconds = compile_ahead(trainer, data, world)
+        batches = list(data.step(0, world))
+        for batch in batches:
+            loss += forward_backward(trainer, batch, batch is batches[-1], options).item()
+            outputs += real_tokens(seen, batch)
+    if options.forward_only:
+        tensors = {LAST_OUTPUT: torch.cat(outputs)}
+    else:
+        require_gradients(trainer)
+        tensors = {name: unsharded(cast(Tensor, weight.grad)) for name, weight in trainer.trainable().items()}
+    return Outcome(sum(world.gather(loss)), tensors, compile_seconds=max(world.gather(compile_seconds)))
+
+
+def stock_model(plan: Plan, world: World, in_float32: bool, rounded: bool) -> Any:
+    """In eager, unsharded and in floats. It recomputes its blocks, which changes no value, to fit."""
+    if plan.options.attn_implementation not in ("eager", "sdpa"):  # None is transformers' own choice of those two.
+        plan = replace(plan, options=altered(plan.options, attn_implementation=None))
+    model = build_meta_model(plan.config, plan.options)
+    materialise(model, plan, world.device, nonzero_adapters=True)
+    if rounded and (storage := storage_for(plan.options)):
+        storage.round_reference(model)
+    if in_float32:
+        model.float()
+    for block in find_blocks(model):
+        block.forward = functools.partial(call_checkpointed, block.forward)
+    return model
+
+
+def losses_by_token(logits: Tensor, batch: Batch) -> list[Tensor]:
+    """For each row of an unpacked batch."""
+    rows = zip(logits, batch.labels, batch.lengths, strict=True)
+    return [F.cross_entropy(row[: end - 1].float(), labels[1:end], reduction="none") for row, labels, end in rows]
+
+
+def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool, rounded: bool = True) -> Outcome:
+    """`rounded` gives the model the values that quantised weights are checked at."""
+    release_memory()
+    model = stock_model(plan, world, in_float32, rounded)
+    training = not plan.options.forward_only
+    seen = watch_last_block(model, plan.options)
+    loss = 0.0
+    token_losses = []
+    outputs = []
+    for batch in data.step(0, world, unpacked=True):
+        with torch.set_grad_enabled(training):
+            output = model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False)
+        token_losses += losses_by_token(output.logits.detach(), batch)
+        outputs += real_tokens(seen, batch)
+        part = output.loss.float() * batch.share
+        del output  # Its logits.
+        if training:
+            part.backward()
+        loss += part.item()
+    tensors = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    if world.size > 1:
+        for gradient in tensors.values():
+            dist.all_reduce(gradient)
+    if not training:
+        tensors[LAST_OUTPUT] = torch.cat(outputs)
+    return Outcome(sum(world.gather(loss)), tensors, torch.cat(world.gather(torch.cat(token_losses).cpu())))

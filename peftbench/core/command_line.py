@@ -1,0 +1,112 @@
+"""Measure the speed and memory of LoRA fine-tuning on a Hugging Face causal LM.
+
+  python benchmark_peft.py --model tiny
+  python benchmark_peft.py --model meta-llama/Llama-3.1-8B --seq-length 4096 --fast --check
+  python benchmark_peft.py --jit-backend thunder --output result.json
+  torchrun --nproc_per_node=8 benchmark_peft.py --strategy fsdp2
+
+Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 130 interrupted, 1 anything else.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import shlex
+from collections.abc import Sequence
+
+from .derived import launched_ranks, ranks_here, sharding_flags
+from .flags import Flag, Heading, Json, Parser, RaisingParser, as_flags, exiting_on_usage_errors, flag_name
+from .options import FAST_RECIPE, FLAGS, FUSED_RECIPE, KERNEL_ADDONS, Options, default_options
+from .validation import validate
+
+
+def spellings(name: str, declared: Flag) -> list[str]:
+    return [flag_name(name), declared.alias] if declared.alias else [flag_name(name)]
+
+
+def kept_abbreviations(flags: dict[str, Flag]) -> dict[str, list[str]]:
+    """For each flag, the abbreviations that a later release's flags would make ambiguous."""
+    owners = {spelling: name for name, declared in flags.items() for spelling in spellings(name, declared)}
+    kept: dict[str, list[str]] = {}
+    for spelling, name in owners.items():
+        later = [other for other in owners if flags[owners[other]].release > flags[name].release]
+        rivals = [other for other in owners if other != spelling and other not in later]
+        for prefix in (spelling[:length] for length in range(len("--") + 1, len(spelling))):
+            was_unique = not any(other.startswith(prefix) for other in rivals)
+            if was_unique and any(other.startswith(prefix) for other in later):
+                kept.setdefault(name, []).append(prefix)
+    return kept
+
+
+def build_parser(kind: type[Parser] = Parser) -> Parser:
+    parser = kind(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, declared in vars(Options).items():
+        if isinstance(declared, Heading):
+            group = parser.add_argument_group(declared)
+        elif isinstance(declared, Flag):
+            settings = declared.argparse_settings()
+            group.add_argument(*spellings(name, declared), help=declared.help_with_default(), **settings)
+    for name, abbreviations in kept_abbreviations(FLAGS).items():
+        parser.add_argument(*abbreviations, dest=name, help=argparse.SUPPRESS, **FLAGS[name].argparse_settings())
+    return parser
+
+
+def fast_defaults(kernels: str) -> Json:
+    """What --fast stands for until `choose_fast` has seen the machine and the model."""
+    if kernels not in KERNEL_ADDONS:
+        return FAST_RECIPE
+    return {"jit_backend": "eager" if kernels == "fused" else "inductor", "loss": "stock"}  # They bring their own loss.
+
+
+def normalise(options: Options) -> None:
+    """Give each choice one spelling, and fill in the ranks and the strategy."""
+    if options.jit_backend == "torchjit":
+        options.jit_backend = "inductor"
+    for name in ("attn_implementation", "kernels"):
+        if re.fullmatch(r"\w+", getattr(options, name)):  # A hub id or an import path keeps its case.
+            setattr(options, name, getattr(options, name).lower())
+    if options.report_to:
+        options.report_to = list(dict.fromkeys(map(str.lower, options.report_to)))
+    options.devices = options.devices or launched_ranks() or 1
+    if options.strategy == "auto" and (options.devices > 1 or sharding_flags(options)):
+        options.strategy = "fsdp2"
+
+
+def read_options(argv: Sequence[str] | None = None) -> Options:
+    """Parse the flags. Raises UsageError for what is wrong on any machine."""
+    parser = build_parser(RaisingParser)
+    given = parser.parse_args(argv)
+    if given.fast:
+        parser.set_defaults(**fast_defaults(given.kernels.lower()))
+    options = Options(**vars(parser.parse_args(argv)))
+    normalise(options)
+    validate(options)
+    return options
+
+
+def parse_options(argv: Sequence[str] | None = None) -> Options:
+    """The same for a command line, where bad flags end the program."""
+    with exiting_on_usage_errors():
+        return read_options(argv)
+
+
+def changed_options(options: Options) -> Json:
+    defaults = default_options() | {"devices": 1, "adapter_dtype": options.dtype}
+    return {name: value for name, value in vars(options).items() if value != defaults[name]}
+
+
+def repeat_command(options: Options, per_node: int | None = None) -> str:
+    """The command for this run. --fast is spelled out, so that a change of recipe does not change the run."""
+    changed = {name: value for name, value in changed_options(options).items() if FLAGS[name].in_command}
+    per_node = per_node or ranks_here(options)
+    starter = "python"
+    if per_node != options.devices:
+        starter = f"torchrun --nnodes={options.devices // per_node} --nproc_per_node={per_node}"
+    return f"{starter} benchmark_peft.py {shlex.join(as_flags(changed))}"
+
+
+def recipe_flags(options: Options) -> list[str]:
+    """The flags that --fast chooses, with their values in these options."""
+    values = {name: getattr(options, name) for name in (*FUSED_RECIPE, "cuda_graphs")}
+    return as_flags({name: value for name, value in values.items() if value})

@@ -1,0 +1,1 @@
+"""Every patch and private API of torch, transformers, peft and Thunder that a run needs."""

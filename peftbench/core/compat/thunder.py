@@ -1,0 +1,120 @@
+"""Work-arounds for lightning-thunder 0.2.7, and what is read off its internals."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import re
+import warnings
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, first_line
+from ..flags import Json
+from .pytorch import defined_operator
+from .varlen import VARLEN_BACKWARD, VARLEN_FORWARD
+
+THUNDER_EXECUTOR_PACKAGES = {
+    "cudnn": "nvidia-cudnn-frontend<1.23",
+    "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
+    "transformer_engine": "transformer-engine[pytorch]",
+}
+
+
+def import_thunder() -> Any:
+    """Import Thunder, with stand-ins for what lightning-thunder 0.2.7 looks up and newer torch lacks."""
+    try:
+        with contextlib.ExitStack() as stack, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It warns of each optional executor that is absent.
+            for name in ("align_as", "align_to", "has_names", "refine_names", "rename"):
+                if not hasattr(Tensor, name):  # torch 2.13 dropped named tensors.
+                    stand_in = functools.partial(NotImplementedError, name)
+                    stand_in.__dict__.update(__name__=name, __qualname__=f"Tensor.{name}", __module__="torch")
+                    stack.enter_context(patch.object(Tensor, name, stand_in, create=True))
+            if not hasattr(torch.autograd.Function.apply, "__func__"):  # torch 2.14 has it in C++.
+                stack.enter_context(patch.object(torch.autograd.Function, "apply", classmethod(lambda *_: None)))
+            importlib.import_module("thunder.dynamo")
+            return importlib.import_module("thunder")
+    except Exception as error:  # A torch that Thunder does not know can break its import in any way.
+        raise InputError(
+            f"Thunder does not load on torch {torch.__version__} ({first_line(error)}). Run: pip install "
+            "'torch>=2.10,<2.15' lightning-thunder==0.2.7.dev20260201 looseversion. Or use --jit-backend inductor."
+        ) from error
+
+
+@functools.cache
+def mend_thunder_cudnn() -> None:
+    """lightning-thunder 0.2.7 tells cuDNN that attention's output gradient is contiguous. Ours is transposed."""
+    sdpa = importlib.import_module("thunder.executors.cudnn_sdpa")
+    if not hasattr(sdpa.cudnn.pygraph, "scaled_dot_product_flash_attention"):
+        raise InputError(
+            f"Thunder's cudnn executor calls a method that nvidia-cudnn-frontend {sdpa.cudnn.__version__} lacks. "
+            f"Run: pip install '{THUNDER_EXECUTOR_PACKAGES['cudnn']}'"
+        )
+
+    def backward(gradient: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return sdpa._cudnn_sdpa_bwd_impl(gradient.contiguous(), *args, **kwargs)
+
+    operator = sdpa.cudnn_ex.register_operator("cudnn_sdpa_bwd", meta=sdpa._cudnn_sdpa_bwd_meta, fn=backward)
+    vars(sdpa)["cudnn_sdpa_bwd"] = operator
+
+
+def teach_thunder_varlen() -> None:
+    """Thunder's own rule for a custom op's gradient would lose the arguments that are numbers."""
+    thunder = import_thunder()
+    if torch.ops.peftbench.varlen in thunder.torch._torch_to_thunder_function_map:  # It has been taught.
+        return
+    rules = thunder.core.transforms
+    register = importlib.import_module("thunder.torch.custom_op")._register_custom_op
+    forward = register(defined_operator(VARLEN_FORWARD))
+    backward = register(defined_operator(VARLEN_BACKWARD))
+
+    def keep(q: Any, k: Any, v: Any, *rest: Any) -> Any:
+        output = forward(q, k, v, *rest)
+        return rules.VJPDual(output, (q, k, v, *output, *rest))
+
+    def gradients(*arguments: Any) -> Any:
+        *kept, d_out, _d_sums = arguments
+        return *backward(d_out, *kept), None
+
+    rules.register_augmented_forward(forward.id)(keep)
+    rules.register_backward(forward.id)(gradients)
+
+
+def keep_attention_in_thunder(stack: contextlib.ExitStack) -> None:
+    """The SDPA of lightning-thunder 0.2.7 takes no `enable_gqa`, so have transformers repeat the KV heads.
+
+    Its splitter tries each operation on the default executors, not on ours. If cuDNN's is installed and fails there,
+    attention goes to inductor.
+    """
+    stack.enter_context(patch("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_: False))
+    extend = import_thunder().extend
+    others = [executor for executor in extend.get_default_executors() if executor.name != "cudnn"]
+    stack.enter_context(patch.object(extend, "_default_executors", others))
+
+
+def thunder_backend(settings: Json) -> Any:
+    """A dynamo backend with its own copies of the settings' lists."""
+    return import_thunder().dynamo.ThunderCompiler(**{key: list(value) for key, value in settings.items()})
+
+
+def split_reason_text(reason: Any) -> str:
+    """Why Thunder's splitter gave an operation to inductor."""
+    text = re.sub(r" at 0x\w+|, see exception field", "", reason.info)
+    return f"{text} ({str(reason.exception).strip().splitlines()[0]})" if reason.exception else text
+
+
+def thunder_cache(function: Any) -> list[Any]:
+    """An entry for each time that a function from thunder.jit was compiled."""
+    return function._lc_cs.interpreter_cache
+
+
+def thunder_executors_of(entry: Any) -> set[str]:
+    """Those that run some operation of a cache entry, in either pass."""
+    final_traces = [traces[-1] for traces in (entry.computation_traces, entry.backward_traces) if traces]
+    symbols = [bound.sym for trace in final_traces for bound in trace.bound_symbols]
+    return {str(symbol.executor.name) for symbol in symbols if symbol.executor} - {"python"}

@@ -1,0 +1,94 @@
+"""Work-arounds for transformers 5.17 to 5.27, and what is read off its private attributes."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from torch import nn
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+
+def unsplit_module_names(model: Any) -> Collection[str]:
+    """The class names of the modules that transformers never spreads over devices."""
+    return model._no_split_modules or ()
+
+
+def takes_attention_functions(model: Any) -> bool:
+    """Whether the model calls a registered attention function, and can do without a mask there."""
+    return model._supports_flash_attn and model._can_set_attn_implementation()
+
+
+def set_attention_function(model: Any, name: str, function: Callable[..., Any]) -> None:
+    """For the text decoder alone. The public setter would refuse a name that has no mask function."""
+    transformers.AttentionInterface.register(name, function)
+    model.config.get_text_config()._attn_implementation = name
+
+
+def set_initialised(modules: Iterable[Any], initialised: bool) -> None:
+    """`initialize_weights` passes over the modules that are marked so."""
+    for module in modules:
+        module._is_hf_initialized = initialised
+
+
+def find_model_file(home: str, name: str) -> str | None:
+    """Its path, downloaded if need be, or None if the folder or repository has no such file."""
+    return transformers.utils.cached_file(home, name, _raise_exceptions_for_missing_entries=False)
+
+
+def without_router_loss(model: Any) -> contextlib.AbstractContextManager[Any]:
+    return patch.object(model.config.get_text_config(), "output_router_logits", False, create=True)
+
+
+def calls_shared_loss(base: Any) -> bool:
+    """Whether a meta model hands its logits to transformers' `loss_function`, which shifts the labels.
+
+    A stand-in takes the decoder's place. False also if the model cannot run on that.
+    """
+    calls = []
+    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
+
+    def decoder(*_: Any, **__: Any) -> Any:
+        weight = base.get_output_embeddings().weight
+        return BaseModelOutputWithPast(last_hidden_state=weight.new_empty(*ids.shape, weight.shape[1]))
+
+    def loss_function(*_: Any, **__: Any) -> None:
+        calls.append(True)
+
+    with (
+        patch.object(base.base_model, "forward", decoder),
+        patch.object(type(base), "loss_function", loss_function, create=True),
+        contextlib.suppress(Exception),  # Each family asks other things of its decoder.
+    ):
+        base(input_ids=ids, labels=ids, use_cache=False)
+    return bool(calls)
+
+
+def keep_attention_maskless(stack: contextlib.ExitStack) -> None:
+    """When traced or recorded, transformers 5.17 to 5.27 assume packed rows and build a dense mask.
+
+    That turns flash attention off. Each of our rows is one document, so eager's answers are known beforehand.
+    """
+    masks = importlib.import_module("transformers.masking_utils")
+    is_tracing = masks.is_tracing
+    stack.enter_context(patch.object(masks, "find_packed_sequence_indices", lambda position_ids: None))
+    stack.enter_context(patch.object(masks, "is_torchdynamo_exporting", lambda: False, create=True))
+    stack.enter_context(patch.object(masks, "is_tracing", lambda mask=None: mask is not None and is_tracing(mask)))
+
+
+def skip_hub_kernel_routing(model: nn.Module) -> None:
+    """kernels 0.19 sets a global in each attention call, which neither thunder.jit nor a compiled checkpoint can trace.
+
+    The global routes calls to hub kernels, so a module that has none can do without it.
+    """
+    for module in model.modules():
+        slots = vars(module).get("_kernel_funcs", {})
+        forward = type(module).forward
+        is_routed = slots and "_ACTIVE_KERNEL_FUNCS" in forward.__code__.co_names
+        if is_routed and not any("forward" in vars(owner) for owner in (module, *slots.values())):
+            module.forward = forward.__wrapped__.__get__(module)  # type: ignore[attr-defined]

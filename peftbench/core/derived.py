@@ -1,0 +1,75 @@
+"""What follows from the options and the launcher's environment alone."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+
+from .flags import flag_name
+from .options import FSDP2_OPTIONS, Options
+
+
+def under_launcher() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def launched_ranks() -> int | None:
+    return int(os.environ["WORLD_SIZE"]) if under_launcher() else None
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def ranks_here(options: Options) -> int:
+    """The number of ranks on this node."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_launcher() else options.devices
+
+
+def job_size(options: Options) -> int:
+    """The number of ranks in the job, real or simulated."""
+    return options.simulate_world_size or options.devices
+
+
+def shard_count(options: Options) -> int:
+    """Into how many shards each weight is cut."""
+    if options.strategy != "fsdp2":
+        return 1
+    return options.shard_size or job_size(options)
+
+
+def sharding_flags(options: Options) -> list[str]:
+    """Those given that only FSDP2 takes."""
+    return [flag_name(name) for name in FSDP2_OPTIONS if getattr(options, name)]
+
+
+def keeps_base(options: Options) -> bool:
+    """Whether the frozen weights stay gathered from one step to the next."""
+    return options.no_reshard_after_forward and options.method != "full"
+
+
+def rows_per_step(options: Options) -> int:
+    return options.mbs * options.grad_acc_steps * options.devices
+
+
+def uses_varlen(options: Options) -> bool:
+    """Other kinds of attention get their masks from transformers, which finds the documents by their positions."""
+    return options.packing and options.attn_implementation == "sdpa"
+
+
+def why_no_graph(o: Options) -> str | None:
+    """Why a CUDA graph cannot record this job's step. It completes "--cuda-graphs"."""
+    if o.var_seq_length:
+        return "records one shape, and --var-seq-length has many"
+    if o.activation_offload:
+        return "records no copies to the host, and --activation-offload makes some"
+    if o.strategy != "auto":
+        return f"records no communication, and {o.strategy} has some"
+    if o.skip_iters < 2:
+        return f"takes two warm-up steps to record, and --skip-iters is {o.skip_iters}"
+    return None
+
+
+def seed_for(seed: int, purpose: str) -> int:
+    """A seed of its own for each use of --seed."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {purpose}".encode()).digest()[:7], "big")

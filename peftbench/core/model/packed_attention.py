@@ -1,0 +1,83 @@
+"""Attention for --packing: transformers' blocks call the varlen operator, and need no mask."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from ..compat.transformers import set_attention_function, takes_attention_functions
+from ..compat.varlen import attend_by_document
+from ..derived import uses_varlen
+from ..errors import InputError
+from ..options import Options
+from .structure import attention_windows, base_of, has_attention
+
+VARLEN = "peftbench_varlen"
+DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
+BEYOND_VARLEN = {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}
+
+
+def varlen_attention(
+    _module: Any, q: Tensor, k: Tensor, v: Tensor, *_mask: Any, **settings: Any
+) -> tuple[Tensor, None]:
+    """An attention function for transformers. The documents' starts count through all the rows."""
+    for name, feature in BEYOND_VARLEN.items():
+        if settings.get(name) is not None:
+            raise InputError(
+                f"This model's attention has {feature}, and the kernel of --packing has not. {DENSE_REMEDY}"
+            )
+    if settings.get("dropout"):
+        raise InputError("The kernel of --packing has no attention dropout. Use --attn-implementation eager.")
+    rows, heads, length, head_size = q.shape
+    value_size = v.shape[3]
+    if value_size < head_size:
+        v = F.pad(v, (0, head_size - value_size))
+    starts = settings.get("cu_seq_lens_q")
+    if starts is None:
+        starts = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
+    q, k, v = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
+    scale = settings.get("scaling") or head_size**-0.5
+    window = settings.get("sliding_window") or 0
+    out = attend_by_document(q, k, v, starts, length, scale, window)
+    return out.view(rows, length, heads, head_size)[..., :value_size], None
+
+
+def use_varlen_attention(model: Any, options: Options) -> None:
+    base = base_of(model)
+    if not has_attention(base):
+        raise InputError(f"{type(base).__name__} is recurrent, so it cannot keep documents apart. Drop --packing.")
+    if options.device == "cuda" and options.dtype == "float32":
+        raise InputError(f"On a GPU, the kernel of --packing needs --dtype bfloat16. {DENSE_REMEDY}")
+    if not takes_attention_functions(base):
+        raise InputError(f"{type(base).__name__} cannot use the kernel of --packing. {DENSE_REMEDY}")
+    set_attention_function(base, VARLEN, varlen_attention)
+
+
+@contextlib.contextmanager
+def requiring_window(model: Any, options: Options) -> Iterator[None]:
+    """Goes around a forward pass, in which a model whose window matters at this length must pass it to attention."""
+    base = base_of(model)
+    windows = [window for window in attention_windows(base) or () if window]
+    if not uses_varlen(options) or min(windows, default=math.inf) >= options.seq_length:
+        yield
+        return
+    passed = []
+
+    def watched(*args: Any, **settings: Any) -> tuple[Tensor, None]:
+        passed.append(settings.get("sliding_window"))
+        return varlen_attention(*args, **settings)
+
+    transformers.AttentionInterface.register(VARLEN, watched)
+    try:
+        yield
+    finally:
+        transformers.AttentionInterface.register(VARLEN, varlen_attention)
+    if passed and not any(passed):
+        raise InputError(f"{type(base).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")

@@ -1,0 +1,65 @@
+"""Sizes, recipes and parts of a result in words, for summaries and messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from .options import Options
+from .result import CheckSection, LinkSection
+
+Rows = Iterable[tuple[str, str]]  # A label and its text. An empty label goes on from the row above.
+
+
+def size_text(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 / 10 else f"{count / 2**20:.2f} MiB"
+
+
+def those_that_apply(phrases: Mapping[str, object]) -> list[str]:
+    """The phrases whose conditions are true, in order."""
+    return [phrase for phrase, applies in phrases.items() if applies]
+
+
+def labelled(rows: Rows) -> str:
+    return "\n".join(f"{label:<14}{text}" for label, text in rows)
+
+
+def recipe_text(o: Options) -> str:
+    methods = {"lora": f"LoRA rank {o.lora_rank}", "qlora": f"QLoRA (NF4) rank {o.lora_rank}", "full": "full fine-tune"}
+    extras = {
+        "forward only": o.forward_only,
+        "checkpointing": o.gradient_checkpointing,
+        "chunked loss": o.loss == "chunked",
+        f"kernels {o.kernels}": o.kernels != "stock",
+        "CUDA graph": o.cuda_graphs,
+        "activation offload": o.activation_offload,
+        "frozen matmuls in FP8": o.fp8,
+    }
+    return ", ".join([methods[o.method], o.dtype, o.jit_backend, *those_that_apply(extras)])
+
+
+def check_text(check: CheckSection) -> str:
+    errors = {
+        "loss": (check["loss_error"], check["loss_bound"]),
+        "gradient": (check["gradient_error"], check["gradient_bound"]),
+        "output": (check["output_error"], check["output_bound"]),
+    }
+    known = [(kind, error, bound) for kind, (error, bound) in errors.items() if error is not None]
+    text = ", ".join(f"{kind} error {error:.1e} (bound {bound:.1e})" for kind, error, bound in known)
+    if cost := check.get("nf4"):
+        tensor_kind = "gradient" if check["output_error"] is None else "output"
+        text += f"; NF4 itself moves the loss by {cost['loss_error']:.2%} (bound {cost['loss_bound']:.0%})"
+        text += f", the median {tensor_kind} by {cost['median_error']:.0%}"
+    return text
+
+
+def wiring_text(link: LinkSection) -> str:
+    wiring = {
+        str(link["interconnect"]): link["interconnect"],
+        "peer access": link["peer_access"] is True,
+        "no peer access": link["peer_access"] is False,
+        f"{link['nodes']} nodes": link["nodes"] > 1,
+    }
+    parts = those_that_apply(wiring)
+    for kind, collective in link["collectives"].items():
+        parts.append(f"{kind.replace('_', '-')} {collective['bus_bytes_per_second'] / 1e9:.3g} GB/s")
+    return ", ".join(parts)
