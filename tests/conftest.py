@@ -15,7 +15,7 @@ from harness import on_a_large_stack
 from hypothesis import settings
 from reference import write_checkpoint, write_rows
 
-import benchmark_peft
+from peftbench.core.run import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -56,7 +56,7 @@ def bench(tmp_path, capfd):
         output.unlink(missing_ok=True)
         base = f"--device cpu --model tiny --seq-length 32 --max-steps 4 --output {output}"
         capfd.readouterr()
-        status = benchmark_peft.main([*base.split(), *flags.split(), *map(str, more)])
+        status = main([*base.split(), *flags.split(), *map(str, more)])
         out, err = capfd.readouterr()
         return json.loads(output.read_text()) | {"exit": status, "stdout": out, "stderr": err}
 

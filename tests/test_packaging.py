@@ -1,12 +1,10 @@
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-from harness import ROOT, SCRIPT
+from harness import ROOT
 
 FLAGS = ["--device", "cpu", "--max-steps", "3", "--output", "-"]
 
@@ -16,11 +14,6 @@ def output_of(command, folder, **settings):
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
-
-
-def test_the_scripts_header_lists_the_requirements():
-    listed = re.findall(r'^#   "(.+)",$', Path(SCRIPT).read_text(), re.MULTILINE)
-    assert listed == (ROOT / "requirements.txt").read_text().split()
 
 
 def test_the_wheels_commands_run_outside_the_checkout(tmp_path):

@@ -1,0 +1,63 @@
+"""Triton's interpreter accepts code that its compiler refuses, so build the kernels for real GPUs, without one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+SHARED_MEMORY_BYTES = {86: 99 * 1024, 90: 227 * 1024}  # 86 has the least of the GPUs on which --fast picks them.
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
+def test_every_kernel_builds_and_fits(capability, tmp_path):
+    pytest.importorskip("triton")
+    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, __file__, str(capability)]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    sizes = [int(line) for line in done.stdout.split()]
+    assert len(sizes) == 9 + 2 * (capability >= 89)
+    assert 0 < max(sizes) <= SHARED_MEMORY_BYTES[capability]
+
+
+def print_shared_memory(capability):
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+    from peftbench.addons.fp8 import kernels
+    from peftbench.addons.fused import low_rank, pointwise
+
+    def build(kernel, *args, warmup, run=JITFunction.run, **kwargs):
+        print(run(kernel, *args, warmup=True, **kwargs).metadata.shared)
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype)
+
+    target = GPUTarget("cuda", capability, 32)
+    driver.set_active(
+        SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    )
+    JITFunction.run = build
+    x = empty(4096, 512)
+    pointwise.norm(x, x[0], 1e-6)
+    pointwise.norm_backward(x, x[0], 1e-6, x, x, x)
+    pointwise.rotate(x.view(1, -1, 4, 128), empty(1, 4096, 128), empty(1, 4096, 128))
+    pointwise.cross_entropy_(x, empty(4096, dtype=torch.long), empty(4096, dtype=torch.float32), -100)
+    for rank in (16, low_rank.MAX_RANK):
+        term, a = low_rank.Term(empty(4096, rank), empty(512, rank), 2.0), empty(rank, 512)
+        low_rank.swiglu(x, x, term, term, a)
+        sums = low_rank.Sums(*[empty(4096, rank, dtype=torch.float32)] * 5)
+        low_rank.swiglu_backward(x, x, x, x, x, term, term, a, term.low, sums)
+    low_rank.expand(x, term, x[0], x, add=True)
+    if capability >= 89:
+        weight, scales = kernels.quantise([x, x])
+        kernels.transposed([weight], scales[:, 0], scales[0, 0])
+
+
+if __name__ == "__main__":
+    print_shared_memory(int(sys.argv[1]))

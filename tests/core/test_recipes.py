@@ -1,0 +1,107 @@
+"""The add-ons as the script uses them, and what --fast chooses."""
+
+import sys
+
+import pytest
+import torch
+from harness import INTERPRETED
+from reference import small_config
+
+from peftbench.core.command_line import parse_options, recipe_flags
+from peftbench.core.resolve import choose_fast, resolve_options
+
+interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
+
+
+@interpreted
+@pytest.mark.parametrize("more", ["", "--loss chunked", "--forward-only"])
+def test_the_fused_kernels_pass_the_check_and_say_what_ran(more, llama, bench):
+    result = bench(f"--model {llama} --kernels FUSED --check --seq-length 8 --max-steps 3 {more}")
+    assert (result["exit"], result["check"]["passed"]) == (0, True)
+    assert "blocks 0-1: fused\n" in result["stdout"]
+    assert ("head and loss: fused" in result["stdout"]) == (not more)
+
+
+@interpreted
+def test_the_check_covers_the_route_that_dropout_takes(llama, bench, monkeypatch):
+    from peftbench.addons.fused.functions import SwiGlu
+
+    job, right = f"--model {llama} --kernels fused --lora-dropout 0.1 --check --seq-length 8", SwiGlu.backward
+    assert bench(job)["exit"] == 0
+    monkeypatch.setattr(SwiGlu, "backward", lambda *inputs: tuple(2 * gradient for gradient in right(*inputs)))
+    assert bench(job)["exit"] == 4
+
+
+def test_fast_leaves_liger_its_own_loss():
+    assert parse_options(["--fast", "--kernels", "liger"]).loss == "stock"
+
+
+@interpreted
+def test_kernels_that_can_change_nothing_are_refused(bench):
+    result = bench("--kernels fused --method full")
+    assert result["exit"] == 2
+    assert "its norms are trainable" in result["error"]
+
+
+@pytest.mark.parametrize("flag", ["--kernels fused", "--kernels liger", "--cuda-graphs"])
+def test_a_cpu_refuses_what_needs_a_gpu(flag, bench, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    result = bench(flag)
+    assert result["exit"] == 2
+    assert f"{flag} needs a GPU" in result["error"]
+
+
+@pytest.fixture
+def chosen(monkeypatch, tmp_path):
+    """The recipe that --fast gives on a GPU. Choosing it touches no device."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+
+    def choose(flags="", capability=(9, 0), family="llama", **changes):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        small_config(family, **changes).save_pretrained(tmp_path)
+        argv = f"--fast --device cuda --model {tmp_path} {flags}".split()
+        return " ".join(recipe_flags(choose_fast(resolve_options(parse_options(argv)), argv)))
+
+    return choose
+
+
+FUSED = "--jit-backend eager --loss stock --kernels fused"
+COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
+
+
+@pytest.mark.parametrize(
+    ("case", "wanted"),
+    [
+        ({}, f"{FUSED} --cuda-graphs"),
+        ({"flags": "--kernels fused"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": "--var-seq-length"}, FUSED),
+        ({"flags": "--devices 2"}, FUSED),
+        ({"flags": "--skip-iters 1"}, FUSED),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, FUSED),
+        ({"family": "mistral", "sliding_window": 16}, FUSED),
+        ({"flags": "--jit-backend inductor"}, COMPILED),
+        ({"flags": "--kernels stock"}, COMPILED),
+        ({"flags": "--compile-scope model"}, COMPILED),
+        ({"flags": "--lora-dropout 0.1"}, COMPILED),
+        ({"flags": "--adapter-dtype float32"}, COMPILED),
+        ({"flags": "--method full"}, COMPILED),
+        ({"flags": "--lora-targets q_proj,lm_head"}, COMPILED),
+        ({"capability": (7, 5)}, COMPILED),
+        ({"family": "gemma"}, COMPILED),
+        ({"family": "gpt2"}, COMPILED),
+    ],
+)
+def test_fast_takes_the_best_recipe_that_suits(case, wanted, chosen):
+    assert chosen(**case) == wanted
+
+
+def test_fast_needs_no_add_on(chosen, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peftbench.addons.fused", None)
+    assert chosen() == COMPILED
+
+
+@interpreted
+def test_the_interpreter_is_refused_in_bfloat16(bench):
+    result = bench("--kernels fused --dtype bfloat16")
+    assert (result["exit"], "TRITON_INTERPRET" in result["error"]) == (2, True)
