@@ -178,12 +178,12 @@ def test_a_bad_file_is_named(text, words, run, tmp_path):
 
 
 def test_the_reference_table_is_the_kept_results_of_the_reference_sweep():
-    points = settings.parse([str(ROOT / "docs/reference/sweep.toml"), "--dry-run"])[1].points()
-    kept = json.loads((ROOT / "docs/reference/h100/sweep.json").read_text())["configurations"]
+    points = settings.parse([str(ROOT / "benchmarks/reference/sweep.toml"), "--dry-run"])[1].points()
+    kept = json.loads((ROOT / "benchmarks/reference/h100/sweep.json").read_text())["configurations"]
     assert [grid.tidy(point) for point in points] == [one["given"] for one in kept]
     table = (ROOT / "docs/reference.md").read_text().splitlines()
     for one in kept:
-        given, path = one["given"], ROOT / f"docs/reference/h100/results/{one['name']}.1.json"
+        given, path = one["given"], ROOT / f"benchmarks/reference/h100/results/{one['name']}.1.json"
         found = stored.read_run(path)
         recipe = given.get("method") or ("fast" if given.get("fast") else given.get("jit_backend", "eager"))
         (row,) = (line.split("|")[2:] for line in table if line.startswith(f"| {given['model'].split('/')[1]} |"))
