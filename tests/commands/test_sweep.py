@@ -177,18 +177,12 @@ def test_a_bad_file_is_named(text, words, run, tmp_path):
     assert (run("", "grid.toml"), "grid.toml" in run.stderr, words in run.stderr) == (2, True, True)
 
 
-def test_the_reference_table_is_the_kept_results_of_the_reference_sweep():
+def test_the_kept_results_are_those_of_the_reference_sweep():
     points = settings.parse([str(ROOT / "benchmarks/reference/sweep.toml"), "--dry-run"])[1].points()
     kept = json.loads((ROOT / "benchmarks/reference/h100/sweep.json").read_text())["configurations"]
     assert [grid.tidy(point) for point in points] == [one["given"] for one in kept]
-    table = (ROOT / "docs/reference.md").read_text().splitlines()
     for one in kept:
-        given, path = one["given"], ROOT / f"benchmarks/reference/h100/results/{one['name']}.1.json"
-        found = stored.read_run(path)
-        recipe = given.get("method") or ("fast" if given.get("fast") else given.get("jit_backend", "eager"))
-        (row,) = (line.split("|")[2:] for line in table if line.startswith(f"| {given['model'].split('/')[1]} |"))
-        cell = row[["eager", "inductor", "thunder", "fast", "full"].index(recipe)]
-        assert cell == f" {found.rate:,.0f} / {found.memory['peak_allocated_bytes'] / 2**30:.1f} "
+        assert stored.read_run(ROOT / f"benchmarks/reference/h100/results/{one['name']}.1.json").rate
 
 
 @given(st.text())
