@@ -1,4 +1,4 @@
-"""Local data files as people save them, read lazily, and conversations as token ids. See docs/data-files.md."""
+"""Local data files, read lazily, and conversations as token ids. See docs/reference/data-formats.md."""
 
 from .common import BadData
 from .conversations import encode_conversation
