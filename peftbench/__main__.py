@@ -24,7 +24,12 @@ def main() -> int:
     command = parser.parse_args(sys.argv[1:2]).command
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A table can hold names that the locale lacks.
-    return importlib.import_module(f"peftbench.commands.{command}").main(sys.argv[2:])
+    try:
+        module = importlib.import_module(f"peftbench.commands.{command}")
+    except ModuleNotFoundError as missing:
+        print(f"Error: {missing}. In peftbench's folder, run: pip install .", file=sys.stderr)
+        return 2
+    return module.main(sys.argv[2:])
 
 
 if __name__ == "__main__":

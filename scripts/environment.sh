@@ -1,28 +1,51 @@
-# Sourced by the other scripts: builds a virtual environment if it is missing or out of date, and puts it on PATH.
+# Sourced by the other scripts. `use_environment run` or `use_environment dev` installs what that needs into a virtual
+# environment, unless it is there, and puts the environment on PATH.
 # VENV, PYTHON and TORCH choose its place, its interpreter and its torch version.
 # INSTALLER=uv is several times quicker than pip, but takes only torch from the sources that pip is set up with.
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 venv="${VENV:-$root/.venv}"
 torch="${TORCH:-2.13.0}"
-wanted="$torch $root $(cat "$root/requirements.txt" "$root/pyproject.toml" | cksum)"
+
+has_gpu() {
+    nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU'
+}
 
 install_with_uv() (
     wheels="$(mktemp -d)" || exit
     trap 'rm -r "$wheels"' EXIT
-    "$venv/bin/python" -m pip install --quiet "uv>=0.13,<0.14" &&
-        "$venv/bin/python" -m pip download --quiet --no-deps --dest "$wheels" "torch==$torch" &&
-        "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" "$wheels"/*.whl --editable "$root[dev]"
+    "$venv/bin/python" -m pip install "uv>=0.13,<0.14" &&
+        "$venv/bin/python" -m pip download --no-deps --dest "$wheels" "torch==$torch" &&
+        "$venv/bin/uv" pip install --python "$venv/bin/python" "$wheels"/*.whl "$@"
 )
 
-if [[ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]]; then
-    echo "Installing into $venv" >&2
+install_packages() {
     [[ -x "$venv/bin/pip" ]] || "${PYTHON:-python3}" -m venv "$venv"
-    if [[ "${INSTALLER:-pip}" != uv ]] || ! install_with_uv >&2; then
-        "$venv/bin/python" -m pip install --quiet --no-compile "torch==$torch" >&2
-        "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root[dev]" >&2
+    if [[ "${INSTALLER:-pip}" != uv ]] || ! install_with_uv "$@"; then
+        "$venv/bin/python" -m pip install --no-compile "torch==$torch" "$@"
     fi
-    echo "$wanted" > "$venv/installed"
-fi
-unset PYTHONDONTWRITEBYTECODE  # The install compiled nothing, so the first import must keep its bytecode.
-PATH="$(cd "$venv" && pwd)/bin:$PATH"
-export PATH
+}
+
+use_environment() {
+    local purpose="$1" packages sources
+    if [[ "$purpose" == dev ]]; then
+        packages=(--editable "$root[dev]")
+    else
+        packages=(--requirement "$root/requirements.txt")
+        if has_gpu; then
+            packages+=("$(grep -o -m 1 'triton>=[^;]*' "$root/pyproject.toml")")
+        fi
+    fi
+    sources="$torch $root $(cat "$root"/requirements*.txt "$root/pyproject.toml" | cksum)"
+    case "$(cat "$venv/installed" 2>/dev/null)" in
+    "$sources dev" | "$sources $purpose") ;;
+    *)
+        echo "Installing into $venv. Later calls skip this." >&2
+        install_packages "${packages[@]}" >&2
+        echo "$sources $purpose" >"$venv/installed"
+        echo "Installed, after $SECONDS s. The first start is slow too, while Python compiles its bytecode." >&2
+        ;;
+    esac
+    unset PYTHONDONTWRITEBYTECODE # The install compiled nothing, so the first import must keep its bytecode.
+    PATH="$(cd "$venv" && pwd)/bin:$PATH"
+    export PATH
+}
