@@ -6,6 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import peftbench
 from benchmarks import reference_table
 
 ROOT = reference_table.ROOT
@@ -88,3 +89,11 @@ def test_the_readmes_headline_is_the_kept_result():
     result = reference_table.read_results(reference_table.RESULTS)["DeepSeek-R1-Distill-Qwen-7B"]["`--fast`"]
     gib = result["memory"]["peak_allocated_bytes"] / 2**30
     assert f"{reference_table.speed_of(result):,.0f} tokens/s in {gib:.2f} GiB" in prose_of(ROOT / "README.md")
+
+
+def test_the_example_of_the_python_interface_runs_and_every_public_name_is_listed(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs/reference/python.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(page.partition("```python")[2].partition("```")[0], {})
+    assert capsys.readouterr().out.splitlines()[-1].startswith("True python benchmark_peft.py")
+    assert [name for name in peftbench.__all__ if f"| `peftbench.{name}" not in page] == []

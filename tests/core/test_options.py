@@ -12,8 +12,11 @@ from hypothesis import strategies as st
 from reference import small_config
 
 from peftbench.__main__ import COMMANDS
-from peftbench.core.command_line import parse_options, repeat_command
+from peftbench.core import options as options_module
+from peftbench.core.command_line import build_parser, parse_options, repeat_command
 from peftbench.core.errors import InputError
+from peftbench.core.flags import Affects, Flag
+from peftbench.core.options import Options
 from peftbench.core.resolve import resolve_options
 from peftbench.core.run import main
 
@@ -185,3 +188,19 @@ def test_the_recorded_command_gives_the_same_options(values, switches):
     first = resolve_options(parse_options(flags))
     again = resolve_options(parse_options(shlex.split(repeat_command(first))[2:]))
     assert vars(again) == vars(first) | {"fast": False}
+
+
+def test_a_later_flag_leaves_older_abbreviations_their_meaning(monkeypatch, capsys):
+    later = Flag(None, "clip", Affects.UPDATE, float, release=2)
+    monkeypatch.setattr(Options, "max_grad_norm", later, raising=False)
+    monkeypatch.setitem(options_module.FLAGS, "max_grad_norm", later)
+    options = parse_options(["--max", "3", "--max-g", "0.5"])
+    assert (options.max_steps, options.max_grad_norm, parse_options([]).max_steps) == (3, 0.5, 100)
+    assert "ambiguous" in refusal("--m 3", capsys)
+    assert "--max " not in build_parser().format_help()
+
+
+def test_options_of_an_older_result_give_the_parsers_default_for_every_flag_that_they_lack():
+    defaults = vars(build_parser().parse_args([]))
+    assert {name: getattr(Options(), name) for name in defaults} == defaults
+    assert set(Options.__annotations__) == set(defaults)
