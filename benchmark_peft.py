@@ -6098,7 +6098,7 @@ def recipe_given(argv: Sequence[str]) -> dict[str, str]:
 
 def suits_fused_kernels(options: Options, any_gpu: bool) -> bool:
     """As far as the flags and the card can tell."""
-    is_lora_training = options.method == "lora" and not options.forward_only
+    is_lora_training = options.method != "full" and not options.forward_only
     if options.device != "cuda" or not is_lora_training or {options.dtype, options.adapter_dtype} != {"bfloat16"}:
         return False
     return any_gpu or (not torch.version.hip and torch.cuda.get_device_capability(local_rank()) >= (8, 0))
@@ -6106,7 +6106,7 @@ def suits_fused_kernels(options: Options, any_gpu: bool) -> bool:
 
 def suits_cuda_graph(model: Any, options: Options) -> bool:
     default_attention = options.attn_implementation == "sdpa" and options.sdpa_backend == "auto"
-    if not default_attention or options.gradient_checkpointing or why_no_graph(options):
+    if not default_attention or why_no_graph(options):
         return False
     return load_addon("cuda_graph", "--cuda-graphs").is_known_to_record(model, options.seq_length)
 

@@ -85,6 +85,17 @@ def test_fast_picks_the_fused_kernels_only_where_they_suit(bench):
     assert (config["kernels"], config["cuda_graphs"]) == ("fused", False)
 
 
+@pytest.mark.parametrize(
+    "flags", ["--gradient-checkpointing", "--method qlora", "--method qlora --gradient-checkpointing --packing"]
+)
+def test_fast_keeps_the_fused_kernels_and_the_graph_for_everyday_recipes(flags, llama, bench):
+    job = f"--device cuda --model {llama} --mbs 2 --lr 1e-3 --max-steps 6 {flags}"
+    fast, stock = bench(f"{job} --fast --check"), bench(job)
+    assert fast["exit"] == 0, fast["error"]
+    assert (fast["config"]["cuda_graphs"], fast["model"]["kernel_changes"][0]) == (True, "blocks 0-1: fused")
+    assert [step["loss"] for step in fast["steps"]] == pytest.approx([step["loss"] for step in stock["steps"]], 1e-2)
+
+
 @pytest.mark.parametrize("more", ["", "--fast"])
 def test_liger_passes_the_check(more, llama):
     pytest.importorskip("liger_kernel")

@@ -75,6 +75,9 @@ COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
     [
         ({}, f"{FUSED} --cuda-graphs"),
         ({"flags": "--kernels fused"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": "--gradient-checkpointing"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": "--method qlora"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": "--method qlora", "intermediate_size": 96}, COMPILED),
         ({"flags": "--var-seq-length"}, FUSED),
         ({"flags": "--devices 2"}, FUSED),
         ({"flags": "--skip-iters 1"}, FUSED),

@@ -16,7 +16,8 @@ def apply(model: Any, loss: bool = True) -> list[str]:
     Raises ValueError, and changes nothing, if no block can be fused.
     """
     base = base_of(model)
-    known, notes = [], defaultdict(list)
+    known = []
+    notes = defaultdict(list)  # The blocks that each is about.
     for index, layer in enumerate(getattr(base.base_model, "layers", ())):
         try:
             known.append(recognise.recognise_block(layer, base.base_model))
@@ -25,10 +26,10 @@ def apply(model: Any, loss: bool = True) -> list[str]:
         else:
             slow = block.why_unfolded(layer)
             notes[f"fused around the linear layers, because {slow}" if slow else "fused"].append(index)
-    changes = [f"{'block' if len(found) == 1 else 'blocks'} {spans(found)}: {note}" for note, found in notes.items()]
+    changes = [f"{'block' if len(some) == 1 else 'blocks'} {spans(some)}: {note}" for note, some in notes.items()]
     if not known:
-        found = "; ".join(changes) or "it has no list of layers"
-        raise ValueError(f"No block of {type(base).__name__} can be fused ({found})")
+        reasons = "; ".join(changes) or "it has no list of layers"
+        raise ValueError(f"No block of {type(base).__name__} can be fused ({reasons})")
     for one in known:
         one.block.forward = functools.partial(block.forward, one)
     if len(known) == len(base.base_model.layers) and window.install(base.config):
@@ -60,5 +61,7 @@ def suits(model: Any) -> bool:
 
 
 def spans(numbers: list[int]) -> str:
-    starts, ends = ([n for n in numbers if n + step not in numbers] for step in (-1, 1))
+    """Such as `0-3, 7`."""
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
     return ", ".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))

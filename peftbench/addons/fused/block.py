@@ -5,7 +5,9 @@ Where the linear layers are plain LoRA, it does their work itself ("folded"). Ot
 only what lies between them.
 """
 
+import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +20,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .. import DryRun
 from ..fp8 import Fp8Linear
 from ..fp8.kernels import FP8
-from . import functions
-from .functions import Linear, as_arguments
+from . import functions, nf4
+from .compat import attention_name, children_of, has_hooks, parameters_of
+from .layers import Linear, as_arguments
 from .low_rank import MAX_RANK
+from .mlp import mlp
 from .pointwise import INTERPRETED
 
 
@@ -41,8 +45,9 @@ class Layout:
 
     def bypassed(self) -> list[Any]:
         """The modules that the fused code never calls."""
-        linears, parents = self.linears(), (self.block, self.attention, self.block.mlp)
-        return [child for parent in parents for child in parent._modules.values() if child not in linears]
+        linears = self.linears()
+        parents = (self.block, self.attention, self.block.mlp)
+        return [child for parent in parents for child in children_of(parent).values() if child not in linears]
 
 
 @dataclass(frozen=True)
@@ -56,58 +61,73 @@ class Recognised:
 
 
 def find_parts(block: Any) -> Layout:
-    attention, mlp = block.self_attn, block.mlp
+    attention = block.self_attn
     norms = [block.input_layernorm, block.post_attention_layernorm]
-    norms += [attention.q_norm, attention.k_norm] if "q_norm" in attention._modules else []
-    names = ["qkv_proj"] if "qkv_proj" in attention._modules else ["q_proj", "k_proj", "v_proj"]
-    gate_up = [mlp.gate_up_proj] if "gate_up_proj" in mlp._modules else [mlp.gate_proj, mlp.up_proj]
-    qkv = [getattr(attention, name) for name in names]
-    return Layout(block, attention, norms, qkv, attention.o_proj, gate_up, mlp.down_proj)
+    if "q_norm" in children_of(attention):
+        norms += [attention.q_norm, attention.k_norm]
+    if "qkv_proj" in children_of(attention):
+        qkv = [attention.qkv_proj]
+    else:
+        qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
+    if "gate_up_proj" in children_of(block.mlp):
+        gate_up = [block.mlp.gate_up_proj]
+    else:
+        gate_up = [block.mlp.gate_proj, block.mlp.up_proj]
+    return Layout(block, attention, norms, qkv, attention.o_proj, gate_up, block.mlp.down_proj)
 
 
 def is_plain(module: Any) -> bool:
     """Whether calling the module runs its class's code and nothing else."""
-    if "forward" in vars(module) or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return False
-    # transformers leaves idle hooks behind once it has been asked for hidden states.
-    hooks = module._forward_hooks.values()
-    return all(getattr(hook, "__module__", "") == "transformers.utils.output_capturing" for hook in hooks)
+    return "forward" not in vars(module) and not has_hooks(module)
 
 
 def is_frozen_linear(module: Any, kinds: tuple[type, ...] = (nn.Linear,)) -> bool:
     return (
         type(module) in kinds
         and is_plain(module)
-        and not any(tensor.requires_grad for tensor in module._parameters.values() if tensor is not None)
+        and not any(tensor.requires_grad for tensor in parameters_of(module).values() if tensor is not None)
     )
+
+
+def read_frozen(module: Any) -> Linear | str:
+    """A layer without its adapter."""
+    if is_frozen_linear(module, (nn.Linear, Fp8Linear)):
+        return Linear(module.weight, module.bias, None, None, 0.0, parameters_of(module).get("weight_scale"))
+    quantise = sys.modules.get("peftbench.addons.quantise")  # Importing it would need bitsandbytes.
+    if quantise is None or not is_frozen_linear(module, (quantise.Nf4Linear,)):
+        return "one is not a frozen nn.Linear without hooks"
+    if module.in_features % nf4.BLOCK:
+        return f"the inputs of a 4-bit one are no multiple of {nf4.BLOCK}"
+    return Linear(module.codes, module.bias, None, None, 0.0, module.scales)
 
 
 def read_linear(module: Any) -> Linear | str:
     """The tensors of a layer and its adapter, or the reason why they are not all there is to it."""
     adapted = type(module) is lora.Linear and is_plain(module)
-    base = module.base_layer if adapted else module
-    if not is_frozen_linear(base, (nn.Linear, Fp8Linear)):
-        return "one is not a frozen nn.Linear without hooks"
-    if adapted and module.merged and module.disable_adapters:
+    base = read_frozen(module.base_layer if adapted else module)
+    if not adapted or isinstance(base, str):
+        return base
+    if module.merged and module.disable_adapters:
         return "an adapter is both merged and disabled"
-    idle = not adapted or module.merged or module.disable_adapters
-    active = [] if idle else [name for name in module.active_adapters if name in module.lora_A]
-    row_scales = base._parameters.get("weight_scale")
-    if not active:
-        return Linear(base.weight, base.bias, None, None, 0.0, row_scales)
+    active = [name for name in module.active_adapters if name in module.lora_A]
+    if module.merged or module.disable_adapters or not active:
+        return base
     name = active[0]
-    a, b, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
+    a = module.lora_A[name]
+    b = module.lora_B[name]
+    dropout = module.lora_dropout[name]
     if len(active) > 1 or name in module.lora_variant or b.bias is not None or not all(map(is_plain, (a, b, dropout))):
         return "one has more than a single plain LoRA adapter"
     if getattr(dropout, "p", 0) and dropout.training:
         return "the adapters have dropout"
     if a.out_features > MAX_RANK:
         return f"the rank is above {MAX_RANK}"
-    return Linear(base.weight, base.bias, a.weight, b.weight, float(module.scaling[name]), row_scales)
+    return Linear(base.weight, base.bias, a.weight, b.weight, float(module.scaling[name]), base.row_scales)
 
 
 def why_unfolded(block: Any) -> str | None:
-    return next((found for found in map(read_linear, find_parts(block).linears()) if isinstance(found, str)), None)
+    layers = map(read_linear, find_parts(block).linears())
+    return next((reason for reason in layers if isinstance(reason, str)), None)
 
 
 def folded_layers(layout: Layout, x: Tensor) -> list[Linear] | None:
@@ -122,7 +142,8 @@ def folded_layers(layout: Layout, x: Tensor) -> list[Linear] | None:
         if layer.a is not None:
             layer = layer._replace(a=layer.a.to(x.dtype).contiguous(), b=layer.b.to(x.dtype).contiguous())
         layers.append(layer)
-    alike = {layer.weight.dtype for layer in layers} in ({x.dtype}, {FP8})
+    dtypes = {layer.row_scales.dtype if layer.is_nf4 else layer.weight.dtype for layer in layers}  # Of the matmuls.
+    alike = dtypes in ({x.dtype}, {FP8})
     return layers if alike and all(module.weight.dtype == x.dtype for module in layout.norms) else None
 
 
@@ -158,17 +179,39 @@ def split_heads(layout: Layout, outs: list[Tensor], rows: int, length: int) -> l
 def attend(
     known: Recognised, layout: Layout, heads: list[Tensor], angles: Any, mask: Any, cache: Any, more: dict[str, Any]
 ) -> Tensor:
-    module, (query, key, value), (cos, sin) = layout.attention, heads, angles
+    module = layout.attention
+    query, key, value = heads
+    cos, sin = (angle.contiguous() for angle in angles)
     if len(layout.norms) == 4:
-        query, key = norm(layout.norms[2], query), norm(layout.norms[3], key)
-    query, key = (functions.Rotate.apply(x, cos.contiguous(), sin.contiguous()).transpose(1, 2) for x in (query, key))
+        query = norm(layout.norms[2], query)
+        key = norm(layout.norms[3], key)
+    query = functions.Rotate.apply(query, cos, sin).transpose(1, 2)
+    key = functions.Rotate.apply(key, cos, sin).transpose(1, 2)
     value = value.transpose(1, 2)
     if cache is not None:
         key, value = cache.update(key, value, module.layer_idx)
-    attention = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, known.eager_attention)
+    attention = ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(module.config), known.eager_attention)
     options = {"dropout": module.attention_dropout if module.training else 0.0} | known.attention_options | more
     mixed = attention(module, query, key, value, mask, **options)[0]
     return mixed.reshape(len(query) * query.shape[2], -1)
+
+
+def run_folded(layout: Layout, layers: list[Linear], x: Tensor, mix: Callable[[list[Tensor]], Tensor]) -> Tensor:
+    """`x` has a row for each token. `mix` is attention, from the projections' outputs."""
+    count = len(layout.qkv)
+    x, *outs = functions.NormAndProject.apply(x, *norm_arguments(layout.norms[0]), *as_arguments(layers[:count]))
+    x = functions.ProjectAndAdd.apply(mix(outs), x, *layers[count])
+    return mlp(x, *norm_arguments(layout.norms[1]), layers[count + 1 :])
+
+
+def run_around_linears(layout: Layout, x: Tensor, mix: Callable[[list[Tensor]], Tensor]) -> Tensor:
+    """`x` is rows x length x width."""
+    rows, length, _ = x.shape
+    normed = norm(layout.norms[0], x)
+    x = x + layout.out(mix([layer(normed) for layer in layout.qkv]).view(rows, length, -1))
+    normed = norm(layout.norms[1], x)
+    hidden = functions.SwiGlu.apply(*(layer(normed).flatten(0, 1) for layer in layout.gate_up))
+    return x + layout.down(hidden.view(rows, length, -1))
 
 
 def forward(known: Recognised, hidden_states: Tensor, **inputs: Any) -> Tensor:
@@ -183,26 +226,16 @@ def forward(known: Recognised, hidden_states: Tensor, **inputs: Any) -> Tensor:
         return type(layout.block).forward(layout.block, hidden_states, **inputs)
     if not can_launch_on(hidden_states):
         raise RuntimeError(f"The fused kernels need a CUDA device, and the model is on {hidden_states.device}.")
-    angles, mask = inputs.pop("position_embeddings"), inputs.pop("attention_mask", None)
+    angles = inputs.pop("position_embeddings")
+    mask = inputs.pop("attention_mask", None)
     cache = inputs.pop(cache_name) if cache_name else None
     rows, length, width = hidden_states.shape
-    x = hidden_states.contiguous().view(-1, width)
 
     def mix(outs: list[Tensor]) -> Tensor:
         heads = split_heads(layout, outs, rows, length)
         return attend(known, layout, heads, angles, mask, cache, inputs)
 
-    with torch.cuda.device_of(x):  # Triton launches on the current device.
-        if layers := folded_layers(layout, x):
-            count = len(layout.qkv)
-            x, *outs = functions.NormAndProject.apply(
-                x, *norm_arguments(layout.norms[0]), *as_arguments(layers[:count])
-            )
-            x = functions.ProjectAndAdd.apply(mix(outs), x, *layers[count])
-            x = functions.Mlp.apply(x, *norm_arguments(layout.norms[1]), *as_arguments(layers[count + 1 :]))
-            return x.view(rows, length, width)
-        normed = norm(layout.norms[0], hidden_states)
-        x = hidden_states + layout.out(mix([layer(normed) for layer in layout.qkv]).view(rows, length, -1))
-        normed = norm(layout.norms[1], x)
-        hidden = functions.SwiGlu.apply(*(layer(normed).flatten(0, 1) for layer in layout.gate_up))
-        return x + layout.down(hidden.view(rows, length, -1))
+    with torch.cuda.device_of(hidden_states):  # Triton launches on the current device.
+        if layers := folded_layers(layout, hidden_states):
+            return run_folded(layout, layers, hidden_states.contiguous().view(-1, width), mix).view(rows, length, width)
+        return run_around_linears(layout, hidden_states, mix)

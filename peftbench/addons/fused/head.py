@@ -23,8 +23,10 @@ class SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignored: int) -> Tensor:
-        losses, d_hidden = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
-        size = math.ceil(len(hidden) / math.ceil(len(hidden) / CHUNK_TOKENS))
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden)
+        chunks = math.ceil(len(hidden) / CHUNK_TOKENS)
+        size = math.ceil(len(hidden) / chunks)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             logits = F.linear(hidden[rows], weight, bias)
@@ -44,16 +46,20 @@ class SummedLoss(torch.autograd.Function):
 
 def loss(head: Any, hidden: Tensor, labels: Tensor, inputs: dict[str, Any]) -> Tensor:
     """What transformers' causal loss gives, with the same three optional inputs."""
-    ignored, targets = inputs.get("ignore_index", -100), inputs.get("shift_labels")
+    ignored = inputs.get("ignore_index", -100)
+    targets = inputs.get("shift_labels")
     if targets is None:
         targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
-    targets, hidden = targets.to(hidden.device).contiguous().view(-1), hidden.flatten(0, -2)
+    targets = targets.to(hidden.device).contiguous().view(-1)
+    hidden = hidden.flatten(0, -2)
     if len(targets) != len(hidden):
         raise ValueError(f"There are {len(targets)} labels for {len(hidden)} tokens. Give one for each.")
     with torch.cuda.device_of(hidden):
         total = SummedLoss.apply(hidden, head.weight, head.bias, targets, ignored)
     count = inputs.get("num_items_in_batch")
-    return total / torch.as_tensor((targets != ignored).sum() if count is None else count, device=total.device)
+    if count is None:
+        count = (targets != ignored).sum()
+    return total / torch.as_tensor(count, device=total.device)
 
 
 def install(model: Any) -> None:
@@ -70,7 +76,7 @@ def install(model: Any) -> None:
         labels = inputs.pop("labels")
         output = self.base_model(*args, **inputs | {"return_dict": True})
         rest = {name: value for name, value in output.items() if name != "last_hidden_state"}
-        found: Any = loss(head, output.last_hidden_state, labels, inputs)
-        return CausalLMOutputWithPast(loss=found, **rest)
+        mean: Any = loss(head, output.last_hidden_state, labels, inputs)
+        return CausalLMOutputWithPast(loss=mean, **rest)
 
     model.forward = types.MethodType(forward, model)

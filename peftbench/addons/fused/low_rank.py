@@ -25,7 +25,10 @@ class Term(NamedTuple):
 
 
 def term_arguments(term: Term | None) -> tuple[Any, ...]:
-    return (None, 0, None, 0.0, 0) if term is None else (term.low, term.low.stride(0), *term[1:], term.b.shape[1])
+    """As the kernels take it: `low`, its stride, `b`, the scale and the rank."""
+    if term is None:
+        return None, 0, None, 0.0, 0
+    return term.low, term.low.stride(0), term.b, term.scale, term.b.shape[1]
 
 
 def tiling(name: str, like: Tensor, *ranks: int) -> dict[str, int]:
@@ -76,7 +79,8 @@ def expand_kernel(
 ) -> None:  # fmt: skip
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    at, inside = rows[:, None] * WIDTH + columns[None, :], (rows[:, None] < count) & (columns[None, :] < WIDTH)
+    at = rows[:, None] * WIDTH + columns[None, :]
+    inside = (rows[:, None] < count) & (columns[None, :] < WIDTH)
     values = tl.zeros((ROWS, COLUMNS), tl.float32)
     if ADD:
         values += tl.load(out + at, inside, 0.0).to(tl.float32)
@@ -93,9 +97,9 @@ def expand_kernel(
 def expand(out: Tensor, term: Term | None, bias: Tensor | None, skip: Tensor | None, add: bool = False) -> Tensor:
     """Fill `out` with the sum of the term, the bias and `skip`, or `add` that to what it holds."""
     arguments = term_arguments(term)
-    how = tiling("expand", out, arguments[-1])
-    grid = triton.cdiv(out.shape[1], how["COLUMNS"]), triton.cdiv(len(out), how["ROWS"])
-    expand_kernel[grid](out, skip, bias, len(out), *arguments, out.shape[1], add, **how)
+    launch = tiling("expand", out, arguments[-1])
+    grid = triton.cdiv(out.shape[1], launch["COLUMNS"]), triton.cdiv(len(out), launch["ROWS"])
+    expand_kernel[grid](out, skip, bias, len(out), *arguments, out.shape[1], add, **launch)
     return out
 
 
@@ -116,8 +120,10 @@ def swiglu_kernel(
     down_low = tl.zeros((ROWS, PAD), tl.float32)
     for tile in tl.range(TILES, num_stages=STAGES):
         columns = (tl.program_id(0) * TILES + tile) * COLUMNS + tl.arange(0, COLUMNS)
-        at, inside = rows[:, None] * stride + columns[None, :], (rows[:, None] < count) & (columns[None, :] < WIDTH)
-        g, u = tl.load(gate + at, inside, 0.0).to(tl.float32), tl.load(up + at, inside, 0.0).to(tl.float32)
+        at = rows[:, None] * stride + columns[None, :]
+        inside = (rows[:, None] < count) & (columns[None, :] < WIDTH)
+        g = tl.load(gate + at, inside, 0.0).to(tl.float32)
+        u = tl.load(up + at, inside, 0.0).to(tl.float32)
         if GATE_RANK:
             g += gate_scale * dot(gate_low_tile, tl.trans(thin(gate_b, columns, WIDTH, GATE_RANK, GATE_RANK, PAD)))
         if UP_RANK:
@@ -136,14 +142,18 @@ def swiglu(
     gate: Tensor, up: Tensor, gate_term: Term | None = None, up_term: Term | None = None, down_a: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """`hidden = silu(gate + gate_term) * (up + up_term)`, and `hidden @ down_a.T`."""
-    (count, width), rank = gate.shape, 0 if down_a is None else len(down_a)
-    first, second = term_arguments(gate_term), term_arguments(up_term)
-    how = tiling("swiglu", gate, first[-1], second[-1], rank)
-    how["TILES"] = min(how["TILES"], triton.next_power_of_2(triton.cdiv(count, 256)))  # Keep every SM busy.
-    grid = triton.cdiv(width, how["COLUMNS"] * how["TILES"]), triton.cdiv(count, how["ROWS"])
+    count, width = gate.shape
+    rank = 0 if down_a is None else len(down_a)
+    gate_arguments = term_arguments(gate_term)
+    up_arguments = term_arguments(up_term)
+    launch = tiling("swiglu", gate, gate_arguments[-1], up_arguments[-1], rank)
+    launch["TILES"] = min(launch["TILES"], triton.next_power_of_2(triton.cdiv(count, 256)))  # Keep every SM busy.
+    grid = triton.cdiv(width, launch["COLUMNS"] * launch["TILES"]), triton.cdiv(count, launch["ROWS"])
     hidden = gate.new_empty(count, width)
     parts = gate.new_empty(grid[0], count, rank, dtype=torch.float32) if rank else None
-    swiglu_kernel[grid](gate, up, gate.stride(0), hidden, count, *first, *second, down_a, parts, rank, width, **how)
+    swiglu_kernel[grid](
+        gate, up, gate.stride(0), hidden, count, *gate_arguments, *up_arguments, down_a, parts, rank, width, **launch
+    )
     return hidden, None if parts is None else parts.sum(0).to(gate.dtype)
 
 
@@ -170,8 +180,10 @@ def swiglu_backward_kernel(
     down_sum = tl.zeros((COLUMNS, PAD), tl.float32)
     for tile in tl.range(TILES, num_stages=STAGES):
         rows = (tl.program_id(1).to(tl.int64) * TILES + tile) * ROWS + tl.arange(0, ROWS)
-        at, inside = rows[:, None] * stride + columns[None, :], (rows[:, None] < count) & (columns[None, :] < WIDTH)
-        g, u = tl.load(gate + at, inside, 0.0).to(tl.float32), tl.load(up + at, inside, 0.0).to(tl.float32)
+        at = rows[:, None] * stride + columns[None, :]
+        inside = (rows[:, None] < count) & (columns[None, :] < WIDTH)
+        g = tl.load(gate + at, inside, 0.0).to(tl.float32)
+        u = tl.load(up + at, inside, 0.0).to(tl.float32)
         d_h = tl.load(d_hidden + rows[:, None] * WIDTH + columns[None, :], inside, 0.0).to(tl.float32)
         if GATE_RANK:
             gate_low_tile = thin(gate_low, rows, count, gate_stride, GATE_RANK, PAD)
@@ -229,12 +241,14 @@ def swiglu_backward(
     sums: Sums | None = None,
 ) -> None:
     """Fill `d_gate` and `d_up`, which have the strides of `gate`, from the gradients of both results of `swiglu`."""
-    (count, width), rank = gate.shape, 0 if down_a is None else len(down_a)
-    first, second = term_arguments(gate_term), term_arguments(up_term)
-    how = tiling("swiglu_backward", gate, first[-1], second[-1], rank)
-    how["TILES"] = min(how["TILES"], triton.next_power_of_2(triton.cdiv(count, how["ROWS"])))
-    grid = triton.cdiv(width, how["COLUMNS"]), triton.cdiv(count, how["ROWS"] * how["TILES"])
+    count, width = gate.shape
+    rank = 0 if down_a is None else len(down_a)
+    gate_arguments = term_arguments(gate_term)
+    up_arguments = term_arguments(up_term)
+    launch = tiling("swiglu_backward", gate, gate_arguments[-1], up_arguments[-1], rank)
+    launch["TILES"] = min(launch["TILES"], triton.next_power_of_2(triton.cdiv(count, launch["ROWS"])))
+    grid = triton.cdiv(width, launch["COLUMNS"]), triton.cdiv(count, launch["ROWS"] * launch["TILES"])
     swiglu_backward_kernel[grid](
-        gate, up, d_gate, d_up, gate.stride(0), d_hidden, count, *first, *second, down_a, d_down_low, rank,
-        *(sums or Sums()), width, **how,
+        gate, up, d_gate, d_up, gate.stride(0), d_hidden, count, *gate_arguments, *up_arguments,
+        down_a, d_down_low, rank, *(sums or Sums()), width, **launch,
     )  # fmt: skip

@@ -21,8 +21,10 @@ def norm_kernel(
     count: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    at, inside = rows * WIDTH + columns, (rows < count) & (columns < WIDTH)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    at = rows * WIDTH + columns
+    inside = (rows < count) & (columns < WIDTH)
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     gain = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
     if d_out is not None:
@@ -41,7 +43,8 @@ def norm_kernel(
 
 
 def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out, (grid, tiling) = torch.empty_like(x, dtype=torch.promote_types(x.dtype, weight.dtype)), row_tiling(x)
+    out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, weight.dtype))
+    grid, tiling = row_tiling(x)
     norm_kernel[grid](x, weight, out, None, None, None, len(x), eps, **tiling)
     return out
 
@@ -50,7 +53,8 @@ def norm_backward(
     x: Tensor, weight: Tensor, eps: float, d_out: Tensor, d_skip: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """The input's gradient, plus `d_skip` from the residual path. The norm's output is redone into `out`."""
-    d_x, (grid, tiling) = torch.empty_like(x), row_tiling(x)
+    d_x = torch.empty_like(x)
+    grid, tiling = row_tiling(x)
     norm_kernel[grid](x, weight, out, d_out, d_skip, d_x, len(x), eps, **tiling)
     return d_x
 
@@ -62,13 +66,19 @@ def rotate_kernel(
     HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
-    row, position = token // length, token % length
-    heads, columns = tl.arange(0, HEAD_BLOCK)[:, None].to(tl.int64), tl.arange(0, BLOCK)[None, :]
-    inside, angle = (heads < HEADS) & (columns < HALF), row * angle_stride + position * 2 * HALF + columns
+    row = token // length
+    position = token % length
+    heads = tl.arange(0, HEAD_BLOCK)[:, None].to(tl.int64)
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (heads < HEADS) & (columns < HALF)
+    angle = row * angle_stride + position * 2 * HALF + columns
     source = x + row * row_stride + position * token_stride + heads * head_stride + columns
-    first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
-    cos_first, cos_second = tl.load(cos + angle, columns < HALF), tl.load(cos + angle + HALF, columns < HALF)
-    sin_first, sin_second = tl.load(sin + angle, columns < HALF), tl.load(sin + angle + HALF, columns < HALF)
+    first = tl.load(source, inside).to(tl.float32)
+    second = tl.load(source + HALF, inside).to(tl.float32)
+    cos_first = tl.load(cos + angle, columns < HALF)
+    cos_second = tl.load(cos + angle + HALF, columns < HALF)
+    sin_first = tl.load(sin + angle, columns < HALF)
+    sin_second = tl.load(sin + angle + HALF, columns < HALF)
     target = out + (token * HEADS + heads) * 2 * HALF + columns
     if BACKWARD:
         tl.store(target, first * cos_first + second * sin_second, inside)
@@ -84,7 +94,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tenso
     x = x if x.stride(3) == 1 else x.contiguous()
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     blocks = triton.next_power_of_2(heads), triton.next_power_of_2(size // 2)
-    angle_stride, warps = cos.stride(0) * (len(cos) > 1), min(8, max(1, blocks[0] * blocks[1] // 512))
+    angle_stride = cos.stride(0) if len(cos) > 1 else 0
+    warps = min(8, max(1, blocks[0] * blocks[1] // 512))
     rotate_kernel[rows * length,](
         x, cos, sin, out, length, *x.stride()[:3], angle_stride, heads, size // 2, *blocks, backward, num_warps=warps
     )
@@ -96,11 +107,13 @@ def cross_entropy_kernel(
     logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, ignored: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     logits += row * WIDTH
     target = tl.load(targets + row)
     chosen = tl.load(logits + target, (target >= 0) & (target < WIDTH), float("nan")).to(tl.float32)
-    top, total = -float("inf"), 0.0
+    top = -float("inf")
+    total = 0.0
     for start in range(0, WIDTH, BLOCK):
         values = tl.load(logits + start + columns, start + columns < WIDTH, -float("inf")).to(tl.float32)
         new_top = tl.maximum(top, tl.max(values))

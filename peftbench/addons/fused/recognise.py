@@ -16,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .block import Layout, Recognised, find_parts, is_frozen_linear, is_plain, split_heads
+from .compat import parameters_of, set_attention_name
 
 TOKENS = 4
 PROBE = "peftbench_probe"
@@ -54,7 +55,9 @@ def recognise_block(block: Any, body: Any) -> Recognised:
         raise Unsupported(f"it has no {error.name}") from error
     known = {module for part in (*layout.norms, *layout.linears()) for module in part.modules()}
     for name, module in block.named_modules():
-        if module not in known and (module._parameters or module._buffers or getattr(module, "p", 0)):
+        has_tensors = bool(parameters_of(module) or list(module.buffers(recurse=False)))
+        drops_out = bool(getattr(module, "p", None))
+        if module not in known and (has_tensors or drops_out):
             raise Unsupported(f"{name or 'the block'} has weights or dropout of its own")
     if "forward" in vars(block) or not all(map(is_plain, layout.bypassed())):
         raise Unsupported("it is already fused, patched or hooked")
@@ -89,7 +92,8 @@ def llama_block(layout: Layout, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     query, key, value = split_heads(layout, [layer(norm(0, x)) for layer in layout.qkv], 1, TOKENS)
     if len(layout.norms) == 4:
-        query, key = norm(2, query), norm(3, key)
+        query = norm(2, query)
+        key = norm(3, key)
     x = x + layout.out(mix(rotate(query), rotate(key), value).flatten(2))
     gate, up = torch.cat([layer(norm(1, x)) for layer in layout.gate_up], -1).chunk(2, -1)
     return x + layout.down(F.silu(gate) * up)
@@ -98,11 +102,12 @@ def llama_block(layout: Layout, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @torch.no_grad()
 def probe_block(layout: Layout) -> dict[str, Any] | None:
     """The options that the block hands to attention, or None if it differs from `llama_block`."""
-    random, calls = torch.Generator().manual_seed(0), []
+    random = torch.Generator().manual_seed(0)
+    calls = []
     swaps: dict[int, Any] = {id(layer): StandIn(layer, random) for layer in layout.linears()}
     swaps |= {id(norm.weight): nn.Parameter(draw(random, *norm.weight.shape)) for norm in layout.norms}
     twin = find_parts(copy.deepcopy(layout.block, swaps).train())
-    twin.attention.config._attn_implementation = PROBE
+    set_attention_name(twin.attention.config, PROBE)
 
     def attention(_: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
         calls.append((mask, options))
@@ -110,7 +115,8 @@ def probe_block(layout: Layout) -> dict[str, Any] | None:
 
     x = draw(random, 1, TOKENS, layout.qkv[0].in_features) + 1
     cos, sin = draw(random, 2, 1, TOKENS, layout.attention.head_dim)
-    mask, positions = draw(random, 1, 1, TOKENS, TOKENS), torch.arange(TOKENS, device="cpu")[None] * 2**20
+    mask = draw(random, 1, 1, TOKENS, TOKENS)
+    positions = torch.arange(TOKENS, device="cpu")[None] * 2**20
     ALL_ATTENTION_FUNCTIONS[PROBE] = attention
     try:
         found = twin.block.forward(x, attention_mask=mask, position_ids=positions, position_embeddings=(cos, sin))
@@ -125,13 +131,15 @@ def probe_block(layout: Layout) -> dict[str, Any] | None:
 @torch.no_grad()
 def require_plain_head(model: Any) -> None:
     """The model must add nothing to its body but one frozen matmul and next-token cross-entropy."""
-    head, random = model.get_output_embeddings(), torch.Generator().manual_seed(0)
+    head = model.get_output_embeddings()
+    random = torch.Generator().manual_seed(0)
     if not is_frozen_linear(head) or "forward" in vars(model):
         raise Unsupported("the head is trainable, adapted or patched")
     if model.loss_function is not ForCausalLMLoss:
         raise Unsupported("the model has a loss function of its own")
     hidden: Any = draw(random, 1, TOKENS, head.in_features)
-    body, stand_in = nn.Module(), StandIn(head, random)
+    stand_in = StandIn(head, random)
+    body = nn.Module()
     body.forward = lambda *_, **__: BaseModelOutputWithPast(last_hidden_state=hidden)
     ids = torch.randint(head.out_features, (1, TOKENS), generator=random, device="cpu")
     if {id(child) for child in model.children()} != {id(model.base_model), id(head)}:

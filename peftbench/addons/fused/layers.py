@@ -1,0 +1,158 @@
+"""Frozen layers with their adapters, as plain tensors. Activations are matrices with a row for each token.
+
+Frozen matmuls go to cuBLAS. An adapter's term is never a matrix of its own: it is written where the matmul then
+accumulates, or added in a pass that is made anyway.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..fp8 import matmuls as fp8
+from . import low_rank, nf4, pointwise
+from .low_rank import Term
+
+
+class Linear(NamedTuple):
+    """A frozen layer and its adapter. With no adapter, `a` and `b` are None.
+
+    A quantised weight has `row_scales`: in FP8 one for each row, and in NF4 one for each block of each row.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    a: Any
+    b: Any
+    scale: float
+    row_scales: Any = None
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.row_scales is not None and self.row_scales.ndim == 1
+
+    @property
+    def is_nf4(self) -> bool:
+        return self.row_scales is not None and self.row_scales.ndim == 2
+
+    def matrix(self) -> Tensor:
+        """The weight for a float matmul. An NF4 one is decoded anew each time, so that no float copy is kept."""
+        return nf4.decode(self.weight, self.row_scales) if self.is_nf4 else self.weight
+
+
+def as_arguments(layers: Iterable[Linear]) -> list[Any]:
+    """Autograd sees only the tensors that are arguments of their own."""
+    return list(itertools.chain(*layers))
+
+
+def from_arguments(arguments: Sequence[Any]) -> list[Linear]:
+    size = len(Linear._fields)
+    return [Linear(*arguments[start : start + size]) for start in range(0, len(arguments), size)]
+
+
+def save(ctx: Any, tensors: Sequence[Tensor | None], layers: list[Linear]) -> None:
+    ctx.scales = [layer.scale for layer in layers]
+    of_layers = [(layer.weight, layer.bias, layer.a, layer.b, layer.row_scales) for layer in layers]
+    ctx.save_for_backward(*itertools.chain(*of_layers), *tensors)
+
+
+def restore(ctx: Any) -> tuple[list[Any], list[Linear]]:
+    """What `save` was given."""
+    saved = iter(ctx.saved_tensors)
+    layers = []
+    for scale in ctx.scales:
+        weight, bias, a, b, row_scales = itertools.islice(saved, 5)
+        layers.append(Linear(weight, bias, a, b, scale, row_scales))
+    return list(saved), layers
+
+
+def layer_gradients(d_as: Sequence[Any], d_bs: Sequence[Any]) -> list[Any]:
+    """In the order of `as_arguments`."""
+    return [value for d_a, d_b in zip(d_as, d_bs, strict=True) for value in (None, None, d_a, d_b, None, None)]
+
+
+def shrink(x: Tensor, layers: list[Linear]) -> tuple[Any, Any]:
+    """The layers' `a` matrices stacked, and `x` through all of them in one pass."""
+    matrices = [layer.a for layer in layers if layer.a is not None]
+    if not matrices:
+        return None, None
+    stacked = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+    return stacked, x @ stacked.T
+
+
+def by_layer(joined: Any, layers: list[Linear], dim: int) -> list[Any]:
+    """Each layer's part of a matrix that `shrink` made, or of its gradient."""
+    if joined is None:
+        return [None] * len(layers)
+    ranks = [0 if layer.a is None else len(layer.a) for layer in layers]
+    return [part if rank else None for part, rank in zip(joined.split_with_sizes(ranks, dim), ranks, strict=True)]
+
+
+def frozen(x: Tensor, layers: list[Linear]) -> list[Tensor]:
+    """`x` through each layer without its adapter."""
+    if layers[0].is_fp8:
+        return fp8.linears(x, [(layer.weight, layer.row_scales, layer.bias) for layer in layers])
+    return [F.linear(x, layer.matrix(), layer.bias) for layer in layers]
+
+
+def term_of(layer: Linear, low: Tensor | None) -> Term | None:
+    return None if low is None else Term(low, layer.b, layer.scale)
+
+
+def project(x: Tensor, layer: Linear, low: Tensor | None, skip: Tensor) -> Tensor:
+    """The matmul comes first: a small term that is added to the residual alone is rounded away."""
+    return low_rank.expand(frozen(x, [layer])[0], term_of(layer, low), None, skip, add=True)
+
+
+def project_onto_term(x: Tensor, layer: Linear, term: Term | None) -> Tensor:
+    if term is None:
+        return F.linear(x, layer.matrix(), layer.bias)
+    out = low_rank.expand(x.new_empty(len(x), len(layer.weight)), term, layer.bias, None)
+    return out.addmm_(x, layer.matrix().T)
+
+
+def project_each(x: Tensor, layers: list[Linear], low: Any) -> list[Tensor]:
+    terms = list(map(term_of, layers, by_layer(low, layers, 1)))
+    if layers[0].is_fp8:  # An FP8 matmul cannot accumulate.
+        pairs = zip(frozen(x, layers), terms, strict=True)
+        return [out if term is None else low_rank.expand(out, term, None, None, add=True) for out, term in pairs]
+    return [project_onto_term(x, layer, term) for layer, term in zip(layers, terms, strict=True)]
+
+
+def adapter_backward(d_out: Tensor, layer: Linear, low: Any, d_low: Any) -> Tensor | None:
+    """Fill `d_low`, and return the gradient of `b`."""
+    if low is None:
+        return None
+    d_low.addmm_(d_out, layer.b, beta=0, alpha=layer.scale)
+    return torch.empty_like(layer.b).addmm_(d_out.T, low, beta=0, alpha=layer.scale)
+
+
+def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, stacked: Any) -> Tensor:
+    """Of the input that the layers share, through their weights and their adapters."""
+    if layers[0].is_fp8:
+        d_x = fp8.input_gradient(d_outs, [layer.weight for layer in layers], [layer.row_scales for layer in layers])
+        return d_x if d_low is None else d_x.addmm_(d_low, stacked)
+    total = None if d_low is None else d_low @ stacked
+    for d_out, layer in zip(d_outs, layers, strict=True):
+        total = d_out @ layer.matrix() if total is None else total.addmm_(d_out, layer.matrix())
+    assert total is not None
+    return total
+
+
+def through_norm(
+    ctx: Any, x: Tensor, gain: Tensor, d_skip: Tensor, d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any,
+    stacked: Any,
+) -> tuple[Tensor | None, list[Any]]:  # fmt: skip
+    """The gradients of `x` and of each `a`, for layers that read the norm of `x`. That norm is redone, not kept."""
+    if ctx.needs_input_grad[0]:
+        normed = None if d_low is None else torch.empty_like(x)
+        d_normed = input_gradient(d_outs, layers, d_low, stacked)
+        d_x = pointwise.norm_backward(x, gain, ctx.eps, d_normed, d_skip.contiguous(), normed)
+    else:
+        d_x = None
+        normed = pointwise.norm(x, gain, ctx.eps)
+    d_stacked = None if d_low is None else d_low.T @ normed
+    return d_x, by_layer(d_stacked, layers, 0)

@@ -1,0 +1,121 @@
+"""`x + down(silu(gate(norm(x))) * up(norm(x)))`. Only `x` and the frozen parts of gate and up are kept.
+
+It is two autograd functions, of which only the first saves anything. A checkpoint stops its second forward pass at the
+last tensor that is saved, so it redoes neither SwiGLU nor the down projection, which the backward pass does not read.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from . import low_rank, pointwise
+from .layers import (
+    Linear,
+    as_arguments,
+    by_layer,
+    from_arguments,
+    frozen,
+    input_gradient,
+    layer_gradients,
+    project,
+    restore,
+    save,
+    shrink,
+    through_norm,
+)
+from .low_rank import Term
+
+
+def mlp(x: Tensor, gain: Tensor, eps: float, layers: list[Linear]) -> Tensor:
+    """`layers` are gate and up, or the one layer that is both, and then down."""
+    skip, low, *outs = GateAndUp.apply(x, gain, eps, *as_arguments(layers))
+    return SwiGluAndDown.apply(skip, layers[-1].b, low, outs, layers)
+
+
+def halves(tensors: Sequence[Any], dim: int) -> Sequence[Any]:
+    """The gate's and the up projection's, whether they are two layers or, as in Phi-3, one."""
+    if len(tensors) == 2:
+        return tensors
+    return (None, None) if tensors[0] is None else tensors[0].chunk(2, dim)
+
+
+def gate_and_up_terms(layers: list[Linear], low: Any) -> list[Term | None]:
+    lows = by_layer(low, layers, 1)
+    bs = halves([layer.b for layer in layers], 0)
+    return [None if bs[side] is None else Term(lows[side], bs[side], layers[side].scale) for side in (0, -1)]
+
+
+def views_like(buffer: Tensor, tensors: Sequence[Tensor | None]) -> list[Any]:
+    """Consecutive parts of a flat buffer, in the shapes of the tensors that are not None."""
+    parts = buffer.split_with_sizes([0 if tensor is None else tensor.numel() for tensor in tensors])
+    return [None if tensor is None else part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+class GateAndUp(torch.autograd.Function):
+    """Returns `x` again, the adapters' thin product, and the frozen parts of gate and up.
+
+    The first result stands for the whole MLP: its gradient is the MLP's, and gives all but that of down's `b`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, *arguments: Any) -> tuple[Any, ...]:
+        *layers, down = from_arguments(arguments)
+        normed = pointwise.norm(x, gain, eps)
+        stacked, low = shrink(normed, layers)
+        outs = frozen(normed, layers)
+        ctx.eps = eps
+        save(ctx, (x, gain, stacked, low, *outs), [*layers, down])
+        ctx.mark_non_differentiable(*(tensor for tensor in (low, *outs) if tensor is not None))
+        ctx.set_materialize_grads(False)
+        return x.view_as(x), low, *outs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor, *_: None) -> tuple[Any, ...]:
+        (x, gain, stacked, low, *outs), (*layers, down) = restore(ctx)
+        d_down_low = None
+        if down.a is not None:
+            d_down_low = d_out.new_empty(len(d_out), len(down.a)).addmm_(d_out, down.b, beta=0, alpha=down.scale)
+        summed = [low, down.a, *(layer.b for layer in layers)]  # The kernel adds up their gradients in float32.
+        size = sum(tensor.numel() for tensor in summed if tensor is not None)
+        buffer = x.new_zeros(size, dtype=torch.float32)  # One buffer takes one launch to clear, and one to cast.
+        d_low, d_down_a, *d_bs = views_like(buffer, summed)
+        d_lows = by_layer(d_low, layers, 1)
+        d_gate_b, d_up_b = halves(d_bs, 0)
+        sums = low_rank.Sums(d_lows[0], d_gate_b, d_lows[-1], d_up_b, d_down_a)
+        d_outs = [torch.empty_like(out) for out in outs]
+        gate, up = halves(outs, 1)
+        d_gate, d_up = halves(d_outs, 1)
+        gate_term, up_term = gate_and_up_terms(layers, low)
+        d_hidden = input_gradient([d_out], [down], None, None)
+        low_rank.swiglu_backward(gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums)
+        del d_hidden
+        d_low, d_down_a, *d_bs = views_like(buffer.to(x.dtype), summed)
+        d_x, d_as = through_norm(ctx, x, gain, d_out, d_outs, layers, d_low, stacked)
+        return d_x, None, None, *layer_gradients([*d_as, d_down_a], [*d_bs, None])
+
+
+class SwiGluAndDown(torch.autograd.Function):
+    """The rest of the forward pass, from the results of `GateAndUp`. It hands its gradient on to that."""
+
+    @staticmethod
+    def forward(ctx: Any, skip: Tensor, _down_b: Any, low: Any, outs: list[Tensor], all_layers: list[Linear]) -> Tensor:
+        *layers, down = all_layers
+        gate, up = halves(outs, 1)
+        gate_term, up_term = gate_and_up_terms(layers, low)
+        hidden, down_low = low_rank.swiglu(gate, up, gate_term, up_term, down.a)
+        ctx.down_low = down_low  # Not saved, or a checkpoint would come this far for it. It has only `rank` columns.
+        ctx.down_scale = down.scale
+        return project(hidden, down, down_low, skip)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
+        d_b = None
+        if ctx.down_low is not None:
+            d_b = d_out.new_empty(d_out.shape[1], ctx.down_low.shape[1])
+            d_b.addmm_(d_out.T, ctx.down_low, beta=0, alpha=ctx.down_scale)
+        return d_out, d_b, None, None, None
