@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import base_of
+from .compat import clone_tensors, leaves_of
 
 
 def is_known_to_record(model: Any, length: int) -> bool:
@@ -44,23 +43,34 @@ class Graphed:
 
     def __call__(self, inputs: Any) -> Any:
         if self.inputs is None:
-            self.inputs = tree_map_only(Tensor, Tensor.clone, inputs)
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                outputs = self.step(self.inputs)
-            torch.cuda.synchronize()
-            return outputs
-        for fixed, new in zip(tree_leaves(self.inputs), tree_leaves(inputs), strict=True):
-            if fixed is not None:
-                if fixed.shape != new.shape:
-                    raise ValueError(f"The graph takes the shape {list(fixed.shape)}, and got {list(new.shape)}.")
-                fixed.copy_(new, non_blocking=True)
-        self.graph = self.graph or self.record()
+            return self.warm_up(inputs)
+        self.copy_inputs(inputs)
+        if self.graph is None:
+            self.graph = self.record()
         self.graph.replay()
-        return tree_map_only(Tensor, Tensor.clone, self.outputs)
+        return clone_tensors(self.outputs)  # The next replay overwrites them.
+
+    def warm_up(self, inputs: Any) -> Any:
+        """Run the step on the stream and the tensors that the graph will use."""
+        self.inputs = clone_tensors(inputs)
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            outputs = self.step(self.inputs)
+        torch.cuda.synchronize()
+        return outputs
+
+    def copy_inputs(self, inputs: Any) -> None:
+        """A graph reads the addresses that it was recorded with."""
+        for static, new in zip(leaves_of(self.inputs), leaves_of(inputs), strict=True):
+            if static is None:
+                continue
+            if static.shape != new.shape:
+                raise ValueError(f"The graph takes the shape {list(static.shape)}, and got {list(new.shape)}.")
+            static.copy_(new, non_blocking=True)
 
     def record(self) -> torch.cuda.CUDAGraph:
-        graph, self.peak_before_bytes = torch.cuda.CUDAGraph(), torch.cuda.max_memory_allocated()
+        graph = torch.cuda.CUDAGraph()
+        self.peak_before_bytes = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         try:
             with torch.cuda.graph(graph, stream=self.stream):

@@ -1,10 +1,12 @@
 """Liger's kernels with its default choices, as transformers' Trainer applies them."""
 
+from collections import Counter
 from typing import Any
 
 from liger_kernel.transformers import monkey_patch
 
 from . import base_of
+from .compat import apply_liger_to_instance
 
 
 def apply(model: Any) -> list[str]:
@@ -12,7 +14,8 @@ def apply(model: Any) -> list[str]:
     base = base_of(model)
     if base.config.model_type not in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
         raise ValueError(f"Liger has no kernels for {base.config.model_type}")
-    kinds = {module: type(module).__name__ for module in base.modules() if "forward" not in vars(module)}
-    monkey_patch._apply_liger_kernel_to_instance(model=base)
-    patched = [kind for module, kind in kinds.items() if "forward" in vars(module)]
-    return [f"{patched.count(kind)} x {kind}" for kind in dict.fromkeys(patched)]
+    # Liger gives each module that it patches a `forward` of its own, and may rename its class.
+    stock_kinds = {module: type(module).__name__ for module in base.modules() if "forward" not in vars(module)}
+    apply_liger_to_instance(base)
+    patched = Counter(kind for module, kind in stock_kinds.items() if "forward" in vars(module))
+    return [f"{count} x {kind}" for kind, count in patched.items()]

@@ -32,16 +32,15 @@ def uneven(rows, columns, decades):
 @pytest.mark.parametrize("heights", [[208], [400, 80, 80], [4112, 4112]])
 def test_products_keep_three_bits_of_every_token_however_small(heights):
     torch.manual_seed(0)
-    x, weights = uneven(37, 272, 20), [uneven(height, 272, 2) * 3**n for n, height in enumerate(heights)]
-    d_outs, (values, scales) = (
-        [uneven(37, n, 20) for n in heights],
-        zip(*map(matmuls.quantise_weight, weights), strict=True),
-    )
+    x = uneven(37, 272, 20)
+    weights = [uneven(height, 272, 2) * 3**n for n, height in enumerate(heights)]
+    d_outs = [uneven(37, height, 20) for height in heights]
+    values, scales = zip(*map(matmuls.quantise_weight, weights), strict=True)
     outs = matmuls.linears(x, list(zip(values, scales, itertools.repeat(None))))
-    found = [distance(out, x.double() @ weight.double().T) for out, weight in zip(outs, weights, strict=True)]
+    distances = [distance(out, x.double() @ weight.double().T) for out, weight in zip(outs, weights, strict=True)]
     wanted = torch.cat(d_outs, 1).double() @ torch.cat(weights).double()
-    found.append(distance(matmuls.input_gradient(d_outs, values, scales), wanted))
-    assert all(0.02 < error < 0.09 for error in found), found  # Rounding both factors costs 3.7% on average.
+    distances.append(distance(matmuls.input_gradient(d_outs, values, scales), wanted))
+    assert all(0.02 < error < 0.09 for error in distances), distances  # Rounding both factors costs 3.7% on average.
 
 
 def test_the_triton_kernels_lay_out_what_the_torch_ops_do():
@@ -51,7 +50,8 @@ def test_the_triton_kernels_lay_out_what_the_torch_ops_do():
     values, scales = kernels.quantise(parts, torch.float32)
     torch.testing.assert_close(values * scales, torch.cat(parts, 1).float())
     assert values.abs().amax(1).tolist() == pytest.approx([448, 0, 448, 448, 448])
-    weights, scales = [uneven(height, 144, 0).float() for height in (144, 16)], torch.rand(160, device=DEVICE)
+    weights = [uneven(height, 144, 0).float() for height in (144, 16)]
+    scales = torch.rand(160, device=DEVICE)
     wanted = (torch.cat(weights) * scales[:, None] / scales.max()).T
     torch.testing.assert_close(kernels.transposed(weights, scales, scales.max()), wanted)
 
@@ -61,7 +61,8 @@ def test_the_triton_kernels_lay_out_what_the_torch_ops_do():
 )
 def test_stock_and_fused_blocks_stay_near_the_unquantised_model(family, lora):
     stock = lora_model(family, lora, hidden_size=64, intermediate_size=80, initializer_range=0.05).to(DTYPE)
-    model, wanted = copy.deepcopy(stock), outcome(stock, batch())
+    model = copy.deepcopy(stock)
+    wanted = outcome(stock, batch())
     fp8.apply(find_blocks(model))
     plain = errors(outcome(model, batch()), wanted)
     assert ("lora_dropout" in lora) != (fused.apply(model) == ALL_FUSED)
@@ -84,7 +85,8 @@ def test_dora_is_refused_before_anything_changes():
 
 def test_frozen_adapters_stay_as_they_are():
     model, state, blocks = quantised_model(r=16)
-    fp8.apply(model.requires_grad_(False) and blocks)
+    model.requires_grad_(False)
+    fp8.apply(blocks)
     adapters = {name: tensor for name, tensor in model.state_dict().items() if is_adapter(name)}
     torch.testing.assert_close(adapters, {name: state[name] for name in state if is_adapter(name)}, rtol=0, atol=0)
 
@@ -98,8 +100,9 @@ def test_what_would_lose_the_scales_is_refused_even_after_a_cast():
     for lose in (model.merge_and_unload, model.merge_adapter, model.unload):
         with pytest.raises(ValueError, match="fresh base model"):
             lose()
-    with pytest.raises(ValueError, match="no scales"):
-        model.load_state_dict(state, strict=False)
+    for loading in (model, copy.deepcopy(model)):
+        with pytest.raises(ValueError, match="no scales"):
+            loading.load_state_dict(state, strict=False)
 
 
 def test_a_weight_that_the_model_reads_itself_is_not_quantised(tmp_path, bench):

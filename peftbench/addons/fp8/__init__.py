@@ -1,18 +1,16 @@
 """Frozen linear layers in FP8. Each weight is quantised once, and only that copy is kept."""
 
-import contextlib
-import functools
-import inspect
 import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from .. import compat
 from . import matmuls
 
 SCALE = "_scale"  # After a weight's name, it names its scales.
@@ -31,67 +29,56 @@ class Product(torch.autograd.Function):
         return matmuls.input_gradient([d_out], [weight], [scale]), None, None, None
 
 
-class Fp8Linear(nn.Linear):
+def require_scales(_layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Before a state is loaded. A float weight would be cast to FP8, and then multiplied by the old scales."""
+    if f"{prefix}weight" in state and f"{prefix}weight{SCALE}" not in state:
+        raise ValueError(f"{prefix}weight is in FP8, and the state has no scales. Load it before fp8.apply.")
+
+
+class Fp8Linear(compat.FixedDtypeLinear):
     """Stands for the matrix `weight * weight_scale[:, None]`. Both are parameters, so FSDP2 shards them alike."""
+
+    fixed_dtype_names = ("weight", "weight_scale")
 
     def __init__(self, like: nn.Linear) -> None:
         super().__init__(like.in_features, like.out_features, bias=False, device="meta")
-        weight = like.weight.detach()
-        self.weight, self.weight_scale = (nn.Parameter(part, False) for part in matmuls.quantise_weight(weight))
+        values, scales = matmuls.quantise_weight(like.weight.detach())
+        self.weight = nn.Parameter(values, requires_grad=False)
+        self.weight_scale = nn.Parameter(scales, requires_grad=False)
         self.bias = like.bias
         self.train(like.training)
+        self.register_load_state_dict_pre_hook(require_scales)
 
     def forward(self, x: Tensor) -> Tensor:
         out = Product.apply(x.reshape(-1, self.in_features), self.weight, self.weight_scale, self.bias)
         return out.view(*x.shape[:-1], self.out_features)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`model.to(dtype)` leaves the values and their scales in their own dtypes."""
-
-        def uncast(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            is_ours = tensor is self.weight or tensor is self.weight_scale
-            return tensor.to(changed.device) if is_ours and changed.dtype != tensor.dtype else changed
-
-        return super()._apply(uncast, recurse)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *more: Any) -> None:
-        if f"{prefix}weight" in state and f"{prefix}weight{SCALE}" not in state:
-            raise ValueError(f"{prefix}weight is in FP8, and the state has no scales. Load it before fp8.apply.")
-        super()._load_from_state_dict(state, prefix, *more)
 
 
 def refuse_merging(*_: Any, **__: Any) -> NoReturn:
     raise ValueError("The base weights are in FP8. Save the adapter, and load it on a fresh base model to merge it.")
 
 
-def read_directly(block: nn.Module) -> set[str]:
-    """The names of the layers whose weight the block's own code uses, and would use without its scales."""
-    names = set()
-    for kind in {kind for module in block.modules() for kind in type(module).__mro__}:
-        if kind.__module__.partition(".")[0] not in ("torch", "peft"):
-            with contextlib.suppress(OSError, TypeError):
-                names |= set(re.findall(r"\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))", source_of(kind)))
-    return names
+def is_frozen_linear(layer: nn.Module) -> TypeGuard[nn.Linear]:
+    return type(layer) is nn.Linear and not any(weight.requires_grad for weight in layer.parameters())
 
 
-@functools.cache
-def source_of(kind: type) -> str:
-    return inspect.getsource(kind)
+def is_plain_lora(layer: nn.Module) -> bool:
+    return type(layer) is lora.Linear and not layer.lora_variant
 
 
 def frozen_layers(block: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Linear]]:
     """Each with its parent and its name there. Adapters are not among them, even frozen ones."""
-    spared = read_directly(block)
+    read_without_scales = compat.read_directly(block)
     for path, layer in block.named_modules():
-        if type(layer) is not nn.Linear or any(weight.requires_grad for weight in layer.parameters()):
+        if not is_frozen_linear(layer) or re.search(r"lora_|modules_to_save", path):
             continue
-        above, _, name = path.rpartition(".")
-        if re.search(r"lora_|modules_to_save", path) or path.removesuffix(".base_layer").rpartition(".")[2] in spared:
+        name_before_peft = path.removesuffix(".base_layer").rpartition(".")[2]
+        if name_before_peft in read_without_scales:
             continue
-        parent = block.get_submodule(above)
-        if name == "base_layer" and (type(parent) is not lora.Linear or parent.lora_variant):
-            raise ValueError(f"{above} has more than plain LoRA, which may read its weight without the scales")
+        parent_path, _, name = path.rpartition(".")
+        parent = block.get_submodule(parent_path)
+        if name == "base_layer" and not is_plain_lora(parent):
+            raise ValueError(f"{parent_path} has more than plain LoRA, which may read its weight without the scales")
         yield parent, name, layer
 
 
@@ -103,18 +90,18 @@ def apply(blocks: Iterable[nn.Module]) -> None:
     """
     if not isinstance(blocks, Iterable):
         raise TypeError("fp8.apply takes the blocks, such as model.get_base_model().model.layers, not the model.")
-    found = [one for block in blocks for one in frozen_layers(block)]
-    if not found:
+    layers = [placed for block in blocks for placed in frozen_layers(block)]
+    if not layers:
         raise ValueError("The blocks have no frozen nn.Linear")
-    for _, _, layer in found:
+    for _, _, layer in layers:
         if layer.in_features % 16 or layer.out_features % 16:
             shape = f"{layer.out_features} x {layer.in_features}"
             raise ValueError(f"FP8 matmuls take multiples of 16, and a layer is {shape}")
-    while found:  # Each old weight is freed before the next is read.
-        parent, name, layer = found.pop()
+    while layers:  # Each old weight is freed before the next is read.
+        parent, name, layer = layers.pop()
         setattr(parent, name, Fp8Linear(layer))
         if name == "base_layer":
-            vars(parent).update(merge=refuse_merging, unload_and_optionally_merge_module=refuse_merging)
+            compat.replace_merging(parent, refuse_merging)
 
 
 @dataclass(frozen=True)
@@ -135,7 +122,12 @@ def quantised(
     """The same named weights, but as values and scales wherever the scales' name is `wanted`."""
     for name, whole in weights:
         if name + SCALE in wanted:
-            yield name, Rows(whole, 0, device)
-            yield name + SCALE, Rows(whole, 1, device)
+            yield name, Rows(whole, part=0, device=device)
+            yield name + SCALE, Rows(whole, part=1, device=device)
         else:
             yield name, whole
+
+
+# Released names.
+read_directly = compat.read_directly
+source_of = compat.source_of

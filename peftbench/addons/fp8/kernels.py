@@ -11,13 +11,14 @@ FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 SMALLEST = 2.0**-100  # Stands for the largest entry of a row of zeros.
 TILE = (128, 128, 8)  # Rows, columns and warps of a transposition.
-ROW_BLOCK = 4096
+ROW_BLOCK = 4096  # The most entries of a row that are read at once.
 
 
 @triton.jit
 def widen(
     top: tl.tensor, part: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """`top`, raised to the magnitudes in one row of `part`."""
     for start in tl.static_range(0, WIDTH, BLOCK):
         at = start + tl.arange(0, BLOCK)
         top = tl.maximum(top, tl.abs(tl.load(part + row * WIDTH + at, at < WIDTH, 0.0).to(tl.float32)))
@@ -28,6 +29,7 @@ def widen(
 def write(
     out: tl.tensor, part: tl.tensor, row: tl.tensor, factor: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Store one row of `part`, times `factor`, at `out`."""
     for start in tl.static_range(0, WIDTH, BLOCK):
         at = start + tl.arange(0, BLOCK)
         values = tl.load(part + row * WIDTH + at, at < WIDTH, 0.0).to(tl.float32)
@@ -40,9 +42,12 @@ def quantise_kernel(
     FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
     LARGEST: tl.constexpr, SMALLEST: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One row of three matrices side by side, and its scale. FIRST, SECOND and THIRD are their widths."""
     row = tl.program_id(0).to(tl.int64)
-    top = widen(tl.full((BLOCK,), SMALLEST, tl.float32), first, row, FIRST, BLOCK)
-    top = widen(widen(top, second, row, SECOND, BLOCK), third, row, THIRD, BLOCK)
+    top = tl.full((BLOCK,), SMALLEST, tl.float32)
+    top = widen(top, first, row, FIRST, BLOCK)
+    top = widen(top, second, row, SECOND, BLOCK)
+    top = widen(top, third, row, THIRD, BLOCK)
     scale = tl.max(top) / LARGEST
     tl.store(scales + row, scale)
     out += row * (FIRST + SECOND + THIRD)
@@ -52,17 +57,19 @@ def quantise_kernel(
 
 
 def quantise(parts: Sequence[Tensor], dtype: torch.dtype = FP8) -> tuple[Tensor, Tensor]:
-    first, absent = parts[0], 3 - len(parts)
+    """Up to three matrices side by side, and a column of scales."""
+    first = parts[0]
+    height = len(first)
+    # The kernel always takes three. It reads nothing of one whose width is 0.
+    absent = 3 - len(parts)
+    matrices = [*parts] + [first] * absent
     widths = [part.shape[1] for part in parts] + [0] * absent
-    out, scales = (
-        first.new_empty(len(first), sum(widths), dtype=dtype),
-        first.new_empty(len(first), 1, dtype=torch.float32),
-    )
+    out = first.new_empty(height, sum(widths), dtype=dtype)
+    scales = first.new_empty(height, 1, dtype=torch.float32)
     block = min(ROW_BLOCK, triton.next_power_of_2(max(widths)))
+    warps = max(1, block // 512)
     with torch.cuda.device_of(first):
-        quantise_kernel[len(first),](
-            out, scales, *parts, *[first] * absent, *widths, LARGEST, SMALLEST, block, num_warps=max(1, block // 512)
-        )
+        quantise_kernel[(height,)](out, scales, *matrices, *widths, LARGEST, SMALLEST, block, num_warps=warps)
     return out, scales
 
 
@@ -71,6 +78,7 @@ def transpose_kernel(
     out: tl.tensor, weight: tl.tensor, scales: tl.tensor, top: tl.tensor,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One tile of the transpose, with each row's scale exchanged for `top`. STRIDE is that of the rows of `out`."""
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < HEIGHT) & (columns < WIDTH)
@@ -80,12 +88,16 @@ def transpose_kernel(
 
 
 def transposed(weights: Sequence[Tensor], scales: Tensor, top: Tensor) -> Tensor:
-    (rows, columns, warps), heights, width = TILE, [len(weight) for weight in weights], weights[0].shape[1]
-    out = weights[0].new_empty(width, sum(heights))
+    """The weights' transposes side by side, all at the scale `top`. `scales` has one for each of their rows."""
+    tile_rows, tile_columns, warps = TILE
+    heights = [len(weight) for weight in weights]
+    width = weights[0].shape[1]
+    out_width = sum(heights)
+    out = weights[0].new_empty(width, out_width)
     with torch.cuda.device_of(out):
         for part, weight, scale in zip(out.split(heights, 1), weights, scales.split(heights), strict=True):
-            grid = triton.cdiv(width, columns), triton.cdiv(len(weight), rows)
+            grid = (triton.cdiv(width, tile_columns), triton.cdiv(len(weight), tile_rows))
             transpose_kernel[grid](
-                part, weight, scale, top, *weight.shape, sum(heights), rows, columns, num_warps=warps
+                part, weight, scale, top, *weight.shape, out_width, tile_rows, tile_columns, num_warps=warps
             )
     return out

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import DryRun
+from ..compat import scaled_matmul
 from . import kernels
 from .kernels import FP8, LARGEST, SMALLEST
 
@@ -21,7 +22,8 @@ def uses_triton(x: Tensor) -> bool:
 
 def quantise_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The scales are powers of two, so that `transposed` can bring the rows to one scale without rounding again."""
-    scale = (weight.abs().amax(1).float().clamp(min=SMALLEST) / LARGEST).log2().ceil().exp2()
+    absmax = weight.abs().amax(1).float().clamp(min=SMALLEST)
+    scale = (absmax / LARGEST).log2().ceil().exp2()
     return (weight / scale[:, None]).to(FP8), scale
 
 
@@ -39,11 +41,11 @@ def transposed(weights: Sequence[Tensor], scales: Sequence[Tensor]) -> tuple[Ten
 
     FP8 tensor cores read both matrices along the summed dimension. Keeping the transposes would double the memory.
     """
-    joined = torch.cat(list(scales)) if len(scales) > 1 else scales[0]
-    top = joined.amax()
-    if uses_triton(joined):
-        return kernels.transposed(weights, joined, top), top
-    whole = torch.cat([weight.float() for weight in weights]) * (joined / top)[:, None]
+    row_scales = torch.cat(list(scales)) if len(scales) > 1 else scales[0]
+    top = row_scales.amax()
+    if uses_triton(row_scales):
+        return kernels.transposed(weights, row_scales, top), top
+    whole = torch.cat([weight.float() for weight in weights]) * (row_scales / top)[:, None]
     return whole.T.to(FP8).contiguous(), top
 
 
@@ -51,18 +53,22 @@ def product(
     x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     if on_gpu(x):
-        return torch._scaled_mm(x, weight.T, x_scale, scale[None], bias, out_dtype=dtype, use_fast_accum=True)
+        return scaled_matmul(x, weight.T, x_scale, scale[None], bias, dtype)
     out = x.float() @ weight.float().T * x_scale * scale
-    return (out if bias is None else out + bias).to(dtype)
+    if bias is not None:
+        out = out + bias
+    return out.to(dtype)
 
 
 def linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor, Tensor | None]]) -> list[Tensor]:
     """`x` through each layer, given as its weight, scales and bias."""
-    values, scale = quantise([x])
-    return [product(values, scale, *layer, x.dtype) for layer in layers]
+    values, x_scale = quantise([x])
+    return [product(values, x_scale, weight, scale, bias, x.dtype) for weight, scale, bias in layers]
 
 
 def input_gradient(d_outs: Sequence[Tensor], weights: Sequence[Tensor], scales: Sequence[Tensor]) -> Tensor:
     """The gradient of the input that up to three layers share, in one matmul."""
     matrix, top = transposed(weights, scales)
-    return product(*quantise(d_outs), matrix, top.expand(len(matrix)).contiguous(), None, d_outs[0].dtype)
+    values, d_out_scale = quantise(d_outs)
+    row_scales = top.expand(len(matrix)).contiguous()
+    return product(values, d_out_scale, matrix, row_scales, None, d_outs[0].dtype)
