@@ -9,7 +9,7 @@ import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -19,85 +19,120 @@ SMALLEST_BYTES = 1024  # A copy of less takes longer to launch than it is worth.
 
 
 @dataclass
-class Held:
+class SavedStorage:
     """One storage, as bytes, which any number of saved tensors may view."""
 
     on_device: Tensor | None
     on_host: Tensor | None = None
 
 
-class Parcel:
-    """What one call of one block saved. The saved tensors own its storages, which go as the backward pass ends them."""
+class SavedView(NamedTuple):
+    """What autograd keeps in place of a saved tensor."""
 
-    def __init__(self, block: nn.Module, stream: Any, before: "Parcel | None") -> None:
-        self.stream, self.before = stream, before
-        weights = itertools.chain(block.parameters(), block.buffers())
-        self.weights = {
-            tensor.untyped_storage().data_ptr() for tensor in weights if type(tensor) in (Tensor, nn.Parameter)
-        }
-        self.held: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
-        self.away, self.copied = False, None
+    storage: SavedStorage
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    stride: tuple[int, ...]
 
-    def pack(self, tensor: Tensor) -> Any:
-        if type(tensor) is not Tensor or tensor.is_cuda != (self.stream is not None):
+    def tensor(self) -> Tensor:
+        as_bytes = self.storage.on_device
+        assert as_bytes is not None, "The storage has not been fetched."
+        empty = as_bytes.new_empty(0, dtype=self.dtype)
+        return empty.set_(as_bytes.untyped_storage(), self.offset, self.shape, self.stride)
+
+
+def weight_addresses(block: nn.Module) -> set[int]:
+    """Those of its plain parameters and buffers. A subclass, such as DTensor, has no storage of its own."""
+    tensors = itertools.chain(block.parameters(), block.buffers())
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)}
+
+
+class BlockActivations:
+    """What one call of one block saved. `stream` is the one that copies, or None on a CPU.
+
+    The saved tensors own the storages, so each is freed as soon as the backward pass is done with it.
+    """
+
+    def __init__(self, block: nn.Module, stream: Any, before: "BlockActivations | None") -> None:
+        self.stream = stream
+        self.before = before  # The previous block's, which the backward pass needs next.
+        self.weights = weight_addresses(block)
+        self.storages: weakref.WeakValueDictionary[int, SavedStorage] = weakref.WeakValueDictionary()
+        self.offloaded = False
+        self.copy_done: torch.cuda.Event | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.stream is not None
+
+    def pack(self, tensor: Tensor) -> Tensor | SavedView:
+        if type(tensor) is not Tensor or tensor.is_cuda != self.on_gpu:
             return tensor.detach()
         storage = tensor.untyped_storage()
         if storage.nbytes() < SMALLEST_BYTES or storage.data_ptr() in self.weights:
             return tensor.detach()
-        whole = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
-        held = self.held.setdefault(storage.data_ptr(), Held(whole))
-        return held, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
+        as_bytes = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
+        saved = self.storages.setdefault(storage.data_ptr(), SavedStorage(as_bytes))
+        return SavedView(saved, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
-    def unpack(self, packed: Any) -> Tensor:
+    def unpack(self, packed: Tensor | SavedView) -> Tensor:
         self.fetch()
         self.wait()
         if self.before is not None:
             self.before.fetch()
-        if isinstance(packed, Tensor):
-            return packed
-        held, dtype, view = packed
-        return held.on_device.new_empty(0, dtype=dtype).set_(held.on_device.untyped_storage(), *view)
+        return packed if isinstance(packed, Tensor) else packed.tensor()
 
     def copy(self, pairs: list[tuple[Any, Any]]) -> None:
-        """Tensors are made and dropped on the compute stream alone, so the allocator need not know of this one."""
-        if self.stream is not None:
+        """Start to copy into each pair's first tensor from its second.
+
+        Tensors are made and dropped on the compute stream alone, so the allocator need not know of this one.
+        """
+        if self.on_gpu:
             self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
-        self.copied = self.stream and self.stream.record_event()
+        if self.on_gpu:
+            self.copy_done = self.stream.record_event()
 
     def wait(self) -> None:
-        if self.copied is not None:
-            torch.cuda.current_stream().wait_event(self.copied)
-            self.copied = None
+        """Make the compute stream wait for the latest copy."""
+        if self.copy_done is not None:
+            torch.cuda.current_stream().wait_event(self.copy_done)
+            self.copy_done = None
 
     def send(self, kept_bytes: int) -> int:
-        """Only once the block is done, since a kernel may still write to what it saved. Returns the bytes.
+        """Start the copy to the host, and return its bytes. Until the block is done, a kernel may still write to them.
 
         `kept_bytes` is what the host's allocator has left from earlier passes. It rounds sizes up to powers of two.
         """
-        items: list[Any] = list(self.held.values())
-        size = sum(held.on_device.nbytes for held in items)
+        storages: list[Any] = list(self.storages.values())
+        size = sum(storage.on_device.nbytes for storage in storages)
         if size > kept_bytes and 2 * size > psutil.virtual_memory().available:
             raise MemoryError("the host has no room for more of --activation-offload")
-        for held in items:
-            held.on_host = torch.empty_like(held.on_device, device="cpu", pin_memory=self.stream is not None)
-        self.copy([(held.on_host, held.on_device) for held in items])
+        for storage in storages:
+            storage.on_host = torch.empty_like(storage.on_device, device="cpu", pin_memory=self.on_gpu)
+        self.copy([(storage.on_host, storage.on_device) for storage in storages])
         return size
 
     def release(self) -> None:
+        """Free the device's memory, once the host has its copy."""
         self.wait()
-        self.away = True
-        for held in self.held.values():
-            held.on_device = None
+        self.offloaded = True
+        for storage in self.storages.values():
+            storage.on_device = None
 
     def fetch(self) -> None:
-        if self.away:
-            self.away, items = False, list[Any](self.held.values())
-            for held in items:
-                held.on_device = torch.empty_like(held.on_host, device=self.stream.device if self.stream else "cpu")
-            self.copy([(held.on_device, held.on_host) for held in items])
+        """Start the copy back to the device, unless that has begun."""
+        if not self.offloaded:
+            return
+        self.offloaded = False
+        device = self.stream.device if self.on_gpu else "cpu"
+        storages: list[Any] = list(self.storages.values())
+        for storage in storages:
+            storage.on_device = torch.empty_like(storage.on_host, device=device)
+        self.copy([(storage.on_device, storage.on_host) for storage in storages])
 
 
 class Offloader:
@@ -106,8 +141,9 @@ class Offloader:
     def __init__(self, blocks: list[nn.Module]) -> None:
         self.blocks = blocks
         self.stream: Any = None
-        self.latest: Parcel | None = None
-        self.sent_bytes = self.most_bytes = 0  # In this pass, and in the largest.
+        self.latest: BlockActivations | None = None  # Those on their way to the host.
+        self.sent_bytes = 0  # In this forward pass.
+        self.most_bytes = 0  # In the largest so far.
         for block in blocks:
             block.forward = functools.partial(self.run, block, block.forward)
 
@@ -115,15 +151,26 @@ class Offloader:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         if block is self.blocks[0]:
-            self.latest, self.sent_bytes = None, 0
+            self.latest = None
+            self.sent_bytes = 0
         if self.stream is None and next(block.parameters()).is_cuda:
             self.stream = torch.cuda.Stream()
-        parcel = Parcel(block, self.stream, self.latest)
-        with torch.autograd.graph.saved_tensors_hooks(parcel.pack, parcel.unpack):
+
+        activations = BlockActivations(block, self.stream, self.latest)
+        with torch.autograd.graph.saved_tensors_hooks(activations.pack, activations.unpack):
             output = forward(*args, **kwargs)
+
         if self.latest is not None:
             self.latest.release()
-        self.latest = None if block is self.blocks[-1] else parcel
-        self.sent_bytes += parcel.send(self.most_bytes - self.sent_bytes) if self.latest else 0
-        self.most_bytes = max(self.most_bytes, self.sent_bytes)
+        if block is self.blocks[-1]:
+            self.latest = None
+        else:
+            self.latest = activations
+            self.sent_bytes += activations.send(self.most_bytes - self.sent_bytes)
+            self.most_bytes = max(self.most_bytes, self.sent_bytes)
         return output
+
+
+# Released names.
+Held = SavedStorage
+Parcel = BlockActivations
