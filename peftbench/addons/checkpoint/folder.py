@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from peftbench.core.output import json_text
+
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 FIELDS = {"step": int, "job": dict, "position": dict, "ranks": int}
@@ -33,12 +35,16 @@ class Saved:
 
 def step_folders(folder: Path, suffix: str = "") -> list[Path]:
     """Newest first."""
-    found = [(int(m[1]), path) for path in folder.iterdir() if (m := re.fullmatch(rf"step-(\d+){suffix}", path.name))]
-    return [path for _, path in sorted(found, reverse=True)]
+    numbered = []
+    for path in folder.iterdir():
+        if match := re.fullmatch(rf"step-(\d+){suffix}", path.name):
+            numbered.append((int(match[1]), path))
+    return [path for _, path in sorted(numbered, reverse=True)]
 
 
 def examine(path: Path) -> Saved | str:
     """A complete step, or what is wrong with it. One that cannot be judged is an error, lest it be replaced."""
+    not_a_manifest = f"{path} is damaged: its {MANIFEST} is not a checkpoint's manifest."
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
@@ -46,16 +52,18 @@ def examine(path: Path) -> Saved | str:
                 f"{path} has checkpoint format {manifest['format_version']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade peftbench, or choose another folder."
             )
-        for name, size in manifest["file_bytes"].items():
-            if (found := (path / name).stat().st_size) != size:
-                return f"{path} is damaged: {name} has {found} bytes, not {size}."
-        if all(isinstance(manifest[key], kind) for key, kind in FIELDS.items()):
-            return Saved(path, **{key: manifest[key] for key in FIELDS})
+        for name, saved_size in manifest["file_bytes"].items():
+            size = (path / name).stat().st_size
+            if size != saved_size:
+                return f"{path} is damaged: {name} has {size} bytes, not {saved_size}."
+        fields = {key: manifest[key] for key in FIELDS}
     except (FileNotFoundError, NotADirectoryError) as error:
         return f"{path} is incomplete: it has no {Path(error.filename).name}."
     except (ValueError, KeyError, TypeError, AttributeError):
-        pass
-    return f"{path} is damaged: its {MANIFEST} is not a checkpoint's manifest."
+        return not_a_manifest
+    if not all(isinstance(fields[key], kind) for key, kind in FIELDS.items()):
+        return not_a_manifest
+    return Saved(path, **fields)
 
 
 def newest(path: Path) -> Saved:
@@ -63,9 +71,10 @@ def newest(path: Path) -> Saved:
     skipped: list[str] = []
     try:
         for candidate in step_folders(path) or [path]:
-            if isinstance(found := examine(candidate), Saved):
-                return replace(found, skipped=tuple(skipped))
-            skipped.append(found)
+            outcome = examine(candidate)
+            if isinstance(outcome, Saved):
+                return replace(outcome, skipped=tuple(skipped))
+            skipped.append(outcome)
     except OSError as error:
         skipped.append(f"Cannot read {error.filename}: {error.strerror}.")
     raise CheckpointError(
@@ -76,11 +85,11 @@ def newest(path: Path) -> Saved:
 
 def require_same(saved: Saved, job: dict[str, Any]) -> None:
     """A label that the checkpoint lacks passes: the release that wrote it did not record that one."""
-    differences = [
-        f"{label} {json.dumps(saved.job[label])}, and this run has {json.dumps(value)}"
-        for label, value in json.loads(json.dumps(job)).items()
-        if saved.job.get(label, value) != value
-    ]
+    as_in_a_manifest = json.loads(json_text(job))  # Where a tuple is a list.
+    differences = []
+    for label, value in as_in_a_manifest.items():
+        if label in saved.job and saved.job[label] != value:
+            differences.append(f"{label} {json.dumps(saved.job[label])}, and this run has {json.dumps(value)}")
     if differences:
         remedy = "Use what was saved, or drop --resume to start afresh."
         raise CheckpointError(f"{saved.path} was saved with {'; and with '.join(differences[:3])}. {remedy}")
@@ -92,10 +101,10 @@ def require_writable(folder: Path, first_step: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
             probe.write(b"\0")
-        for found in map(examine, step_folders(folder)):
-            if isinstance(found, Saved) and found.step > first_step:
+        for saved in map(examine, step_folders(folder)):
+            if isinstance(saved, Saved) and saved.step > first_step:
                 raise CheckpointError(
-                    f"{folder} already holds {found.path.name}, and this run starts at step {first_step}. "
+                    f"{folder} already holds {saved.path.name}, and this run starts at step {first_step}. "
                     f"Continue from there with --resume {folder}, or choose another --save-dir."
                 )
     except OSError as error:
@@ -103,6 +112,7 @@ def require_writable(folder: Path, first_step: int) -> None:
 
 
 def begin(partial: Path, final: Path) -> None:
+    """Make `partial` an empty folder, and clear away what any interrupted save has left."""
     if isinstance(examine(final), Saved):
         raise CheckpointError("a complete checkpoint of that name exists. Choose another --save-dir.")
     partial.mkdir(parents=True, exist_ok=True)
@@ -122,18 +132,31 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def write_manifest(path: Path, fields: dict[str, Any]) -> None:
+    files = [file for file in sorted(path.rglob("*")) if file.is_file()]
+    sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in files}
+    manifest = {"format_version": FORMAT_VERSION, **fields, "file_bytes": sizes}
+    (path / MANIFEST).write_text(json_text(manifest))
+
+
+def set_aside(damaged: Path) -> None:
+    """The folder is kept: it may be another program's, or hold a usable adapter."""
+    for number in itertools.count(1):
+        name = damaged.with_suffix(f".damaged-{number}")
+        if not name.exists():
+            damaged.rename(name)
+            return
+
+
 def commit(partial: Path, final: Path, fields: dict[str, Any]) -> None:
     """The folder takes its final name only once every byte is on the disk."""
-    sizes = {p.relative_to(partial).as_posix(): p.stat().st_size for p in sorted(partial.rglob("*")) if p.is_file()}
-    manifest = {"format_version": FORMAT_VERSION, **fields, "file_bytes": sizes}
-    (partial / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    write_manifest(partial, fields)
     for path in partial.glob("*.safetensors"):  # safetensors 0.8 ignores the umask, and lets only the owner read.
         with contextlib.suppress(OSError):
             shutil.copymode(partial / MANIFEST, path)
     for path in (*partial.rglob("*"), partial):
         sync(path)
-    if final.exists():  # It is kept: it may be another program's, or hold a usable adapter.
-        names = (final.with_suffix(f".damaged-{number}") for number in itertools.count(1))
-        final.rename(next(name for name in names if not name.exists()))
+    if final.exists():
+        set_aside(final)
     partial.rename(final)
     sync(final.parent)

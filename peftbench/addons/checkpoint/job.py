@@ -7,10 +7,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from peftbench.core.flags import Affects, Json, flag_name
+from peftbench.core.options import Options, flags_affecting
+
 from .folder import CheckpointError, Saved, newest, require_same
 
-DATA_FLAGS = ("dataset_column", "dataset_split", "seq_length", "var_seq_length", "packing")
-TRAINING_FLAGS = ("lr", "dtype", "adapter_dtype", "lora_dropout", "fp8")
+Warn = Callable[[str, str], None]  # Takes a warning's code and message.
+
+# A path can change while the data does not. So a data set goes by its name, and a tokenizer by the tokens it gives.
+DATA_FLAGS = tuple(name for name in flags_affecting(Affects.DATA) if name not in ("dataset", "tokenizer"))
+TRAINING_FLAGS = flags_affecting(Affects.UPDATE)
 # Settings that change a model and none of its shapes. A whole config would differ between versions of transformers.
 SETTINGS = ("num_attention_heads", "n_head", "hidden_act", "hidden_activation", "activation_function", "rope_theta")
 
@@ -21,59 +27,81 @@ def fingerprint(arrays: Iterable[Any]) -> str:
 
 def one_of_each(names: Iterable[str]) -> list[str]:
     """One tensor of each kind, whatever its layer. Merging an adapter changes some kinds and no others."""
-    return list({re.sub(r"\d+", "", name): name for name in sorted(names)}.values())
+    by_kind = {re.sub(r"\d+", "", name): name for name in sorted(names)}
+    return list(by_kind.values())
 
 
-def identify_job(
-    o: Namespace, result: dict[str, Any], config: dict[str, Any], few_weights: Iterable[Any]
-) -> dict[str, Any]:
+def describe_base_weights(options: Namespace, result: Json, few_weights: Iterable[Any]) -> str:
+    if options.load_weights:
+        starts = (whole[...].flatten()[:256].float().numpy() for whole in few_weights)
+        return f"loaded, with fingerprint {fingerprint(starts)}"
+    # Each model of GPU draws other numbers from the same seed.
+    device = result["environment"]["device_name"] if options.device == "cuda" else options.device
+    return f"random, from --seed {options.seed} on {device}"
+
+
+def identify_job(o: Namespace, result: Json, config: Json, few_weights: Iterable[Any]) -> Json:
     """What a run must share with the one that it resumes."""
     model = result["model"]
     job = {"the architecture": model["architecture"], "the number of base parameters": model["parameters_base"]}
     settings = config | (config.get("rope_parameters") or {})
-    job |= {f"the config's {name}": settings[name] for name in SETTINGS if name in settings}
+    for name in SETTINGS:
+        if name in settings:
+            job[f"the config's {name}"] = settings[name]
     job["--method"] = o.method
-    if o.method == "full":
-        return job
-    device = result["environment"]["device_name"] if o.device == "cuda" else o.device  # GPU models draw differently.
-    weights = f"random, from --seed {o.seed} on {device}"
-    if o.load_weights:
-        starts = (whole[...].flatten()[:256].float().numpy() for whole in few_weights)
-        weights = f"loaded, with fingerprint {fingerprint(starts)}"
-    job |= {"the base model's weights": weights, "--lora-rank": o.lora_rank, "--lora-alpha": float(o.lora_alpha)}
-    return job | {"--lora-targets": sorted(model["adapted_layers"])}
+    if o.method != "full":
+        job["the base model's weights"] = describe_base_weights(o, result, few_weights)
+        job["--lora-rank"] = o.lora_rank
+        job["--lora-alpha"] = float(o.lora_alpha)
+        job["--lora-targets"] = sorted(model["adapted_layers"])
+    return job
 
 
-def position(o: Namespace, rows: int, first_document: Any) -> dict[str, Any]:
+def position(o: Namespace, rows: int, first_document: Any) -> Json:
     """Where the run is, and what a run that resumes it may change with a warning."""
-    data = {"dataset": o.dataset and Path(o.dataset).name, "seed": None if o.dataset else o.seed}
-    data |= {name: vars(o)[name] for name in DATA_FLAGS}
-    data["first_document"] = fingerprint([first_document.astype("<i4")]) if o.dataset else None
-    return {"rows": rows, "data": data, "training": {name: vars(o)[name] for name in TRAINING_FLAGS}}
+    options = Options(**vars(o))  # An earlier release's script lacks the later flags, which then have their defaults.
+    data = {
+        "dataset": None if options.dataset is None else Path(options.dataset).name,
+        "seed": None if options.dataset else options.seed,
+        **{name: getattr(options, name) for name in DATA_FLAGS},
+        "first_document": fingerprint([first_document.astype("<i4")]) if options.dataset else None,
+    }
+    training = {name: getattr(options, name) for name in TRAINING_FLAGS}
+    return {"rows": rows, "data": data, "training": training}
 
 
-def find_start(o: Namespace, job: dict[str, Any], warn: Callable[[str, str], None]) -> Saved:
+def find_start(o: Namespace, job: Json, warn: Warn) -> Saved:
     saved = newest(Path(o.resume))
     require_same(saved, job)
-    if saved.step >= o.max_steps:
+    steps_left = o.max_steps - saved.step
+    if steps_left <= 0:
         raise CheckpointError(f"{saved.path} has done all of --max-steps {o.max_steps}. Raise --max-steps.")
     for message in saved.skipped:
         warn("checkpoint_skipped", message)
-    if (left := o.max_steps - saved.step) <= o.skip_iters:
-        message = f"The {left} step(s) that are left are all warm-up, so there are no figures."
+    if steps_left <= o.skip_iters:
+        message = f"The {steps_left} step(s) that are left are all warm-up, so there are no figures."
         warn("nothing_timed", f"{message} Raise --max-steps.")
     return saved
 
 
-def compare_position(saved: Saved, now: dict[str, Any], warn: Callable[[str, str], None]) -> None:
-    for name, value in saved.position.get("training", {}).items():
-        if (mine := now["training"].get(name, value)) != value:
-            flag = f"--{name.replace('_', '-')}"
-            warn("training_changed", f"{flag} was {value} in the saved run, and is {mine}. To keep it, give it again.")
-    before, data = saved.position["data"], now["data"]
-    if changed := next((name for name, value in data.items() if before.get(name, value) != value), None):
-        cause = f"--{changed.replace('_', '-')} was {before[changed]}"
-        if changed == "first_document":
+def changed_names(before: Json, now: Json) -> list[str]:
+    """A name that either lacks is no change: one release records it, and the other does not."""
+    return [name for name, value in before.items() if name in now and now[name] != value]
+
+
+def compare_position(saved: Saved, now: Json, warn: Warn) -> None:
+    """Warn of each flag that now updates the weights in another way, and of the first change to the data."""
+    training = saved.position.get("training", {})
+    for name in changed_names(training, now["training"]):
+        change = f"{flag_name(name)} was {training[name]} in the saved run, and is {now['training'][name]}"
+        warn("training_changed", f"{change}. To keep it, give it again.")
+
+    data = saved.position["data"]
+    if changed := changed_names(data, now["data"]):
+        name = changed[0]
+        if name == "first_document":
             cause = "The data set began with other tokens, from another file or tokenizer,"
+        else:
+            cause = f"{flag_name(name)} was {data[name]}"
         row = saved.position["rows"]
         warn("data_changed", f"{cause} in the saved run. This one goes on at row {row:,} of other batches.")

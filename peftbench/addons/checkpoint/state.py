@@ -19,6 +19,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from peftbench.core.errors import first_line
+
 from .folder import CheckpointError, Saved, begin, commit
 
 STATE = "state"
@@ -32,40 +34,56 @@ class Writer(dcp.FileSystemWriter):
         try:
             return super().write_data(plan, planner)
         except RuntimeError as error:  # torch.save reports a full disk as an "unexpected pos".
-            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise error from None
 
 
 def rank_and_size(group: Any) -> tuple[int, int]:
-    return (0, 1) if group is None else (group.rank(), group.size())
+    if group is None:
+        return 0, 1
+    return group.rank(), group.size()
+
+
+def first_problem(own_problem: str | None, group: Any) -> str | None:
+    """That of the lowest rank that has one. Every rank calls it."""
+    if group is None:
+        return own_problem
+    problems: list[str | None] = [None] * group.size()
+    dist.all_gather_object(problems, own_problem, group=group)
+    return next(filter(None, problems), None)
 
 
 @contextlib.contextmanager
 def together(group: Any, failed: str, remedy: str) -> Iterator[None]:
     """Wait for every rank. If the block failed on any, raise the same error on all."""
-    cause: Any = None
+    cause: BaseException | None = None
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled|TypedStorage is deprecated")  # By DCP.
             yield
     except dcp.CheckpointException as error:
-        cause = error.failures[min(error.failures)][0]
+        cause, _traceback = error.failures[min(error.failures)]
         if isinstance(cause, KeyboardInterrupt):  # DCP wraps even this.
             raise cause from None
     except Exception as error:
         cause = error
-    text = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
-    problem = f"{failed}: {cause}" if isinstance(cause, CheckpointError) else f"{failed}: {text}. {remedy}"
-    problems = [None if cause is None else problem] * rank_and_size(group)[1]
-    if group is not None:
-        dist.all_gather_object(problems, problems[0], group=group)
-    if first := next(filter(None, problems), None):
-        raise CheckpointError(first) from cause
+
+    if cause is None:
+        own_problem = None
+    elif isinstance(cause, CheckpointError):  # It has its own remedy.
+        own_problem = f"{failed}: {cause}"
+    else:
+        own_problem = f"{failed}: {first_line(cause)}. {remedy}"
+    if problem := first_problem(own_problem, group):
+        raise CheckpointError(problem) from cause
 
 
 def weight_names(model: Any) -> dict[Tensor, list[str]]:
     """The tensors to save, each with its names: a tied one has several. A frozen base is left alone."""
     if isinstance(model, peft.PeftModel):
-        named = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad}
+        parameters = model.named_parameters(remove_duplicate=False)
+        named = {name: parameter for name, parameter in parameters if parameter.requires_grad}
     else:
         named = model.state_dict(keep_vars=True)
     names: dict[Tensor, list[str]] = {}
@@ -85,11 +103,13 @@ def adam_state(optimizer: Any, parameter: Tensor) -> dict[str, Tensor]:
 
 def training_state(model: Any, optimizer: Any) -> tuple[dict[str, Tensor], dict[Tensor, dict[str, Tensor]]]:
     """Weights and optimizer state under their keys in the checkpoint, and the latter again by parameter."""
-    adam = {p: adam_state(optimizer, p) for part in optimizer.param_groups for p in part["params"]}
+    trainable = [parameter for param_group in optimizer.param_groups for parameter in param_group["params"]]
+    adam = {parameter: adam_state(optimizer, parameter) for parameter in trainable}
     state = {}
-    for tensor, (name, *_) in weight_names(model).items():
-        state[f"model.{name}"] = tensor.detach()
-        state |= {f"optimizer.{name}.{key}": value for key, value in adam.get(tensor, {}).items()}
+    for tensor, names in weight_names(model).items():
+        state[f"model.{names[0]}"] = tensor.detach()
+        for key, value in adam.get(tensor, {}).items():
+            state[f"optimizer.{names[0]}.{key}"] = value
     return state, adam
 
 
@@ -100,19 +120,37 @@ def random_state(rank: int, device: torch.device) -> dict[str, Tensor]:
     return state
 
 
+def restore_random_state(state: dict[str, Tensor], rank: int, device: torch.device) -> None:
+    torch.set_rng_state(state[f"rng.{rank}.cpu"])
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(state[f"rng.{rank}.cuda"], device)
+
+
+def read_whole_weights(path: Path, model: Any) -> dict[str, Tensor]:
+    """From every rank's shards into host memory. The names of a tied weight share one tensor."""
+    by_key = {}
+    by_name = {}
+    for tensor, names in weight_names(model).items():
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        by_key[f"model.{names[0]}"] = whole
+        by_name.update(dict.fromkeys(names, whole))
+    dcp.load(by_key, storage_reader=dcp.FileSystemReader(path / STATE), no_dist=True)  # It fills them in place.
+    return by_name
+
+
 def export(path: Path, model: Any, ranks: int) -> None:
-    if len(list((path / STATE).glob("*.distcp"))) < ranks:
+    """Add the files that peft or transformers opens."""
+    shard_files = list((path / STATE).glob("*.distcp"))
+    if len(shard_files) < ranks:
         raise CheckpointError("rank 0 cannot see every rank's file. Choose a --save-dir that all nodes share.")
-    names = weight_names(model)
-    whole = {f"model.{tied[0]}": torch.empty(t.shape, dtype=t.dtype, device="cpu") for t, tied in names.items()}
-    dcp.load(whole, storage_reader=dcp.FileSystemReader(path / STATE), no_dist=True)
-    weights = {name: whole[f"model.{tied[0]}"] for tied in names.values() for name in tied}
+    weights = read_whole_weights(path, model)
     if isinstance(model, peft.PeftModel):
         # Left to decide about the embeddings, peft asks the hub for the base model's config.
         model.save_pretrained(str(path), state_dict=weights, save_embedding_layers=False)
         (path / "README.md").unlink(missing_ok=True)  # A blank model card.
         return
-    config, model.config = model.config, copy.deepcopy(model.config)  # Saving edits it.
+    config = model.config
+    model.config = copy.deepcopy(config)  # Saving edits it.
     try:
         model.save_pretrained(path, state_dict=weights, max_shard_size="5GB")
     finally:
@@ -131,18 +169,21 @@ def save(
 ) -> Path:
     """Write `step-N`, whole or not at all. Every rank calls it."""
     rank, ranks = rank_and_size(group)
-    final, partial = folder / f"step-{step}", folder / f"step-{step}.partial"
-    failure = f"Cannot save {final}", "Earlier checkpoints are intact. Free some space, or choose another --save-dir."
-    state = training_state(model, optimizer)[0] | random_state(rank, device)
+    final = folder / f"step-{step}"
+    partial = folder / f"step-{step}.partial"
+    failed = f"Cannot save {final}"
+    remedy = "Earlier checkpoints are intact. Free some space, or choose another --save-dir."
+    state, _ = training_state(model, optimizer)
+    state |= random_state(rank, device)
     state["position"] = torch.tensor(list(json.dumps(position).encode()), dtype=torch.uint8)  # DCP pickles all else.
     try:
-        with together(group, *failure):
+        with together(group, failed, remedy):
             if rank == 0:
                 begin(partial, final)
-        with together(group, *failure):
+        with together(group, failed, remedy):
             writer = Writer(partial / STATE, per_thread_copy_ahead=0)  # Copying ahead starts CUDA even in a CPU run.
             dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
-        with together(group, *failure):
+        with together(group, failed, remedy):
             if rank == 0:
                 export(partial, model, ranks)
                 commit(partial, final, {"step": step, "job": job, "position": position, "ranks": ranks})
@@ -156,29 +197,33 @@ def save(
 
 
 def require_same_shapes(stored: dict[str, Any], state: dict[str, Tensor]) -> None:
-    theirs = {key: list(item.size) for key, item in stored.items() if key.startswith("model.")}
-    ours = {key: list(tensor.shape) for key, tensor in state.items() if key.startswith("model.")}
-    for key in ours | theirs:
-        if ours.get(key) != theirs.get(key):
+    saved_shapes = {key: list(item.size) for key, item in stored.items() if key.startswith("model.")}
+    own_shapes = {key: list(tensor.shape) for key, tensor in state.items() if key.startswith("model.")}
+    for key in own_shapes | saved_shapes:
+        saved_shape = saved_shapes.get(key, "absent")
+        own_shape = own_shapes.get(key, "absent")
+        if own_shape != saved_shape:
             raise CheckpointError(
-                f"{key.removeprefix('model.')} is {theirs.get(key, 'absent')} there and {ours.get(key, 'absent')} in "
-                "this run. Use the model and LoRA flags of the saved run, or drop --resume to start afresh."
+                f"{key.removeprefix('model.')} is {saved_shape} there and {own_shape} in this run. "
+                "Use the model and LoRA flags of the saved run, or drop --resume to start afresh."
             )
 
 
 def load(saved: Saved, model: Any, optimizer: Any, device: torch.device, group: Any) -> bool:
     """Restore weights and optimizer state in place. Returns whether the random generators were restored too."""
     rank, ranks = rank_and_size(group)
-    (state, adam), generators = training_state(model, optimizer), random_state(rank, device)
+    state, adam = training_state(model, optimizer)
+    generators = random_state(rank, device)
     with together(group, f"Cannot resume from {saved.path}", "If it is damaged, give --resume an earlier step-N."):
         reader = dcp.FileSystemReader(saved.path / STATE)
         stored = reader.read_metadata().state_dict_metadata
         require_same_shapes(stored, state)
-        exact = ranks == saved.ranks and generators.keys() == {key for key in stored if key.startswith(f"rng.{rank}.")}
-        dcp.load(state | generators if exact else state, storage_reader=reader, no_dist=True)
+        stored_generators = {key for key in stored if key.startswith(f"rng.{rank}.")}
+        exact = ranks == saved.ranks and generators.keys() == stored_generators
+        if exact:
+            state |= generators
+        dcp.load(state, storage_reader=reader, no_dist=True)
         optimizer.state.update(adam)
         if exact:
-            torch.set_rng_state(generators[f"rng.{rank}.cpu"])
-            if device.type == "cuda":
-                torch.cuda.set_rng_state(generators[f"rng.{rank}.cuda"], device)
+            restore_random_state(generators, rank, device)
     return exact
