@@ -1,3 +1,5 @@
+"""The rows of local files, globs and folders."""
+
 import csv
 import gzip
 import io
@@ -14,12 +16,10 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 import pytest
-import tokenizers
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peftbench.addons.data_files import BadData, encode_conversation, records
+from peftbench.addons.data_files import BadData, records
 
 TEXTS = ["naïve “cat”, 5 €", "NA", "007", "2024-01-02", 'two\nlines; "quoted"', " spaced "]
 ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
@@ -27,7 +27,8 @@ MIB = 2**20
 
 
 def table(rows=ROWS, **dialect):
-    writer = csv.DictWriter(text := io.StringIO(), rows[0], **{"lineterminator": "\n"} | dialect)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0], **{"lineterminator": "\n"} | dialect)
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
@@ -38,7 +39,8 @@ def json_lines(rows=ROWS):
 
 
 def binary(kind, rows=ROWS):
-    data, file = pyarrow.Table.from_pylist(rows), io.BytesIO()
+    data = pyarrow.Table.from_pylist(rows)
+    file = io.BytesIO()
     if kind == "parquet":
         pyarrow.parquet.write_table(data, file, use_dictionary=False, compression="none")
     else:
@@ -50,8 +52,8 @@ def binary(kind, rows=ROWS):
 def read(source, split="train", column=None):
     """The rows, their places, and the codes of the warnings."""
     codes = []
-    found = list(records(str(source), split, column, lambda code, _: codes.append(code)))
-    return [row for _, row in found], [where for where, _ in found], codes
+    placed = list(records(str(source), split, column, lambda code, _: codes.append(code)))
+    return [row for _, row in placed], [where for where, _ in placed], codes
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +85,7 @@ CLEAN = {
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "cp1252"])
 def test_encodings_line_ends_and_gzip_give_the_same_rows(name, encoding, save):
     text, rows = CLEAN[name]
-    codes = ["encoding_guessed"] * (encoding in ("utf-16-le", "utf-16-be", "cp1252"))
+    codes = ["encoding_guessed"] if encoding in ("utf-16-le", "utf-16-be", "cp1252") else []
     for end in "\n", "\r\n", "\r":
         content = text.replace("\n", end).encode(encoding)
         assert read(save(name, content))[::2] == (rows, codes)
@@ -326,83 +328,3 @@ def test_save_to_disk_folders_give_their_rows():
     assert read("two", "test")[::2] == (ROWS, [])
     with pytest.raises(BadData, match="one of: train, test"):
         read("two", "dev")
-
-
-# ---- Conversations ---------------------------------------------------------------------------------------------------
-
-WORDS = ["<eos>", "<bos>", "<unk>", "system", "user", "assistant", "the", "cat", "sat", "down", "think"]
-TEMPLATE = "<bos>{% for m in messages %}{{ m.role }} BODY{% endfor %}{{ 'assistant ' if add_generation_prompt }}"
-BODY = "{{ m.content }}<eos>"
-PLAIN = TEMPLATE.replace("BODY", BODY)
-MARKED = TEMPLATE.replace(
-    "BODY", "{% if m.role == 'assistant' %}{% generation %}B{% endgeneration %}{% else %}B{% endif %}"
-).replace("B", BODY)
-CHAT = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "sat"}]
-
-
-def make_tokenizer(template=None, adds="<bos> $A"):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unk>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    words.post_processor = tokenizers.processors.TemplateProcessing(adds, special_tokens=[("<eos>", 0), ("<bos>", 1)])
-    special = {"eos_token": "<eos>", "bos_token": "<bos>", "unk_token": "<unk>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, **special)
-
-
-def encoded(values, tokenizer):
-    """The tokens as words, with ~ before one that is not a target."""
-    ids = encode_conversation(values, tokenizer, "Line 7 of a")
-    return ids and " ".join(WORDS[token] if token >= 0 else f"~{WORDS[~token]}" for token in ids)
-
-
-@pytest.mark.parametrize("offsets", [True, False])
-@pytest.mark.parametrize("adds", ["<bos> $A", "<bos> $A <eos>"])
-@pytest.mark.parametrize(
-    "pair", [["the cat", " sat down"], ["the cat s", "at down"], ["<bos>the cat ", "sat down<eos>"]]
-)
-def test_only_the_completion_and_one_eos_are_targets(pair, adds, offsets, monkeypatch):
-    tokenizer = make_tokenizer(adds=adds)
-    monkeypatch.setattr(type(tokenizer), "is_fast", offsets)
-    assert encoded(pair, tokenizer) == "~<bos> ~the ~cat sat down <eos>"
-
-
-def test_messages_follow_the_template_with_one_bos():
-    tokenizer = make_tokenizer(PLAIN)
-    shared = [{"from": "human", "value": "the cat"}, {"from": "gpt", "value": "sat"}]
-    assert encode_conversation([CHAT], tokenizer, "") == tokenizer.apply_chat_template(CHAT)["input_ids"]
-    assert encoded([shared], tokenizer) == "<bos> user the cat <eos> assistant sat <eos>"
-    assert encoded([[{"role": "system", "content": None}, *CHAT]], tokenizer).startswith("<bos> system <eos> user")
-
-
-def test_a_template_that_marks_the_assistant_limits_the_targets():
-    assert encoded([CHAT], make_tokenizer(MARKED)) == "~<bos> ~user ~the ~cat ~<eos> ~assistant sat <eos>"
-    assert encoded([CHAT[:1]], make_tokenizer(MARKED)) is None
-
-
-@pytest.mark.parametrize("template", [PLAIN, MARKED, PLAIN.replace("'assistant '", "'assistant think'")])
-def test_a_prompt_and_completion_of_messages_split_after_the_generation_prompt(template):
-    found = encoded([CHAT[:1], CHAT[1:]], make_tokenizer(template))
-    assert found == "~<bos> ~user ~the ~cat ~<eos> ~assistant sat <eos>"
-
-
-@pytest.mark.parametrize(
-    "values", [[None], [[]], ["a", None], [" ", "a"], [[{"role": "user", "content": None}]], [CHAT, []]]
-)
-def test_blank_conversations_are_skipped(values):
-    assert encoded(values, make_tokenizer(PLAIN)) is None
-
-
-@pytest.mark.parametrize(
-    ("values", "template", "words"),
-    [
-        ([CHAT], None, "no chat template.*--tokenizer"),
-        ([CHAT], "{{ raise_exception('Roles must alternate') }}", "Roles must alternate.*--tokenizer"),
-        (["the cat"], PLAIN, "chat messages are expected"),
-        ([[{"role": "user", "text": "the cat"}]], PLAIN, "chat messages are expected"),
-        ([[{"role": "user", "content": 7}]], PLAIN, "chat messages are expected"),
-        (["the cat", CHAT], PLAIN, "both text, or both lists"),
-        ([CHAT[:1], CHAT[1:]], "{{ messages | length }}" + PLAIN, "writes differently"),
-    ],
-)
-def test_bad_conversations_are_refused_with_a_remedy(values, template, words):
-    with pytest.raises(BadData, match=f"^Line 7 of a .*{words}"):
-        encoded(values, make_tokenizer(template))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .common import MAX_ROW, Note, Rows, named_columns, too_large
+from .common import MAX_ROW, Note, Rows, named_columns, plain_name, too_large
 
 BATCH = 16  # Few, since each row may be large.
 COMPANIONS = {"attention_mask", "labels", "prompt", "completion"}
@@ -12,8 +12,10 @@ COMPANIONS = {"attention_mask", "labels", "prompt", "completion"}
 
 def wanted(names: list[str], column: str | None) -> list[str]:
     """The named columns and those that go with them, or all if none matches, so that a message can list them."""
-    asked = named_columns(column) & {name.strip().lower() for name in names}
-    return [name for name in names if not asked or name.strip().lower() in asked | COMPANIONS]
+    asked = named_columns(column) & set(map(plain_name, names))
+    if not asked:
+        return list(names)
+    return [name for name in names if plain_name(name) in asked | COMPANIONS]
 
 
 def decoded(value: Any, kind: Any) -> Any:
@@ -32,9 +34,10 @@ def rows_of(batches: Iterable[Any], path: str) -> Rows:
     for batch in batches:
         for row in batch.to_pylist():
             number += 1
+            where = f"Row {number} of {path}"
             if batch.nbytes > MAX_ROW and len(str(row)) > MAX_ROW:
-                raise too_large(f"Row {number} of {path}")
-            yield f"Row {number} of {path}", {name: decoded(row[name], batch.field(name).type) for name in row}
+                raise too_large(where)
+            yield where, {name: decoded(value, batch.field(name).type) for name, value in row.items()}
 
 
 def parquet_rows(path: str, column: str | None, note: Note) -> Rows:
@@ -47,17 +50,22 @@ def parquet_rows(path: str, column: str | None, note: Note) -> Rows:
         yield from rows_of(table.iter_batches(BATCH, columns=columns, use_threads=False), path)
 
 
+def validated_slices(batches: Iterable[Any], column: str | None) -> Iterator[Any]:
+    """pyarrow trusts a damaged file's offsets, and crashes."""
+    import pyarrow
+
+    for batch in batches:
+        selected = batch.select(wanted(batch.schema.names, column))
+        selected.validate()
+        for start in range(0, selected.num_rows, BATCH):
+            # A copy can be checked without the rest of its batch.
+            copied = pyarrow.concat_batches([selected.slice(start, BATCH)])
+            copied.validate(full=True)
+            yield copied
+
+
 def arrow_rows(path: str, column: str | None, note: Note) -> Rows:
     import pyarrow.ipc
-
-    def slices(batches: Iterable[Any]) -> Iterator[Any]:
-        for batch in batches:
-            batch = batch.select(wanted(batch.schema.names, column))
-            batch.validate()
-            for start in range(0, batch.num_rows, BATCH):
-                # pyarrow trusts a damaged file's offsets, and crashes. A copy is checked without the rest of its batch.
-                (part := pyarrow.concat_batches([batch.slice(start, BATCH)])).validate(full=True)
-                yield part
 
     with pyarrow.memory_map(path) as file:
         options = pyarrow.ipc.IpcReadOptions(use_threads=False)
@@ -66,4 +74,4 @@ def arrow_rows(path: str, column: str | None, note: Note) -> Rows:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(file, options=options)
-        yield from rows_of(slices(batches), path)
+        yield from rows_of(validated_slices(batches, column), path)

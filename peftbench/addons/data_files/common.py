@@ -17,6 +17,14 @@ def too_large(where: str, remedy: str = "Split it into shorter rows.") -> BadDat
     return BadData(f"{where} is over {MAX_ROW / 2**20:g} MiB, the limit for one row. {remedy}")
 
 
+def plain_name(name: str) -> str:
+    """The form in which the names of columns are compared."""
+    return name.strip().lower()
+
+
 def named_columns(column: str | None) -> set[str]:
     """The names that --dataset-column may mean, in lower case: all of it, or each of a list."""
-    return {name.strip().lower() for name in [column, *column.split(",")]} - {""} if column else set()
+    if not column:
+        return set()
+    names = [column, *column.split(",")]
+    return {plain_name(name) for name in names} - {""}

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from peftbench.core.errors import first_line
+
 from .common import BadData
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
@@ -16,81 +18,129 @@ def blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
+def not_messages(value: Any, where: str) -> BadData:
+    message = f"{where} has {value!r:.60}, where chat messages are expected."
+    return BadData(f'{message} Give a list of {{"role": text, "content": text}}, or check --dataset-column.')
+
+
+def as_message(item: Any) -> dict[str, Any] | None:
+    """With a `role` and a `content`, also where ShareGPT has `from` and `value`. None if it is no message."""
+    if not isinstance(item, dict) or item.keys().isdisjoint({"content", "value", "tool_calls"}):
+        return None
+    message = {key: part for key, part in item.items() if part is not None}  # Parquet fills absent keys with null.
+    speaker = message.get("from")
+    role = message.pop("role", None) or SHAREGPT_ROLES.get(str(speaker), speaker)
+    content = message.pop("content", message.get("value", ""))
+    if not (isinstance(role, str) and isinstance(content, str)):
+        return None
+    return message | {"role": role, "content": content}
+
+
 def messages_of(value: Any, where: str) -> Chat | None:
     """The messages as templates expect them, or None if one is blank. A system message or a tool call may be."""
+    if not isinstance(value, list):
+        raise not_messages(value, where)
     chat = []
-    for item in value if isinstance(value, list) else [None]:
-        given = item if isinstance(item, dict) else {}
-        message = {key: part for key, part in given.items() if part is not None}  # Parquet fills absent keys with null.
-        role = message.pop("role", None) or SHAREGPT_ROLES.get(str(message.get("from")), message.get("from"))
-        content = message.pop("content", message.get("value", ""))
-        has_content = given.keys() & {"content", "value", "tool_calls"}
-        if not (isinstance(role, str) and isinstance(content, str) and has_content):
-            found = f"{where} has {value if item is None else item!r:.60}, where chat messages are expected."
-            raise BadData(f'{found} Give a list of {{"role": text, "content": text}}, or check --dataset-column.')
-        if blank(content) and role != "system" and not message.get("tool_calls"):
+    for item in value:
+        message = as_message(item)
+        if message is None:
+            raise not_messages(value if item is None else item, where)
+        if blank(message["content"]) and message["role"] != "system" and not message.get("tool_calls"):
             return None
-        chat.append(message | {"role": role, "content": content})
+        chat.append(message)
     return chat
 
 
-def apply_template(chat: Chat, tokenizer: Any, where: str, **how: bool) -> Any:
+def apply_template(chat: Chat, tokenizer: Any, where: str, **settings: bool) -> Any:
     if not tokenizer.chat_template:
         message = f"{where} holds chat messages, and the tokenizer {tokenizer.name_or_path} has no chat template."
         raise BadData(f"{message} Name one that has with --tokenizer, such as that of the model's instruct version.")
     try:
-        if how["tokenize"] and MARKS_ASSISTANT.search(tokenizer.get_chat_template()):
-            how["return_assistant_tokens_mask"] = True
-        return tokenizer.apply_chat_template(chat, tokenizer_kwargs={"verbose": False}, **how)
+        if settings["tokenize"] and MARKS_ASSISTANT.search(tokenizer.get_chat_template()):
+            settings["return_assistant_tokens_mask"] = True
+        return tokenizer.apply_chat_template(chat, tokenizer_kwargs={"verbose": False}, **settings)
     except Exception as error:  # A template can raise anything.
-        message = f"{where} fails in the tokenizer's chat template: {str(error).rstrip('.')}."
+        message = f"{where} fails in the tokenizer's chat template: {first_line(error)}."
         raise BadData(f"{message} Correct the messages, or name another template with --tokenizer.") from error
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    """That of the longest start that they have in common."""
+    for index, (left, right) in enumerate(zip(one, other, strict=False)):
+        if left != right:
+            return index
+    return min(len(one), len(other))
 
 
 def split_tokens(text: str, boundary: int, tokenizer: Any, special: bool) -> tuple[list[int], list[int]]:
     """The tokens of `text` that end by character `boundary`, and the rest, which get one that straddles it."""
-    how = {"add_special_tokens": special, "verbose": False}
+    settings = {"add_special_tokens": special, "verbose": False}
     if getattr(tokenizer, "is_fast", False):
-        encoded = tokenizer(text, return_offsets_mapping=True, **how)
-        ids, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
+        encoded = tokenizer(text, return_offsets_mapping=True, **settings)
+        ids = encoded["input_ids"]
+        ends = [end for _, end in encoded["offset_mapping"]]
         cut = next((index for index, end in enumerate(ends) if end > boundary), len(ids))
     else:  # With no offsets, the prompt's tokens are those that it also has alone.
-        ids = tokenizer(text, **how)["input_ids"]
-        cut = shared_length(ids, tokenizer(text[:boundary], **how)["input_ids"])
+        ids = tokenizer(text, **settings)["input_ids"]
+        prompt_ids = tokenizer(text[:boundary], **settings)["input_ids"]
+        cut = shared_length(ids, prompt_ids)
     return ids[:cut], ids[cut:]
 
 
+def split_text_pair(prompt: str, completion: str, tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids of each. The completion's end in exactly one EOS."""
+    prompt_ids, completion_ids = split_tokens(prompt + completion, len(prompt), tokenizer, special=True)
+    while completion_ids and completion_ids[-1] == tokenizer.eos_token_id:
+        completion_ids.pop()
+    return prompt_ids, [*completion_ids, tokenizer.eos_token_id]
+
+
+def split_chat_pair(prompt: Chat, completion: Chat, tokenizer: Any, where: str) -> tuple[list[int], list[int]]:
+    """The ids of each, in the chat template. The completion's get an EOS if the template gives them none."""
+    text = apply_template(prompt + completion, tokenizer, where, tokenize=False)
+    prompt_text = apply_template(prompt, tokenizer, where, tokenize=False, add_generation_prompt=True)
+    boundary = shared_length(prompt_text, text)  # A generation prompt may add text, such as <think>.
+    question = prompt[-1]["content"].strip()
+    if question in prompt_text and question not in text[:boundary]:
+        message = f"{where} has a prompt that the chat template writes differently once the completion follows."
+        raise BadData(f"{message} Join the two in one `messages` column.")
+    prompt_ids, completion_ids = split_tokens(text, boundary, tokenizer, special=False)
+    if tokenizer.eos_token_id not in completion_ids:
+        completion_ids.append(tokenizer.eos_token_id)
+    return prompt_ids, completion_ids
+
+
 def encode_pair(prompt: Any, completion: Any, tokenizer: Any, where: str) -> list[int] | None:
-    eos = tokenizer.eos_token_id
     if isinstance(prompt, str) and isinstance(completion, str):
-        before, after = split_tokens(prompt + completion, len(prompt), tokenizer, special=True)
-        while after[-1:] == [eos]:
-            after.pop()
-        ended = False
+        prompt_ids, completion_ids = split_text_pair(prompt, completion, tokenizer)
     elif isinstance(prompt, list) and isinstance(completion, list):
-        asked, answer = messages_of(prompt, where), messages_of(completion, where)
-        if not (asked and answer):
+        prompt_chat = messages_of(prompt, where)
+        completion_chat = messages_of(completion, where)
+        if not (prompt_chat and completion_chat):
             return None
-        text = apply_template(asked + answer, tokenizer, where, tokenize=False)
-        start = apply_template(asked, tokenizer, where, tokenize=False, add_generation_prompt=True)
-        shared = text[: shared_length(start, text)]  # A generation prompt may add text, such as <think>.
-        if asked[-1]["content"].strip() in start and asked[-1]["content"].strip() not in shared:
-            message = f"{where} has a prompt that the chat template writes differently once the completion follows."
-            raise BadData(f"{message} Join the two in one `messages` column.")
-        before, after = split_tokens(text, len(shared), tokenizer, special=False)
-        ended = eos in after
+        prompt_ids, completion_ids = split_chat_pair(prompt_chat, completion_chat, tokenizer, where)
     else:
         message = f"{where} has the prompt {prompt!r:.40} and the completion {completion!r:.40}."
         raise BadData(f"{message} Make both text, or both lists of messages.")
-    if eos is None:
+    if tokenizer.eos_token_id is None:
         raise BadData(f"{where} needs an EOS token, which the tokenizer lacks. Name another with --tokenizer.")
-    while before[:2] == [tokenizer.bos_token_id] * 2:
-        del before[0]
-    return [~token for token in before] + after + ([] if ended else [eos])
+    bos = tokenizer.bos_token_id
+    while prompt_ids[:2] == [bos, bos]:  # The text has its own, and the tokenizer adds one.
+        del prompt_ids[0]
+    return [~token for token in prompt_ids] + completion_ids
+
+
+def encode_messages(messages: Any, tokenizer: Any, where: str) -> list[int] | None:
+    """Every token is a target, unless the template marks the assistant's."""
+    chat = messages_of(messages, where)
+    if chat is None:
+        return None
+    encoded = apply_template(chat, tokenizer, where, tokenize=True, return_dict=True)
+    ids = encoded["input_ids"]
+    targets = encoded.get("assistant_masks", [1] * len(ids))
+    if not any(targets):
+        return None
+    return [token if is_target else ~token for token, is_target in zip(ids, targets, strict=True)]
 
 
 def encode_conversation(values: list[Any], tokenizer: Any, where: str) -> list[int] | None:
@@ -98,10 +148,6 @@ def encode_conversation(values: list[Any], tokenizer: Any, where: str) -> list[i
     if any(map(blank, values)):
         return None
     if len(values) == 2:
-        return encode_pair(values[0], values[1], tokenizer, where)
-    if (chat := messages_of(values[0], where)) is None:
-        return None
-    encoded = apply_template(chat, tokenizer, where, tokenize=True, return_dict=True)
-    ids = encoded["input_ids"]
-    targets = encoded.get("assistant_masks", [1] * len(ids))
-    return [token if target else ~token for token, target in zip(ids, targets, strict=True)] if any(targets) else None
+        prompt, completion = values
+        return encode_pair(prompt, completion, tokenizer, where)
+    return encode_messages(values[0], tokenizer, where)

@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from peftbench.core.errors import first_line
+
 from .columnar import arrow_rows, parquet_rows
 from .common import BadData, Note, Rows
 from .json_values import json_rows
@@ -27,20 +29,24 @@ def suffix(path: str) -> str:
 
 
 def unreadable(place: str, error: Exception, remedy: str) -> BadData:
-    cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    return BadData(f"Cannot read {place}: {cause}. {remedy}")
+    return BadData(f"Cannot read {place}: {first_line(error)}. {remedy}")
 
 
-def file_rows(files: list[str], source: str, column: str | None, note: Note) -> Rows:
+def require_one_format(files: list[str], source: str) -> None:
     for path in files:
         if suffix(path) not in READERS:
             raise BadData(f"--dataset cannot read {suffix(path)} files ({path}). Save it as .jsonl, .csv or .parquet.")
         if READERS[suffix(path)] is not READERS[suffix(files[0])]:
             raise BadData(f"{source} matches files of two formats, {files[0]} and {path}. Narrow the pattern.")
-    if not (files := [path for path in files if os.path.getsize(path)]):
+
+
+def file_rows(files: list[str], source: str, column: str | None, note: Note) -> Rows:
+    require_one_format(files, source)
+    filled_files = [path for path in files if os.path.getsize(path)]
+    if not filled_files:
         raise BadData(f"--dataset {source} is empty. Check the file.")
-    for path in files:
-        where = None
+    for path in filled_files:
+        where = None  # Of the last row that could be read.
         try:
             for where, row in READERS[suffix(path)](path, column, note):
                 yield where, row
@@ -60,7 +66,8 @@ def check_split(split: str, splits: Collection[str], folder: Path) -> None:
 def folder_rows(folder: Path, split: str, column: str | None, note: Note) -> Rows:
     import datasets
 
-    if glob.escape(place := str(folder.resolve())) != place:  # It would read a[1] as a pattern, and find a1.
+    place = str(folder.resolve())
+    if glob.escape(place) != place:  # It would read a[1] as a pattern, and find a1.
         raise BadData(f"datasets cannot search {place}, whose path holds [, * or ?. Rename it, or name a file in it.")
     with tempfile.TemporaryDirectory() as locks:  # A builder leaves a lock file in its cache.
         builder = datasets.load_dataset_builder(place, cache_dir=locks)
@@ -73,22 +80,31 @@ def folder_rows(folder: Path, split: str, column: str | None, note: Note) -> Row
             yield f"Row {number} of {folder}", row
 
 
+def data_files_at(path: Path, source: str) -> list[str]:
+    """Those of a file's name, a glob, or a folder that `save_to_disk` wrote."""
+    if path.is_dir():  # load_from_disk would visit every batch of every file before the first row.
+        state = json.loads((path / "state.json").read_bytes())
+        return [str(path / part["filename"]) for part in state["_data_files"]]
+    if path.is_file():
+        return [str(path)]
+    matches = glob.glob(str(path), recursive=True)
+    files = sorted(filter(os.path.isfile, matches))
+    if not files:
+        raise BadData(f"--dataset {source} does not exist, or matches no regular file. Check the path.")
+    return files
+
+
 def source_rows(source: str, split: str, column: str | None, note: Note) -> Rows:
     path = Path(source).expanduser()
-    if (listing := path / "dataset_dict.json").is_file():
+    listing = path / "dataset_dict.json"  # `save_to_disk` writes this for several splits, and state.json for each.
+    if listing.is_file():
         check_split(split, json.loads(listing.read_bytes())["splits"], path)
         path /= split
     elif path.is_dir() and not (path / "state.json").is_file():
         return folder_rows(path, split, column, note)
     elif split != "train":
         note("split_ignored", f"{source} has no splits, so all of it is read. Leave out --dataset-split.")
-    if path.is_dir():  # load_from_disk would visit every batch of every file before the first row.
-        files = [str(path / part["filename"]) for part in json.loads((path / "state.json").read_bytes())["_data_files"]]
-    elif path.is_file():
-        files = [str(path)]
-    elif not (files := sorted(filter(os.path.isfile, glob.glob(str(path), recursive=True)))):
-        raise BadData(f"--dataset {source} does not exist, or matches no regular file. Check the path.")
-    return file_rows(files, source, column, note)
+    return file_rows(data_files_at(path, source), source, column, note)
 
 
 def records(source: str, split: str, column: str | None, note: Note) -> Rows:
