@@ -8,30 +8,45 @@ import math
 import netrc
 import os
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
-Json = dict[str, Any]
+from peftbench.core.flags import Json
+
+HEADLINE_SECTIONS = ("throughput", "memory", "compile", "timing")
+
+
+def wandb_setting(name: str) -> str:
+    """From the environment, else from W&B's settings files. Empty if it is not set."""
+    if value := os.environ.get(f"WANDB_{name.upper()}"):
+        return value
+    user_folder = Path(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")).expanduser()
+    root = Path(os.environ.get("WANDB_DIR", "."))
+    settings = configparser.ConfigParser(interpolation=None)
+    with contextlib.suppress(configparser.Error, ValueError):
+        settings.read(folder / "settings" for folder in (user_folder, root / "wandb", root / ".wandb"))
+    return settings.get("default", name, fallback="")
+
+
+def netrc_has_password(host: str) -> bool:
+    """The first file that can be read decides."""
+    paths = [os.environ["NETRC"]] if os.environ.get("NETRC") else ["~/.netrc", "~/_netrc"]
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
+            entry = netrc.netrc(os.path.expanduser(path)).authenticators(host)
+            if entry is None:
+                return False
+            _login, _account, password = entry
+            return bool(password)
+    return False
 
 
 def wandb_can_log() -> bool:
     """Looks where W&B does. Asking W&B itself would start its service, and importing it wraps standard output."""
-    files, root = configparser.ConfigParser(interpolation=None), Path(os.environ.get("WANDB_DIR", "."))
-    shared = Path(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")).expanduser()
-    with contextlib.suppress(configparser.Error, ValueError):
-        files.read(folder / "settings" for folder in (shared, root / "wandb", root / ".wandb"))
-
-    def setting(name: str) -> str:
-        return os.environ.get(f"WANDB_{name.upper()}") or files.get("default", name, fallback="")
-
-    if setting("mode") in ("offline", "dryrun", "disabled") or setting("api_key") or setting("identity_token_file"):
+    if wandb_setting("mode") in ("offline", "dryrun", "disabled"):
         return True
-    host = urlsplit(setting("base_url")).netloc or "api.wandb.ai"
-    for path in [os.environ["NETRC"]] if os.environ.get("NETRC") else ["~/.netrc", "~/_netrc"]:
-        with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
-            entry = netrc.netrc(os.path.expanduser(path)).authenticators(host)
-            return bool(entry and entry[2])
-    return False
+    if wandb_setting("api_key") or wandb_setting("identity_token_file"):
+        return True
+    return netrc_has_password(urlsplit(wandb_setting("base_url")).netloc or "api.wandb.ai")
 
 
 def require(names: list[str]) -> None:
@@ -47,19 +62,27 @@ def require(names: list[str]) -> None:
 
 
 def numbers(section: str, values: Json) -> dict[str, float]:
-    return {f"{section}/{key}": v for key, v in values.items() if type(v) in (int, float) and math.isfinite(v)}
+    """The finite ones, by their tags. A bool is not among them."""
+    return {
+        f"{section}/{key}": value
+        for key, value in values.items()
+        if type(value) in (int, float) and math.isfinite(value)
+    }
 
 
 def to_tensorboard(steps: dict[int, Json], headline: Json, config: Json, folder: Path | None) -> str:
     from torch.utils.tensorboard import SummaryWriter
 
+    log_dir = None if folder is None else str(folder / "tensorboard")
+    last_step = max(steps, default=0)
     # Purging hides the steps that an earlier run logged past the checkpoint that this one resumed.
-    with SummaryWriter(folder and str(folder / "tensorboard"), purge_step=min(steps, default=None)) as writer:
-        last = max(steps, default=0)
-        for number, figures in (*steps.items(), (last, headline)):
+    with SummaryWriter(log_dir, purge_step=min(steps, default=None)) as writer:
+        for step, figures in steps.items():
             for tag, value in figures.items():
-                writer.add_scalar(tag, value, number)
-        writer.add_text("config", f"```json\n{json.dumps(config, indent=1)}\n```", last)
+                writer.add_scalar(tag, value, step)
+        for tag, value in headline.items():
+            writer.add_scalar(tag, value, last_step)
+        writer.add_text("config", f"```json\n{json.dumps(config, indent=1)}\n```", last_step)
         return writer.get_logdir()
 
 
@@ -67,28 +90,34 @@ def to_wandb(steps: dict[int, Json], headline: Json, config: Json, folder: Path 
     import wandb
 
     # The run is over, so W&B's own view of the console and the machine would show only idleness.
-    idle: Json = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True}
-    settings = wandb.Settings(console="off", silent=True, **idle)
+    no_monitoring: Json = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True}
+    settings = wandb.Settings(console="off", silent=True, **no_monitoring)
     project = os.environ.get("WANDB_PROJECT", "peftbench")
     with wandb.init(project=project, dir=folder, config=config, settings=settings, reinit="create_new") as run:
-        for number, figures in steps.items():
-            run.log(figures, step=number, commit=True)
+        for step, figures in steps.items():
+            run.log(figures, step=step, commit=True)
         run.summary.update(headline)
-        return str(Path(run.dir).parent) if run.offline or run.disabled else str(run.url)
+        if run.offline or run.disabled:
+            return str(Path(run.dir).parent)
+        return str(run.url)
 
 
 WRITERS = {"tensorboard": to_tensorboard, "wandb": to_wandb}
 
 
+def step_figures(step: Json) -> dict[str, float]:
+    figures = {key: step[key] for key in ("loss", "grad_norm", "seconds")}
+    if step["seconds"]:
+        figures["tokens_per_second"] = step["tokens"] / step["seconds"]
+    return numbers("train", figures)
+
+
 def report(name: str, result: Json, folder: Path | None) -> str:
     """Log a schema-1 result under `folder`, or in the tracker's usual place. Returns where it went."""
-    steps: dict[int, Json] = {}
+    steps = {step["step"]: step_figures(step) for step in result["steps"]}
     headline: Json = {}
-    for step in result["steps"]:
-        figures = {key: step[key] for key in ("loss", "grad_norm", "seconds")}
-        figures["tokens_per_second"] = step["tokens"] / step["seconds"] if step["seconds"] else None
-        steps[step["step"]] = numbers("train", figures)
-    for section in ("throughput", "memory", "compile", "timing"):
+    for section in HEADLINE_SECTIONS:
         headline |= numbers(section, result.get(section) or {})
-    config = result["config"] | {key: result[key] for key in ("command", "status", "environment")}
-    return WRITERS[name](steps, headline, {key: value for key, value in config.items() if value is not None}, folder)
+    described = result["config"] | {key: result[key] for key in ("command", "status", "environment")}
+    config = {key: value for key, value in described.items() if value is not None}
+    return WRITERS[name](steps, headline, config, folder)

@@ -33,7 +33,8 @@ def result():
 
 @pytest.fixture
 def wandb():
-    yield (module := pytest.importorskip("wandb"))
+    module = pytest.importorskip("wandb")
+    yield module
     module.teardown()
 
 
@@ -55,14 +56,19 @@ def wandb_records(folder):
     from wandb.proto.wandb_internal_pb2 import Record
 
     (file,) = Path(folder).glob("*.wandb")
-    data, at, record = file.read_bytes(), 7, b""
+    data = file.read_bytes()
+    at = 7
+    record = b""
     while at + 7 <= len(data):
         _, length, kind = struct.unpack_from("<IHB", data, at)
-        record, at = record + data[at + 7 : at + 7 + length], at + 7 + length
+        record += data[at + 7 : at + 7 + length]
+        at += 7 + length
         if kind in (1, 4):  # A whole record, or the last piece of one.
             yield Record.FromString(record)
             record = b""
-        at += left if (left := -at % 32768) < 7 else 0
+        left_in_block = -at % 32768
+        if left_in_block < 7:  # No header fits, so it is padding.
+            at += left_in_block
 
 
 def as_dict(items):
@@ -119,7 +125,10 @@ def test_wandb_gets_the_steps_the_config_and_the_headline(result, tmp_path, capf
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb"])
 def test_a_run_without_steps_is_reported(name, result, request):
-    request.getfixturevalue("wandb") if name == "wandb" else pytest.importorskip(name)
+    if name == "wandb":
+        request.getfixturevalue("wandb")
+    else:
+        pytest.importorskip(name)
     assert Path(trackers.report(name, result | {"steps": [], "throughput": None}, None)).is_dir()
 
 

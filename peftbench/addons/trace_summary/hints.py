@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from peftbench.core.text import those_that_apply
+
+# For each part, the share of the step above which it gets a hint, and what the hint calls it.
 STANDS_OUT = {
     "data": (0.05, "Waiting for batches"),
     "optimizer": (0.15, "The optimizer"),
@@ -15,25 +18,29 @@ STANDS_OUT = {
 
 def remedies(o: Any, can_record: bool) -> dict[str, dict[str, Any]]:
     """For each part, what might help, and whether this run could take it."""
-    on_gpu, sharded, trains = o.device == "cuda", o.strategy == "fsdp2", not o.forward_only
-    plain = o.jit_backend == "eager" and o.kernels == "stock"
-    quantisable = on_gpu and (o.method, o.dtype) == ("lora", "bfloat16") and "thunder" not in o.jit_backend
+    on_gpu = o.device == "cuda"
+    trains = not o.forward_only
+    reshards = o.strategy == "fsdp2" and not o.no_reshard_after_forward
+    offloads_shards = o.cpu_offload and on_gpu
+    compiled = o.jit_backend != "eager"
+    stock_kernels = o.kernels == "stock"
+    quantisable = on_gpu and o.method == "lora" and o.dtype == "bfloat16" and "thunder" not in o.jit_backend
     return {
         "data": {"more CPU cores for each rank": True},
-        "optimizer": {"dropping --cpu-offload": o.cpu_offload and on_gpu, "more --grad-acc-steps": True},
+        "optimizer": {"dropping --cpu-offload": offloads_shards, "more --grad-acc-steps": True},
         "communication_exposed": {
-            "--no-reshard-after-forward": sharded and not o.no_reshard_after_forward,
-            "a smaller --shard-size": sharded and not o.no_reshard_after_forward and (o.shard_size or o.devices) > 2,
+            "--no-reshard-after-forward": reshards,
+            "a smaller --shard-size": reshards and (o.shard_size or o.devices) > 2,
             "a larger --mbs": True,
-            "more --grad-acc-steps": trains and (not sharded or o.no_reshard_after_forward),
+            "more --grad-acc-steps": trains and not reshards,
         },
         "idle": {"--cuda-graphs": on_gpu and can_record and not o.cuda_graphs, "a larger --mbs": True},
         "other": {
             "dropping --activation-offload": o.activation_offload,
-            "dropping --cpu-offload": o.cpu_offload and on_gpu,
+            "dropping --cpu-offload": offloads_shards,
             "--attn-implementation sdpa": o.attn_implementation == "eager",
-            "--fast": plain,
-            "--loss chunked": o.jit_backend != "eager" and o.kernels == "stock" and o.loss == "stock",
+            "--fast": not compiled and stock_kernels,
+            "--loss chunked": compiled and stock_kernels and o.loss == "stock",
             "--lora-dropout 0": o.lora_dropout and trains and o.method != "full",
         },
         "attention": {
@@ -49,18 +56,25 @@ def remedies(o: Any, can_record: bool) -> dict[str, dict[str, Any]]:
     }
 
 
-def hints(split: dict[str, Any], options: Any, can_record: bool, data_wait: float) -> list[dict[str, str]]:
+def shares_of_step(split: dict[str, Any], data_wait: float) -> dict[str, float]:
     """The profiler slows the host. What it adds is taken off the idle time, and off the wait for batches."""
-    seconds = {
-        key.removesuffix("_seconds"): value for key, value in (split["device"] | (split["phases"] or {})).items()
-    }
-    added = min(max(split["step_seconds"] - split["unprofiled_step_seconds"], 0), seconds["idle"])
-    seconds["idle"] -= added
+    parts = split["device"] | (split["phases"] or {})
+    seconds = {key.removesuffix("_seconds"): value for key, value in parts.items()}
     seconds["data"] = min(seconds.get("data", 0), data_wait)
-    found = []
+    step = split["step_seconds"]
+    shares = {part: value / step for part, value in seconds.items()}
+    slowdown = max(step - split["unprofiled_step_seconds"], 0)
+    added_idle = min(slowdown, seconds["idle"])
+    shares["idle"] = (seconds["idle"] - added_idle) / (step - added_idle)
+    return shares
+
+
+def hints(split: dict[str, Any], options: Any, can_record: bool, data_wait: float) -> list[dict[str, str]]:
+    shares = shares_of_step(split, data_wait)
+    advice = []
     for part, choices in remedies(options, can_record).items():
-        (limit, subject), usable = STANDS_OUT[part], [remedy for remedy, applies in choices.items() if applies]
-        share = seconds.get(part, 0) / (split["step_seconds"] - added * (part == "idle"))
-        if share > limit and usable:
-            found.append({"part": part, "message": f"{subject} stands out. Try {', then '.join(usable)}."})
-    return found
+        limit, subject = STANDS_OUT[part]
+        usable = those_that_apply(choices)
+        if shares.get(part, 0) > limit and usable:
+            advice.append({"part": part, "message": f"{subject} stands out. Try {', then '.join(usable)}."})
+    return advice
