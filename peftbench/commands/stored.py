@@ -1,23 +1,21 @@
 """Reads what runs and sweeps leave on disk."""
 
-import functools
 import json
 import math
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from peftbench.core.command_line import build_parser
 from peftbench.core.errors import InputError, first_line
 from peftbench.core.flags import Json
-from peftbench.core.options import Options
+from peftbench.core.options import Options, default_options
 from peftbench.core.result import EXIT_STATUS
 from peftbench.core.validation import why_unwritable
 
 MANIFEST = "sweep.json"
+SWEEP_ENTRIES = (MANIFEST, "best.json", "results", "logs", "slurm")  # What a sweep writes in its folder.
 WRITERS = {
     "schema_version": "a run",
     "sweep_schema_version": "peftbench sweep",
@@ -64,25 +62,21 @@ class Run:
         return self.status not in ("ok", *UNFINISHED)
 
 
-@functools.cache
-def default_options() -> Json:
-    return vars(build_parser().parse_args([]))
-
-
 def read_json(path: Path, version_key: str) -> Json:
     try:
-        found = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged or not JSON ({error}). Remove it, or make it again.") from error
-    keys = list(found) if isinstance(found, dict) else []
-    if version_key not in keys or not {"config", "configurations"} & set(keys):
+    keys = set(content) if isinstance(content, dict) else set()
+    if version_key not in keys or not keys & {"config", "configurations"}:
         writer = next((WRITERS[key] for key in WRITERS if key in keys and key != version_key), "another program")
         raise ForeignFile(f"{path} is from {writer}, not from {WRITERS[version_key]}.")
-    if (version := found[version_key]) != 1:
+    version = content[version_key]
+    if version != 1:
         raise InputError(f"{path} has {version_key} {version!r}, and this release reads 1. Upgrade peftbench.")
-    return found
+    return content
 
 
 def damaged(path: Path, error: Exception) -> InputError:
@@ -107,79 +101,122 @@ def numbers(source: Json) -> dict[str, float]:
 
 def options_of(config: Json) -> Json:
     """With the defaults of flags that are newer than the file."""
-    found = default_options() | config
-    for key in ("devices", "mbs", "seq_length", "grad_acc_steps"):
-        number(found, key, positive=True)
-    for key, value in found.items():
-        if isinstance(value, dict) or (isinstance(value, list) and not all(isinstance(one, str) for one in value)):
-            raise ValueError(f"its {key} is {value!r}")
-    return found
+    options = default_options() | config
+    for name in ("devices", "mbs", "seq_length", "grad_acc_steps"):
+        number(options, name, positive=True)
+    for name, value in options.items():
+        is_bad_list = isinstance(value, list) and not all(isinstance(item, str) for item in value)
+        if is_bad_list or isinstance(value, dict):
+            raise ValueError(f"its {name} is {value!r}")
+    return options
+
+
+def interval_of(throughput: Json) -> tuple[float, float] | None:
+    low = maybe(throughput, "ci95_low")
+    high = maybe(throughput, "ci95_high")
+    return None if low is None or high is None else (low, high)
+
+
+def compile_figures(result: Json) -> Json:
+    in_check = maybe(result["check"] or {}, "compile_seconds") or 0  # The check compiles first, and warms the cache.
+    in_run = number(result["compile"], "seconds")
+    started_cold = (result.get("trial") or {}).get("cold_caches")  # A hit is then on the run's own work.
+    return {
+        "compile_seconds": max(in_run, in_check),
+        "cached": bool(result["compile"].get("cache_hits")) and in_run >= in_check and not started_cold,
+    }
 
 
 def figures_of(result: Json, ranks: int) -> dict[str, Any]:
-    speed, compiled, profile = result["throughput"], result["compile"], result.get("profile") or {}
+    """The fields of `Run` that only a run with a speed has."""
+    throughput = result["throughput"]
+    profile = result.get("profile") or {}
     tokens = [number(step, "tokens") for step in result["steps"] if not step["warmup"]]
-    if not sum(tokens) > 0:
+    if sum(tokens) <= 0:
         raise ValueError("it has a speed but no timed steps")
-    low, high = maybe(speed, "ci95_low"), maybe(speed, "ci95_high")
-    in_check = maybe(result["check"] or {}, "compile_seconds") or 0  # The check compiles first, and warms the cache.
-    compiling = number(compiled, "seconds")
-    cold = (result.get("trial") or {}).get("cold_caches")  # A hit is then on the run's own work.
     peaks = ("peak_allocated_bytes", "peak_reserved_bytes", "setup_peak_bytes", "host_peak_bytes")
     return {
-        "rate": number(speed, "tokens_per_second_per_gpu", positive=True),
-        "interval": None if low is None or high is None else (low, high),
-        "mfu": maybe(speed, "mfu"),
+        "interval": interval_of(throughput),
+        **compile_figures(result),
+        "rate": number(throughput, "tokens_per_second_per_gpu", positive=True),
+        "mfu": maybe(throughput, "mfu"),
         "steps": tuple((number(step, "seconds"), bool(step["warmup"])) for step in result["steps"]),
         "tokens_per_step": sum(tokens) / len(tokens) / ranks,
-        "parameters": tuple(maybe(result["model"], f"parameters_{kind}") for kind in ("base", "trainable")),
+        "parameters": (maybe(result["model"], "parameters_base"), maybe(result["model"], "parameters_trainable")),
         "memory": {key: maybe(result["memory"], key) for key in peaks},
         "components": numbers(result["memory"]["by_component"]),
-        "compile_seconds": max(compiling, in_check),
-        "cached": bool(compiled.get("cache_hits")) and compiling >= in_check and not cold,
         "splits": {key: numbers(profile[key]) for key in ("phases", "device") if profile.get(key)},
     }
 
 
+def machine_of(environment: Json, device: str) -> Json:
+    if not environment["device_name"]:
+        return {}
+    machine: Json = {"device_name": str(environment["device_name"])}
+    if device == "cpu":
+        machine["cpu_threads"] = maybe(environment, "cpu_threads")
+    return machine
+
+
 def software_of(environment: Json) -> dict[str, str]:
-    found = {name: str(version) for name, version in environment["versions"].items() if version}
-    hashes = {key.removesuffix("_sha256"): value for key, value in environment.items() if key.endswith("_sha256")}
-    return found | {name: str(value)[:8] for name, value in hashes.items()}
+    """The packages' versions, and a short hash for each part of our own code."""
+    software = {name: str(version) for name, version in environment["versions"].items() if version}
+    for key, value in environment.items():
+        if key.endswith("_sha256"):
+            software[key.removesuffix("_sha256")] = str(value)[:8]
+    return software
+
+
+def status_and_error(result: Json) -> tuple[str, str | None]:
+    error = None if result["error"] is None else str(result["error"])
+    if result["status"] not in EXIT_STATUS:
+        raise ValueError(f"its status is {result['status']!r}")
+    status = str((result.get("trial") or result)["status"])  # Only a sweep can tell of a crash or a time-out.
+    if status == "ok" and result["throughput"]["tokens_per_second_per_gpu"] is None:
+        return "untimed", "It has no timed step."
+    return status, error
 
 
 def read_run(path: Path) -> Run:
     result = read_json(path, "schema_version")
     try:
-        config, environment, error = options_of(result["config"]), result["environment"], result["error"]
-        if result["status"] not in EXIT_STATUS:
-            raise ValueError(f"its status is {result['status']!r}")
-        status = str((result.get("trial") or result)["status"])
-        if status == "ok" and result["throughput"]["tokens_per_second_per_gpu"] is None:
-            status, error = "untimed", "It has no timed step."
-        machine: Json = {"device_name": str(environment["device_name"])} if environment["device_name"] else {}
-        if machine and config["device"] == "cpu":
-            machine["cpu_threads"] = maybe(environment, "cpu_threads")
+        config = options_of(result["config"])
+        environment = result["environment"]
+        status, error = status_and_error(result)
+        figures = figures_of(result, config["devices"]) if status == "ok" else {}
         return Run(
-            path, config, status, None if error is None else str(error), str(result["command"]), machine,
-            software_of(environment), warnings=tuple((str(w["code"]), str(w["message"])) for w in result["warnings"]),
-            **figures_of(result, config["devices"]) if status == "ok" else {},
-        )  # fmt: skip
+            path,
+            config,
+            status,
+            error,
+            command=str(result["command"]),
+            machine=machine_of(environment, config["device"]),
+            software=software_of(environment),
+            warnings=tuple((str(warning["code"]), str(warning["message"])) for warning in result["warnings"]),
+            **figures,
+        )
     except DAMAGE as problem:
         raise damaged(path, problem) from problem
 
 
+def check_configuration(entry: Json) -> None:
+    """Raises one of DAMAGE."""
+    options_of(entry["config"])
+    has_repeats = len(range(entry["repeats"])) > 0  # `range` refuses all but whole numbers.
+    is_file_name = Path(entry["name"]).name == entry["name"]
+    if not (is_file_name and isinstance(entry["given"], dict) and isinstance(entry["command"], str) and has_repeats):
+        raise ValueError(f"the entry {entry['name']!r} is not as a sweep writes it")
+
+
 def read_manifest(folder: Path) -> list[Json]:
     """A sweep's configurations. Each has a `name`, its `given` options, the resolved `config` and `repeats`."""
-    found = read_json(folder / MANIFEST, "sweep_schema_version")
+    manifest = read_json(folder / MANIFEST, "sweep_schema_version")
     try:
-        for one in found["configurations"]:
-            options_of(one["config"])
-            repeats, plain = range(one["repeats"]), Path(one["name"]).name == one["name"]
-            if not (plain and isinstance(one["given"], dict) and isinstance(one["command"], str) and repeats):
-                raise ValueError(f"the entry {one['name']!r} is not as a sweep writes it")
+        for entry in manifest["configurations"]:
+            check_configuration(entry)
     except DAMAGE as problem:
         raise damaged(folder / MANIFEST, problem) from problem
-    return found["configurations"]
+    return manifest["configurations"]
 
 
 def result_path(folder: Path, name: str, repeat: int) -> Path:
@@ -194,17 +231,28 @@ def is_sweep(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and (folder / "results").is_dir()
 
 
+def trials_in(folder: Path) -> Iterator[Path | Run]:
+    for configuration in read_manifest(folder):
+        for repeat in range(1, configuration["repeats"] + 1):
+            path = result_path(folder, configuration["name"], repeat)
+            yield path if path.exists() else not_run(path, configuration)
+
+
+def visible(names: Sequence[str], without: Sequence[str]) -> list[str]:
+    return sorted(name for name in names if not name.startswith(".") and name not in without)
+
+
 def places_in(folder: Path) -> Iterator[Path | Run]:
     """The files that may be results, and a sweep's trials that have none."""
-    for home, inner, names in os.walk(folder):
-        own = (MANIFEST, "best.json", "results", "logs", "slurm") if is_sweep(Path(home)) else ()
-        for one in read_manifest(Path(home)) if own else ():
-            for path in (result_path(Path(home), one["name"], n + 1) for n in range(one["repeats"])):
-                yield path if path.exists() else not_run(path, one)
-        inner[:], names = (
-            [name for name in sorted(all_) if name[0] != "." and name not in own] for all_ in (inner, names)
-        )
-        yield from (Path(home, name) for name in names if re.search(r"(?<!\.trace)\.json$", name, re.IGNORECASE))
+    for parent, subfolders, files in os.walk(folder):
+        covered: Sequence[str] = ()
+        if is_sweep(Path(parent)):
+            yield from trials_in(Path(parent))
+            covered = SWEEP_ENTRIES
+        subfolders[:] = visible(subfolders, without=covered)  # os.walk enters only these, in this order.
+        for name in visible(files, without=covered):
+            if name.lower().endswith(".json") and not name.lower().endswith(".trace.json"):
+                yield Path(parent, name)
 
 
 def read_all(argument: str, strict: bool, skipped: list[str]) -> list[Run]:
@@ -214,11 +262,13 @@ def read_all(argument: str, strict: bool, skipped: list[str]) -> list[Run]:
     """
     if not argument or not Path(argument).exists():
         raise InputError(f"There is no file or folder {argument!r}. Name a result or a folder of results.")
-    if (path := Path(argument)).name == MANIFEST and is_sweep(path.parent):
+    path = Path(argument)
+    if path.name == MANIFEST and is_sweep(path.parent):
         path = path.parent
     if not path.is_dir():
         return [read_run(path)]
-    runs, problems = [], []
+    runs = []
+    problems = []
     for place in places_in(path):
         try:
             runs.append(place if isinstance(place, Run) else read_run(place))
@@ -232,16 +282,19 @@ def read_all(argument: str, strict: bool, skipped: list[str]) -> list[Run]:
     return runs
 
 
+def holds_results(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(64)
+    return b'"schema_version"' in start or b'"sweep_schema_version"' in start
+
+
 def require_output(output: str | None, inputs: Sequence[Path] = ()) -> None:
     """Refuse an --output that cannot be written, or that would replace a result."""
-    if output in (None, "-"):
+    if output is None or output == "-":
         return
-    path = Path(str(output))
-    reason = why_unwritable(Options(output=output, dataset=None, model=None, tokenizer=None))
-    if not reason and path.is_file():
-        with path.open("rb") as file:
-            start = file.read(64)
-        if b'"schema_version"' in start or b'"sweep_schema_version"' in start or path.resolve() in inputs:
-            reason = "it holds a run's result or a sweep's settings"
+    path = Path(output)
+    reason = why_unwritable(Options(output=output))
+    if not reason and path.is_file() and (holds_results(path) or path.resolve() in inputs):
+        reason = "it holds a run's result or a sweep's settings"
     if reason:
         raise InputError(f"Cannot write --output {output}: {reason}. Choose another file.")
