@@ -11,14 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from peftbench.commands import stored
-from peftbench.commands.compare import findings, noise
+from peftbench.commands.compare import noise
+from peftbench.commands.compare.regressions import gate
 from peftbench.commands.compare.rows import Row
+from peftbench.commands.compare.settings import Settings
 from peftbench.commands.sweep.folder import run_order
 from peftbench.core.stats import rate_interval
 
-STEPS, STEP_NOISE, CORRELATION = 98, 0.03, 0.7
+STEPS = 98
+STEP_NOISE = 0.03
+CORRELATION = 0.7  # Of a step's noise with the next one's.
 DRIFT = 0.001  # The machine slows by this much from each run to the next.
-LIMIT, LOSS = 0.03, 0.1
+LIMIT = 0.03  # The gate's.
+LOSS = 0.1  # The true one that it should catch.
 
 
 class Scenario(NamedTuple):
@@ -50,34 +55,47 @@ def simulated_run(rate: float, random: np.random.Generator) -> stored.Run:
 
 def simulated_row(truth: float, scenario: Scenario, random: np.random.Generator) -> Row:
     """It runs at `truth` times its baseline, which runs at 1 in the middle of the series."""
-    sides = [(baseline := Row("before"), 1.0), (row := Row("after", baseline=baseline), truth)]
-    order = run_order(sides, scenario.repeats) if scenario.interleaved else []
-    series = [side for side, _ in order] or [side for side in sides for _ in range(scenario.repeats)]
-    for place, (side, rate) in enumerate(series):
-        luck = scenario.run_noise * random.standard_normal() - DRIFT * (place - (len(series) - 1) / 2)
-        side.runs.append(simulated_run(rate * math.exp(luck), random))
+    baseline = Row("before")
+    row = Row("after", baseline=baseline)
+    if scenario.interleaved:
+        series = [side for side, _ in run_order([baseline, row], scenario.repeats)]
+    else:
+        series = [baseline] * scenario.repeats + [row] * scenario.repeats
+    middle = (len(series) - 1) / 2
+    for place, side in enumerate(series):
+        true_rate = truth if side is row else 1.0
+        luck = scenario.run_noise * random.standard_normal() - DRIFT * (place - middle)
+        side.runs.append(simulated_run(true_rate * math.exp(luck), random))
     return row
 
 
-def covers(found: noise.Estimate, truth: float) -> bool:
-    return found.low is not None and found.high is not None and found.low <= truth <= found.high
+def covers(estimate: noise.Estimate, truth: float) -> bool:
+    return estimate.low is not None and estimate.high is not None and estimate.low <= truth <= estimate.high
+
+
+def fails_the_gate(row: Row) -> bool:
+    return gate([row], Settings(fail_if_slower=LIMIT))["status"] == "failed"
 
 
 def shares(scenario: Scenario, count: int) -> dict[str, float]:
-    random, settings, tally = np.random.default_rng(0), findings.Settings(fail_if_slower=LIMIT), Counter[str]()
+    """How often each thing happens, in `count` comparisons."""
+    random = np.random.default_rng(0)
+    tally: Counter[str] = Counter()
     for _ in range(count):
-        equal, slower = (simulated_row(truth, scenario, random) for truth in (1, 1 - LOSS))
+        equal = simulated_row(1, scenario, random)
+        slower = simulated_row(1 - LOSS, scenario, random)
         assert slower.baseline is not None
-        tally["false alarms"] += findings.gate([equal], settings)["status"] == "failed"
-        tally["loss caught"] += findings.gate([slower], settings)["status"] == "failed"
+        tally["false alarms"] += fails_the_gate(equal)
+        tally["loss caught"] += fails_the_gate(slower)
         tally["ratio covered"] += covers(noise.ratio(slower.speeds, slower.baseline.speeds), 1 - LOSS)
         tally["speed covered"] += covers(noise.speed(equal.speeds), 1)
-    return {name: found / count for name, found in tally.items()}
+    return {name: times / count for name, times in tally.items()}
 
 
 def main() -> None:
     for scenario in SCENARIOS:
-        print(scenario, *(f"{name} {share:.1%}" for name, share in shares(scenario, 4000).items()), sep="  ")
+        figures = [f"{name} {share:.1%}" for name, share in shares(scenario, 4000).items()]
+        print(scenario, *figures, sep="  ")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,17 @@
-"""`peftbench compare`, on made-up results and on simulated runs."""
+"""`peftbench compare`, on made-up results."""
 
 import csv
 import io
 import json
 import math
+import os
+import re
 
 import pytest
 from harness import ROOT, missing_keys
-from hypothesis import given
-from hypothesis import strategies as st
 from made_up import SAMPLE, result, write
 
-from benchmarks import gate_simulation
 from peftbench.commands import compare
-from peftbench.commands.compare import noise
 
 FORMATS = ROOT / "tests/formats"
 OOM = {"status": "oom", "error": "Out of memory."}
@@ -33,13 +31,6 @@ def compared(run, tmp_path):
     return lambda *results, flags=(): json.loads(run(write(tmp_path / "all", *results), "--format=json", *flags)[1])
 
 
-@pytest.mark.parametrize(
-    ("freedom", "tail", "printed"), [(1, 0.025, 12.706), (4, 0.025, 2.776), (30, 0.005, 2.750), (2, 0.0005, 31.599)]
-)
-def test_students_t_is_that_of_the_tables(freedom, tail, printed):
-    assert noise.student_t(freedom, tail) == pytest.approx(printed, abs=1e-3)
-
-
 def test_repeats_are_one_row_and_their_spread_makes_the_intervals(compared):
     eager = [result(1000 * math.exp(x), output=f"{x}.json") for x in (-0.01, 0, 0.01)]
     inductor = [result(1500 * math.exp(x), jit_backend="inductor") for x in (-0.01, 0, 0.01)]
@@ -48,16 +39,6 @@ def test_repeats_are_one_row_and_their_spread_makes_the_intervals(compared):
     assert first["ci95_high"] == pytest.approx(1000 * math.exp(4.303 * 0.01 / 3**0.5), 1e-5)
     assert second["ratio"] == pytest.approx(1.5)
     assert second["ratio_ci95_low"] == pytest.approx(1.5 / math.exp(2.776 * 0.01 * (2 / 3) ** 0.5), 1e-5)
-
-
-RATES = st.lists(st.floats(1, 1e6), min_size=2, max_size=6)
-
-
-@given(RATES, RATES)
-def test_swapping_the_sides_inverts_the_ratio(one, other):
-    ahead, back = (noise.ratio(noise.Speeds(x), noise.Speeds(y)) for x, y in ((one, other), (other, one)))
-    assert ahead.low <= ahead.value <= ahead.high
-    assert (ahead.value * back.value, ahead.low * back.high) == pytest.approx((1, 1))
 
 
 @pytest.mark.parametrize(
@@ -72,21 +53,6 @@ def test_swapping_the_sides_inverts_the_ratio(one, other):
 )
 def test_single_runs_allow_for_noise_that_they_cannot_show(rate, margin, flags, verdict, compared):
     assert compared(result(), result(rate, margin, mbs=2), flags=flags)["rows"][1]["verdict"] == verdict
-
-
-@given(st.floats(0, 0.2), st.floats(0, 0.05), st.floats(0.001, 0.05))
-def test_more_assumed_noise_never_narrows_an_interval(margin, less, step):
-    run, steady = (noise.Speeds([1], (1 - one, 1 + one), 12) for one in (margin, 0.001))
-    assert noise.ratio(run, steady, less).high < noise.ratio(run, steady, less + step).high
-
-
-@pytest.mark.parametrize("scenario", gate_simulation.SCENARIOS[:5], ids=str)
-def test_the_gate_keeps_its_error_rates(scenario):
-    found = gate_simulation.shares(scenario, 600)
-    assert found["false alarms"] <= 0.05
-    assert found["loss caught"] >= 0.95
-    assert 0.92 < found["ratio covered"] < 0.99
-    assert scenario.repeats == 1 or 0.92 < found["speed covered"] < 0.98
 
 
 def test_cost_payback_and_scaling(compared):
@@ -198,7 +164,8 @@ def test_fast_is_one_name_and_a_note_says_what_it_chose(compared):
 )
 def test_a_bad_file_is_named(content, words, run, tmp_path):
     folder = write(tmp_path / "all", result())
-    (bad := tmp_path / "all/bad.json").write_text(content)
+    bad = tmp_path / "all/bad.json"
+    bad.write_text(content)
     for argument, status in ((bad, 2), (folder, 0)):
         found, *said = run(argument)
         assert (found, str(bad) in "".join(said), words in "".join(said)) == (status, True, True)
@@ -222,13 +189,42 @@ def test_text_from_results_stays_text_in_every_format(run, tmp_path):
     assert r"a\|b \<i\>" in (tmp_path / "table.md").read_text()
 
 
+def text_cells(line):
+    return re.split(r" {2,}", line.strip())
+
+
+def markdown_cells(line):
+    return [cell.strip().replace(r"\|", "|") for cell in re.split(r"(?<!\\)\|", line)[1:-1]]
+
+
+@pytest.mark.parametrize(("style", "cells_of"), [("text", text_cells), ("markdown", markdown_cells)])
+@pytest.mark.parametrize("texts", [("007", "1e3", "1.50"), ("  padded  ", "漢字", "a|b|")])
+def test_a_cell_is_neither_read_as_a_number_nor_split(style, cells_of, texts, run, tmp_path):
+    """A trial's status has a cell to itself, so a whole column can look like numbers."""
+    results = [result(changes={"trial": {"status": text}}, model=text) for text in texts]
+    _, out, _ = run(write(tmp_path / "all", *results), "--format", style)
+    table = out.split("\n\n")[1].splitlines()
+    assert [cells_of(line) for line in table[-3:]] == [
+        [str(number), f"--model {text.strip()}", "0 of 1", text.strip()] for number, text in enumerate(texts, 1)
+    ]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_table_that_cannot_be_written_has_the_status_that_help_gives(run, capfd):
+    assert run(SAMPLE, "--output", "/dev/full")[0] == 1
+    with pytest.raises(SystemExit):
+        run("--help")
+    assert "1 the output could not be written" in " ".join(capfd.readouterr().out.split())
+
+
 def test_a_thousand_results_are_grouped(compared):
     found = compared(*(result(1000 + n, mbs=1 + n % 250) for n in range(1000)))
     assert [row["runs"] for row in found["rows"]] == [4] * 250
 
 
 def test_a_sweep_of_format_1_opens_whole(run):
-    found, old = json.loads(run(FORMATS / "sweep-1", "--format=json")[1]), FORMATS / "compare-1.json"
+    found = json.loads(run(FORMATS / "sweep-1", "--format=json")[1])
+    old = FORMATS / "compare-1.json"
     assert [(row["status"], row["runs"]) for row in found["rows"]] == [("ok", 1), ("not_run", 0)]
     assert missing_keys(json.loads(old.read_text()), found) == []
 

@@ -6,7 +6,8 @@
 
 Runs with the same flags, hardware and software are repeats, unless they come from different arguments' folders. The
 first argument holds the baseline.
-Exit status: 0 done; 2 bad options or input, or a gate that cannot decide; 4 the gate failed.
+Exit status: 0 done; 2 bad options or input, or a gate that cannot decide; 4 the gate failed; 1 the output could not
+be written.
 """
 
 import argparse
@@ -22,8 +23,9 @@ from peftbench.core.output import set_up_logs, write_text
 
 from .. import stored
 from . import noise, tables
-from .findings import Settings, compare
+from .findings import compare
 from .rows import gather
+from .settings import Settings
 
 GATE_STATUS = {"passed": 0, "undecided": 2, "failed": 4}
 
@@ -42,8 +44,8 @@ def new_parser(name: str, description: str | None, kind: type[Parser] = Parser) 
     add("paths", nargs="+", metavar="PATH", help="a result, a sweep's folder, or any folder of results")
     add("--baseline", type=number(int, 1), metavar="ROW", help="hold every row against this one")
     add("--price", type=number(float, 1e-9), metavar="X", help="of one GPU for an hour; adds the cost of tokens")
-    text = f"how much runs differ, assumed where neither side has repeats (default: {noise.RUN_NOISE:.0%}%)"
-    add("--run-noise", type=percentage, default=noise.RUN_NOISE, metavar="PERCENT", help=text)
+    noise_help = f"how much runs differ, assumed where neither side has repeats (default: {noise.RUN_NOISE:.0%}%)"
+    add("--run-noise", type=percentage, default=noise.RUN_NOISE, metavar="PERCENT", help=noise_help)
     return parser
 
 
@@ -86,7 +88,8 @@ def read_arguments(argv: Sequence[str]) -> argparse.Namespace:
 def make_comparison(own: argparse.Namespace) -> Json:
     stored.require_output(own.output, [Path(path).resolve() for path in own.paths])
     settings = Settings(own.baseline, own.price, own.run_noise, own.fail_if_slower)
-    return compare(*gather(own.paths, gating=own.fail_if_slower is not None), settings)
+    rows, skipped = gather(own.paths, settings.gating)
+    return compare(rows, skipped, settings)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -101,4 +104,7 @@ def main(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 130
     written = show(comparison, own.output, own.format or format_for(own.output))
-    return (GATE_STATUS[comparison["gate"]["status"]] if comparison["gate"] else 0) or int(not written)
+    gate = comparison["gate"]
+    if gate and gate["status"] != "passed":
+        return GATE_STATUS[gate["status"]]
+    return 0 if written else 1

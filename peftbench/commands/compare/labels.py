@@ -1,11 +1,10 @@
 """Names each row by what tells it from the others."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from peftbench.core.flags import Json, as_flags
+from peftbench.core.options import default_options
 
-from .. import stored
 from .rows import MODEL, RECIPE, Row, key_of
 
 ALWAYS_NAMED = ("model", "jit_backend", "method", "mbs", "seq_length", "devices")  # If they differ; even the default.
@@ -18,10 +17,11 @@ def differing(records: Sequence[Json]) -> list[str]:
 
 
 def is_implied(name: str, options: Json) -> bool:
-    follows = {"adapter_dtype": options["dtype"], "thunder_executors": ["sdpa", "torchcompile"]}
+    """Whether a run has this value without the flag."""
     if name in ALWAYS_NAMED:
         return False
-    return options.get(name) in (None, follows.get(name), stored.default_options().get(name))
+    resolved = {"adapter_dtype": options["dtype"], "thunder_executors": ["sdpa", "torchcompile"]}
+    return options.get(name) in (None, resolved.get(name), default_options().get(name))
 
 
 def flags_text(options: Json, names: Sequence[str]) -> str:
@@ -29,37 +29,67 @@ def flags_text(options: Json, names: Sequence[str]) -> str:
 
 
 def surroundings(row: Row) -> Json:
-    threads, parameters = row.first.machine.get("cpu_threads"), row.first.parameters
+    """What can tell rows with the same flags apart, in words. None where it is unknown."""
+    run = row.first
+    threads = run.machine.get("cpu_threads")
+    parameters = run.parameters[0] if run.parameters else None
     return {
         "source": row.source.removesuffix(" (baseline)"),
-        "device": row.first.machine.get("device_name"),
-        "threads": threads and f"{threads} thread(s)",
-        **{name: f"{name} {version}" for name, version in row.first.software.items()},
-        "parameters": parameters and parameters[0] and f"{parameters[0]:,} parameters",
+        "device": run.machine.get("device_name"),
+        "threads": f"{threads} thread(s)" if threads else None,
+        **{name: f"{name} {version}" for name, version in run.software.items()},
+        "parameters": f"{parameters:,} parameters" if parameters else None,
     }
+
+
+def flag_labels(rows: list[Row]) -> list[tuple[str, str]]:
+    """The flags that differ: those of the model, and the rest. --fast is spelled out where one job had two recipes."""
+    varying = differing([row.options for row in rows])
+    recipes: dict[str, set[str]] = {row.job: set() for row in rows}
+    for row in rows:
+        if row.good:
+            recipes[row.job].add(row.values(RECIPE))
+    labels = []
+    for row in rows:
+        hidden = RECIPE if row.options["fast"] and len(recipes[row.job]) <= 1 else ()
+        model = flags_text(row.options, [name for name in varying if name in MODEL])
+        rest = flags_text(row.options, [name for name in varying if name not in (*MODEL, *hidden)])
+        labels.append((model, rest))
+    return labels
+
+
+def tells_apart(values: Sequence[str | None], groups: Sequence[str]) -> bool:
+    """Whether two rows of one group have different known values."""
+    seen: dict[str, set[str]] = {}
+    for value, group in zip(values, groups, strict=True):
+        if value:
+            seen.setdefault(group, set()).add(value)
+    return any(len(known) > 1 for known in seen.values())
+
+
+def marks_of(rows: list[Row], labels: list[tuple[str, str]]) -> list[list[str]]:
+    """For each row, those of its surroundings that are needed to tell it from rows with the same label."""
+    facts = [surroundings(row) for row in rows]
+    marks: list[list[str]] = [[] for _ in rows]
+    for kind in dict.fromkeys(kind for row_facts in facts for kind in row_facts):
+        values = [row_facts.get(kind) for row_facts in facts]
+        if kind == "device":  # Unlike devices are named even where the flags already differ.
+            groups = [""] * len(rows)
+        else:
+            groups = [key_of(label, row_marks) for label, row_marks in zip(labels, marks, strict=True)]
+        if tells_apart(values, groups):
+            for row_marks, value in zip(marks, values, strict=True):
+                if value:
+                    row_marks.append(value)
+    return marks
 
 
 def label_rows(rows: list[Row]) -> list[tuple[str, str]]:
     """For each row, the part of its name that is about the model, and the rest."""
-    names = differing([row.options for row in rows])
-    models = [flags_text(row.options, [name for name in names if name in MODEL]) for row in rows]
-
-    def rest(row: Row, spelled_out: bool) -> str:
-        hidden = (*MODEL, *(RECIPE if row.options["fast"] and not spelled_out else ()))
-        return flags_text(row.options, [name for name in names if name not in hidden])
-
-    rests = [rest(row, False) for row in rows]
-    expansions = Counter(job for job, _ in {(row.job, row.values(RECIPE)) for row in rows if row.good})
-    rests = [rest(row, True) if expansions[row.job] > 1 else text for row, text in zip(rows, rests, strict=True)]
-    around, marks = [surroundings(row) for row in rows], [list[str]() for _ in rows]
-    for name in dict.fromkeys(name for one in around for name in one):  # Each is named only if it tells rows apart.
-        values: dict[str, set[str]] = {}
-        for model, text, found, one in zip(models, rests, marks, around, strict=True):
-            values.setdefault("" if name == "device" else key_of(model, text, found), set()).add(one.get(name) or "")
-        if any(len(seen - {""}) > 1 for seen in values.values()):
-            for found, one in zip(marks, around, strict=True):
-                found += filter(None, [one.get(name)])
-    return [
-        (model, f"{text} [{', '.join(found)}]".strip() if found else text)
-        for model, text, found in zip(models, rests, marks, strict=True)
-    ]
+    labels = flag_labels(rows)
+    marked = []
+    for (model, rest), marks in zip(labels, marks_of(rows, labels), strict=True):
+        if marks:
+            rest = f"{rest} [{', '.join(marks)}]".strip()
+        marked.append((model, rest))
+    return marked

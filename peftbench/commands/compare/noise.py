@@ -1,15 +1,14 @@
 """Intervals for a speed and for a ratio of speeds. They are made on logarithms, where noise is a share of the speed."""
 
-import functools
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import mpmath
+from scipy.special import stdtrit  # scipy.stats takes several times as long to import.
 
-from peftbench.core.stats import STUDENT_T_975, interval_waves
+from peftbench.core.stats import interval_factor, interval_waves
 
 RUN_NOISE = 0.01  # The standard deviation between runs that is assumed where none is repeated.
 MOST_FREEDOM = 200  # Student's t hardly changes beyond it.
@@ -26,22 +25,18 @@ class Variance(NamedTuple):
     freedom: float
 
 
-@functools.cache
 def student_t(freedom: float, tail: float) -> float:
     """The value that Student's t exceeds with the probability `tail`."""
-
-    def excess(log_t: float) -> float:
-        x = freedom / (freedom + mpmath.exp(2 * log_t))
-        return mpmath.log(mpmath.betainc(freedom / 2, 0.5, 0, x, regularized=True) / (2 * tail))
-
-    return math.exp(mpmath.findroot(excess, (0.5, 1.5), tol=1e-12))
+    return -float(stdtrit(freedom, tail))
 
 
 def margin(parts: Sequence[Variance], tail: float) -> float:
     """For a sum of independent errors, with Satterthwaite's degrees of freedom."""
-    if not (total := sum(part.value for part in parts)):
+    total = sum(part.value for part in parts)
+    if not total:
         return 0
-    freedom = 1 / sum((part.value / total) ** 2 / part.freedom for part in parts) + 1e-9
+    freedom = 1 / sum((part.value / total) ** 2 / part.freedom for part in parts)
+    freedom += 1e-9  # Or a whole number that came out just too low would be rounded down.
     rounded = math.floor(freedom * 10) / 10 if freedom < 10 else min(math.floor(freedom), MOST_FREEDOM)
     return student_t(rounded, tail) * math.sqrt(total)
 
@@ -70,8 +65,9 @@ class Speeds:
     def within_run(self) -> Variance | None:
         if self.interval is None:
             return None
-        waves = interval_waves(self.timed_steps)
-        return Variance(((self.interval[1] / self.mean - 1) / STUDENT_T_975[waves]) ** 2, waves)
+        relative_margin = self.interval[1] / self.mean - 1
+        standard_error = relative_margin / interval_factor(self.timed_steps)
+        return Variance(standard_error**2, interval_waves(self.timed_steps))
 
 
 def around(value: float, width: float) -> Estimate:
@@ -80,27 +76,43 @@ def around(value: float, width: float) -> Estimate:
 
 
 def speed(runs: Speeds) -> Estimate:
-    if len(runs.rates) == 1:
-        return Estimate(runs.mean, *runs.interval or ())
-    return around(runs.mean, margin([runs.between_runs()], 0.025))
+    if len(runs.rates) > 1:
+        return around(runs.mean, margin([runs.between_runs()], 0.025))
+    if runs.interval is None:
+        return Estimate(runs.mean)
+    return Estimate(runs.mean, *runs.interval)
+
+
+def margin_of_single_runs(run: Speeds, baseline: Speeds, run_noise: float, tail: float) -> float | None:
+    """None if either has too few steps for an interval of its own."""
+    in_run = run.within_run()
+    in_baseline = baseline.within_run()
+    if in_run is None or in_baseline is None:
+        return None
+    assumed = Variance(2 * run_noise**2, MOST_FREEDOM)
+    # Apart, or the assumed noise would lend its degrees of freedom to the steps, and narrow the interval.
+    return math.hypot(margin([in_run, in_baseline], tail), margin([assumed], tail))
+
+
+def margin_of_repeats(runs: Speeds, baseline: Speeds, tail: float) -> float:
+    counts = (len(runs.rates), len(baseline.rates))
+    freedom = sum(counts) - 2
+    pooled_variance = (runs.squares + baseline.squares) / freedom * sum(1 / count for count in counts)
+    pooled = margin([Variance(pooled_variance, freedom)], tail)
+    if min(counts) == 1:
+        return pooled
+    # Welch's allows for unlike spreads, but is too narrow when one side has two or three runs.
+    welch = margin([runs.between_runs(), baseline.between_runs()], tail)
+    return max(pooled, welch)
 
 
 def ratio(runs: Speeds, baseline: Speeds, run_noise: float = RUN_NOISE, tail: float = 0.025) -> Estimate:
     """The truth lies above the interval with the probability `tail`, and as likely below it."""
-    value, counts = runs.mean / baseline.mean, (len(runs.rates), len(baseline.rates))
-    if counts == (1, 1):
-        parts = [part for one in (runs, baseline) if (part := one.within_run())]
-        assumed = Variance(2 * run_noise**2, MOST_FREEDOM)
-        if len(parts) < 2:
-            return Estimate(value)
-        # Apart, or the assumed noise would lend its degrees of freedom to the steps, and narrow the interval.
-        return around(value, math.hypot(margin(parts, tail), margin([assumed], tail)))
-    freedom = sum(counts) - 2
-    pooled = (runs.squares + baseline.squares) / freedom * sum(1 / count for count in counts)
-    widths = [margin([Variance(pooled, freedom)], tail)]
-    if min(counts) > 1:  # Welch's allows for unlike spreads, but is too narrow when one side has two or three runs.
-        widths.append(margin([runs.between_runs(), baseline.between_runs()], tail))
-    return around(value, max(widths))
+    value = runs.mean / baseline.mean
+    if len(runs.rates) > 1 or len(baseline.rates) > 1:
+        return around(value, margin_of_repeats(runs, baseline, tail))
+    width = margin_of_single_runs(runs, baseline, run_noise, tail)
+    return Estimate(value) if width is None else around(value, width)
 
 
 def all_slower(runs: Speeds, baseline: Speeds, limit: float, tail: float) -> bool:
@@ -114,4 +126,8 @@ def all_slower(runs: Speeds, baseline: Speeds, limit: float, tail: float) -> boo
 def verdict(found: Estimate) -> str:
     if found.low is None or found.high is None:
         return "too few steps to tell"
-    return "faster" if found.low > 1 else "slower" if found.high < 1 else "no clear difference"
+    if found.low > 1:
+        return "faster"
+    if found.high < 1:
+        return "slower"
+    return "no clear difference"

@@ -8,22 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from peftbench.core.errors import InputError
-from peftbench.core.flags import Json
-from peftbench.core.options import FSDP2_OPTIONS, FUSED_RECIPE
+from peftbench.core.flags import Affects, Json
+from peftbench.core.options import FUSED_RECIPE, flags_affecting
 
 from .. import stored
 from ..stored import Run
 from .noise import Speeds
 
-# These leave the timed steps as they are.
-INCIDENTAL = ("output", "verbose", "check", "profile", "report_to", "save_dir", "save_every", "stall_timeout")
+INCIDENTAL = flags_affecting(Affects.NOTHING)
+LAYOUT = flags_affecting(Affects.LAYOUT)
+MODEL = flags_affecting(Affects.SHAPE)
+WORK = flags_affecting(Affects.WORK)
 RECIPE = (*FUSED_RECIPE, "cuda_graphs")  # What --fast chooses.
-LAYOUT = ("devices", "strategy", "prefetch", "reduce_dtype", *FSDP2_OPTIONS)
-MODEL = ("model", "fixed_num_hidden_layers")
-WORK = (
-    *MODEL, "method", "lora_rank", "lora_targets", "forward_only", "seq_length", "dataset", "dataset_column",
-    "dataset_split", "tokenizer",
-)  # fmt: skip
 
 
 def key_of(*values: Any) -> str:
@@ -32,7 +28,8 @@ def key_of(*values: Any) -> str:
 
 
 def whole_if_it_is(text: str) -> float:
-    return int(value) if (value := float(text)).is_integer() else value
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 def options_of(run: Run) -> Json:
@@ -41,7 +38,7 @@ def options_of(run: Run) -> Json:
 
 def job_of(options: Json, without: Sequence[str] = ()) -> str:
     """What was asked for. --fast is one job, whatever it expands to."""
-    hidden = (*without, *(RECIPE if options["fast"] else ()))
+    hidden = (*without, *RECIPE) if options["fast"] else without
     return key_of({name: value for name, value in options.items() if name not in hidden})
 
 
@@ -82,77 +79,115 @@ class Row:
 
 def group(sourced: Sequence[tuple[str, bool, Run]]) -> list[Row]:
     """Takes each run's source, and whether the first argument holds it. A failed run joins the runs of its job."""
-    rows: dict[str, Row] = {}
-    by_job: dict[Any, Row] = {}
-    places: dict[Row, int] = {}
-    for place, (source, first, run) in sorted(enumerate(sourced), key=lambda item: item[1][2].status != "ok"):
-        job = (source, job_of(options_of(run)))
+    by_repeat: dict[str, Row] = {}
+    by_job: dict[str, Row] = {}
+    by_job_and_machine: dict[str, Row] = {}
+    first_place: dict[Row, int] = {}
+    has_no_speed = [run.status != "ok" for _, _, run in sourced]
+    for place in sorted(range(len(sourced)), key=has_no_speed.__getitem__):  # Good runs first, to be joined.
+        source, in_first_argument, run = sourced[place]
+        options = options_of(run)
+        job = key_of(source, job_of(options))
+        job_and_machine = key_of(job, run.machine)
         if run.status == "ok":
-            key = key_of(source, options_of(run), run.machine, run.software, run.parameters)
-            row = rows.setdefault(key, Row(source))
+            repeat = key_of(source, options, run.machine, run.software, run.parameters)
+            row = by_repeat.setdefault(repeat, Row(source))
+        elif run.machine:
+            row = by_job_and_machine.get(job_and_machine, Row(source))
         else:
-            row = by_job.get((*job, key_of(run.machine)) if run.machine else job) or Row(source)
+            row = by_job.get(job, Row(source))
         by_job.setdefault(job, row)
-        by_job.setdefault((*job, key_of(run.machine)), row)
+        by_job_and_machine.setdefault(job_and_machine, row)
         row.runs.append(run)
-        row.in_first_argument |= first
-        places[row] = min(places.get(row, place), place)
-    ordered = sorted(places, key=places.__getitem__)
-    for number, row in enumerate(ordered, 1):
+        row.in_first_argument |= in_first_argument
+        first_place[row] = min(first_place.get(row, place), place)
+    rows = sorted(first_place, key=first_place.__getitem__)
+    for number, row in enumerate(rows, 1):
         row.number = number
-    return ordered
+    return rows
+
+
+def rows_of(runs: Sequence[Run]) -> list[Row]:
+    """For runs from one source, such as a sweep's."""
+    return group([("", True, run) for run in runs])
+
+
+def source_of(path: Path, is_gate_baseline: bool) -> str:
+    """A folder is one source, and so are loose files in one folder."""
+    if is_gate_baseline:
+        return f"{path} (baseline)"
+    return str(path if path.is_dir() else path.parent)
 
 
 def gather(arguments: Sequence[str], gating: bool) -> tuple[list[Row], list[str]]:
-    """The rows, and why some files were left out. A folder is one source, and so are loose files in one folder."""
-    sourced, skipped, seen = [], list[str](), dict[Any, Path]()
+    """The rows, and why some files were left out."""
+    sourced = []
+    skipped: list[str] = []
+    originals: dict[Any, Path] = {}
     for place, argument in enumerate(arguments):
-        runs, path = stored.read_all(argument, gating, skipped), Path(argument)
-        source = str(path if path.is_dir() else path.parent)
-        source = f"{path} (baseline)" if gating and place == 0 else source
+        is_first = place == 0
+        runs = stored.read_all(argument, strict=gating, skipped=skipped)
+        source = source_of(Path(argument), is_gate_baseline=gating and is_first)
         for run in runs:
-            fingerprint = (source, run.steps or run.path.resolve())
-            if fingerprint not in seen:
-                seen[fingerprint] = run.path
-                sourced.append((source, place == 0, run))
-            elif seen[fingerprint].resolve() != run.path.resolve():
-                skipped.append(f"{run.path} is a copy of {seen[fingerprint]}, not a repeat.")
-    rows, first = group(sourced), Path(arguments[0])
-    if gating and first.is_file() and any(row.source == str(first.parent) and len(row.runs) > 1 for row in rows):
-        raise InputError(
-            f"Only {first} is the baseline, and the files beside it may be its repeats or the runs to judge. "
-            "Put each side in a folder of its own, and name the folders."
-        )
+            fingerprint = (source, run.steps or run.path.resolve())  # No two runs have the same step times.
+            if fingerprint not in originals:
+                originals[fingerprint] = run.path
+                sourced.append((source, is_first, run))
+            elif originals[fingerprint].resolve() != run.path.resolve():
+                skipped.append(f"{run.path} is a copy of {originals[fingerprint]}, not a repeat.")
+    rows = group(sourced)
+    if gating:
+        require_clear_sides(rows, Path(arguments[0]))
     return rows, skipped
 
 
+def require_clear_sides(rows: list[Row], baseline: Path) -> None:
+    if baseline.is_file() and any(row.source == str(baseline.parent) and len(row.runs) > 1 for row in rows):
+        raise InputError(
+            f"Only {baseline} is the baseline, and the files beside it may be its repeats or the runs to judge. "
+            "Put each side in a folder of its own, and name the folders."
+        )
+
+
 def assign(rows: list[Row], candidates: list[Row], keys: Sequence[Callable[[Row], Any]]) -> None:
-    """Each row gets the first candidate that shares the first key that any does."""
-    tables = [{key(one): one for one in reversed(candidates)} for key in keys]
+    """Give each row a baseline: the first candidate that is alike by the first of the keys by which any is."""
+    first_by_key = [{key(candidate): candidate for candidate in reversed(candidates)} for key in keys]
     for row in rows:
-        found = (table.get(key(row)) for key, table in zip(keys, tables, strict=True))
-        row.baseline = next(filter(None, found), None)
+        matches = (first.get(key(row)) for key, first in zip(keys, first_by_key, strict=True))
+        row.baseline = next(filter(None, matches), None)
+
+
+def any_row(_row: Row) -> None:
+    """A key for `assign` by which all rows are alike."""
+
+
+def assign_by_likeness(rows: list[Row], candidates: list[Row]) -> None:
+    """By the closest likeness that leaves something to compare."""
+    for names in (WORK, MODEL, ()):
+        assign(rows, candidates, [functools.partial(Row.values, names=names)])
+        if any(row.good and row.baseline not in (None, row) for row in rows):
+            return
 
 
 def choose_baselines(rows: list[Row], chosen: int | None, gating: bool) -> None:
     firsts = [row for row in rows if row.in_first_argument]
-    others, good = [row for row in rows if not row.in_first_argument], [row for row in firsts if row.good]
+    others = [row for row in rows if not row.in_first_argument]
+    candidates = [row for row in firsts if row.good]
     same_job = [lambda row: (row.job, key_of(row.first.machine)), lambda row: row.job]
+    are_like_sweeps = len(firsts) > 1 and {row.job for row in candidates} & {row.job for row in others}
     if chosen is not None:
         if chosen > len(rows) or not rows[chosen - 1].good:
             raise InputError(f"--baseline {chosen} is no row with a speed. Run without it to see the rows.")
-        assign(rows, [rows[chosen - 1]], [lambda _: None])
-    elif gating:
-        assign(others, good, [*same_job, *[lambda _: None] * (len(firsts) == 1)])
-    elif len(firsts) > 1 and {row.job for row in good} & {row.job for row in others}:
-        assign(others, good, same_job)
+        assign(rows, [rows[chosen - 1]], [any_row])
+    elif gating and len(firsts) == 1:
+        assign(others, candidates, [any_row])
+    elif gating or are_like_sweeps:
+        assign(others, candidates, same_job)
     else:
-        for names in (WORK, MODEL, ()):  # The closest likeness that leaves something to compare.
-            assign(rows, good or [row for row in rows if row.good], [functools.partial(Row.values, names=names)])
-            if any(row.good and row.baseline not in (None, row) for row in rows):
-                break
+        assign_by_likeness(rows, candidates or [row for row in rows if row.good])
     for row in rows:
-        row.baseline = None if row.baseline is row else row.baseline
+        if row.baseline is row:
+            row.baseline = None
 
 
 def scaling_references(rows: list[Row]) -> dict[Row, Row]:
@@ -162,9 +197,9 @@ def scaling_references(rows: list[Row]) -> dict[Row, Row]:
         if row.good and not row.options["simulate_world_size"]:
             key = key_of(row.source, job_of(row.options, LAYOUT), row.first.machine.get("device_name"))
             families.setdefault(key, []).append(row)
-    found: dict[Row, Row] = {}
+    references: dict[Row, Row] = {}
     for family in families.values():
         if len({row.options["devices"] for row in family}) > 1:
             reference = min(family, key=lambda row: (row.options["devices"], -row.speeds.mean))
-            found |= dict.fromkeys(family, reference)
-    return found
+            references |= dict.fromkeys(family, reference)
+    return references

@@ -2,14 +2,15 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from peftbench.core.flags import Json
-from peftbench.core.output import strict
-from peftbench.core.text import size_text
+from peftbench.core.output import json_text
+from peftbench.core.text import size_text, those_that_apply
+
+from .. import columns
 
 FORMATS = {"text": ".txt", "markdown": ".md", "csv": ".csv", "json": ".json"}
 STATUS_TEXT = {"oom": "out of memory", "timeout": "timed out", "untimed": "no timed step"}
@@ -18,47 +19,81 @@ WORDS = ("options", "verdict")  # The columns that go to the left.
 
 def printable(text: str) -> str:
     """With no line break, and nothing that a terminal would obey."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in " ".join(text.split()))
+    line = " ".join(text.split())
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
 def status_text(status: str) -> str:
     return STATUS_TEXT.get(status, status.replace("_", " "))
 
 
+def figure(row: Json, key: str, style: str) -> str:
+    return "" if row[key] is None else f"{row[key]:{style}}"
+
+
 def interval(row: Json, prefix: str, style: str) -> str:
-    low, high = row[f"{prefix}ci95_low"], row[f"{prefix}ci95_high"]
+    low = row[f"{prefix}ci95_low"]
+    high = row[f"{prefix}ci95_high"]
     return "" if low is None else f"{low:{style}} to {high:{style}}"
 
 
-def cells(row: Json, baselines: set[int]) -> dict[str, str]:
-    def shown(key: str, style: str) -> str:
-        return "" if row[key] is None else f"{row[key]:{style}}"
+def runs_cell(row: Json) -> str:
+    if row["runs"] < row["runs_planned"]:
+        return f"{row['runs']} of {row['runs_planned']}"
+    return str(row["runs"])
 
-    rate, verdict = row["tokens_per_second_per_gpu"], row["verdict"] or "baseline" * (row["row"] in baselines)
-    style, allocated, host = (
-        ",.0f" if (rate or 0) >= 100 else ".2f",
-        row["peak_allocated_bytes"],
-        row["host_peak_bytes"],
-    )
-    scaling = interval(row, "scaling_", ".0%")
+
+def verdict_cell(row: Json, baselines: set[int]) -> str:
+    phrases = {
+        str(row["verdict"]): row["verdict"],
+        "baseline": not row["verdict"] and row["row"] in baselines,
+        "simulated": row["simulated"],
+    }
+    return ", ".join(those_that_apply(phrases))
+
+
+def memory_cell(row: Json) -> str:
+    if row["peak_allocated_bytes"]:
+        return size_text(row["peak_allocated_bytes"])
+    if row["host_peak_bytes"]:
+        return f"host {size_text(row['host_peak_bytes'])}"
+    return ""
+
+
+def compile_cell(row: Json) -> str:
+    if not row["compile_seconds"]:
+        return ""
+    seconds = f"{row['compile_seconds']:.1f} s"
+    return f"{seconds}, cached" if row["compile_cached"] else seconds
+
+
+def scaling_cell(row: Json) -> str:
+    efficiency = figure(row, "scaling_efficiency", ".0%")
+    bounds = interval(row, "scaling_", ".0%")
+    return f"{efficiency} ({bounds})" if bounds else efficiency
+
+
+def cells(row: Json, baselines: set[int]) -> dict[str, str]:
+    """A row's text under each heading. `baselines` has the numbers of the rows that others are held against."""
+    rate = row["tokens_per_second_per_gpu"] or 0
+    rate_style = ",.0f" if rate >= 100 else ".2f"
+    names_baseline = len(baselines) > 1 and row["ratio"] is not None
     return {
         "#": str(row["row"]),
         "options": printable(row["label"]),
-        "runs": str(row["runs"]) + f" of {row['runs_planned']}" * (row["runs"] < row["runs_planned"]),
-        "tokens/s/GPU": shown("tokens_per_second_per_gpu", style) or printable(status_text(row["status"])),
-        "95% interval": interval(row, "", style),
-        "against": f"#{row['baseline_row']}" * (len(baselines) > 1 and row["ratio"] is not None),
-        "ratio": shown("ratio", ".3f"),
+        "runs": runs_cell(row),
+        "tokens/s/GPU": figure(row, "tokens_per_second_per_gpu", rate_style) or printable(status_text(row["status"])),
+        "95% interval": interval(row, "", rate_style),
+        "against": f"#{row['baseline_row']}" if names_baseline else "",
+        "ratio": figure(row, "ratio", ".3f"),
         "its interval": interval(row, "ratio_", ".3f"),
-        "verdict": ", ".join(filter(None, [verdict, "simulated" * row["simulated"]])),
-        "MFU": shown("mfu", ".1%"),
-        "peak memory": size_text(allocated) if allocated else f"host {size_text(host)}" if host else "",
-        "compile": f"{row['compile_seconds']:.1f} s{', cached' * row['compile_cached']}"
-        if row["compile_seconds"]
-        else "",
+        "verdict": verdict_cell(row, baselines),
+        "MFU": figure(row, "mfu", ".1%"),
+        "peak memory": memory_cell(row),
+        "compile": compile_cell(row),
         "payback": f"{row['payback_steps']:,} steps" if row["payback_steps"] else "",
-        "scaling": shown("scaling_efficiency", ".0%") + f" ({scaling})" * bool(scaling),
-        "cost/M tokens": shown("cost_per_million_tokens", "#.3g"),
+        "scaling": scaling_cell(row),
+        "cost/M tokens": figure(row, "cost_per_million_tokens", "#.3g"),
     }
 
 
@@ -72,63 +107,83 @@ def grid(comparison: Json) -> list[list[str]]:
 
 def rows_text(numbers: Sequence[int]) -> str:
     """Such as `Rows 1-3, 7`."""
-    starts, ends = ([n for n in numbers if n + step not in numbers] for step in (-1, 1))
-    spans = (str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
-    return f"Row{'s' * (len(numbers) > 1)} {', '.join(spans)}"
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
+    spans = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
+    noun = "Rows" if len(numbers) > 1 else "Row"
+    return f"{noun} {', '.join(spans)}"
 
 
 def heading(comparison: Json) -> str:
+    text = f"All rows: {comparison['shared_flags']}"
     devices = {row["device_name"] for row in comparison["rows"]} - {None}
-    return printable(f"All rows: {comparison['shared_flags']}" + (f", on {devices.pop()}" if len(devices) == 1 else ""))
+    if len(devices) == 1:
+        text += f", on {devices.pop()}"
+    return printable(text)
 
 
 def own_warnings(comparison: Json) -> list[str]:
-    return [
-        printable(f"{rows_text(one['rows']) if one['rows'] else 'Left out'}: {one['message']}")
-        for one in comparison["warnings"]
-    ]
+    lines = []
+    for warning in comparison["warnings"]:
+        subject = rows_text(warning["rows"]) if warning["rows"] else "Left out"
+        lines.append(printable(f"{subject}: {warning['message']}"))
+    return lines
 
 
 def failure_text(failure: Json, planned: int) -> str:
-    share = f" ({failure['count']} of {planned} runs)" * (failure["count"] < planned)
-    return printable(f"{status_text(failure['status'])}{share}. {failure['error'] or ''}")
+    status = status_text(failure["status"])
+    if failure["count"] < planned:
+        status += f" ({failure['count']} of {planned} runs)"
+    return printable(f"{status}. {failure['error'] or ''}")
 
 
-def notes(comparison: Json) -> list[str]:
+def run_notes(comparison: Json) -> list[str]:
     """Rows with the same failure or kind of warning share a line, which has the first one's words."""
     kinds: dict[str, dict[int, str]] = {}
     for row in comparison["rows"]:
-        failures = [failure_text(one, row["runs_planned"]) for one in row["failures"] if one["status"] != "not_run"]
-        warnings = [(one["code"], one["message"]) for one in row["warnings"] if one["code"] != "simulated"]
-        for kind, text in [*zip(failures, failures, strict=True), *warnings]:
-            kinds.setdefault(kind, {})[row["row"]] = printable(text)
-    found = [
-        rows_text(list(texts)) + ", as in the first" * (len(set(texts.values())) > 1) + f": {texts[min(texts)]}"
-        for texts in kinds.values()
-    ]
-    found += own_warnings(comparison)
+        for failure in row["failures"]:
+            if failure["status"] != "not_run":
+                text = failure_text(failure, row["runs_planned"])
+                kinds.setdefault(text, {})[row["row"]] = text
+        for warning in row["warnings"]:
+            if warning["code"] != "simulated":  # The comparison has its own warning for that.
+                kinds.setdefault(warning["code"], {})[row["row"]] = printable(warning["message"])
+    lines = []
+    for texts in kinds.values():
+        subject = rows_text(list(texts))
+        if len(set(texts.values())) > 1:
+            subject += ", as in the first"
+        lines.append(f"{subject}: {texts[min(texts)]}")
+    return lines
+
+
+def notes(comparison: Json) -> list[str]:
+    """The lines under the table."""
+    lines = run_notes(comparison) + own_warnings(comparison)
     if gate := comparison["gate"]:
-        found += [*gate["messages"], f"Gate at {gate['limit'] * 100:g}%: {gate['status']}."]
-    return found
+        lines += [*gate["messages"], f"Gate at {gate['limit'] * 100:g}%: {gate['status']}."]
+    return lines
+
+
+def word_columns(headings: Sequence[str]) -> list[int]:
+    return [column for column, name in enumerate(headings) if name in WORDS]
 
 
 def as_text(comparison: Json) -> str:
-    rows = grid(comparison)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    styles = [f"{'<' if name in WORDS else '>'}{width}" for name, width in zip(rows[0], widths, strict=True)]
-    lines = ["  ".join(map(format, row, styles)).rstrip() for row in rows]
+    table = grid(comparison)
+    lines = columns.text_lines(table, left=word_columns(table[0]))
     return "\n".join([heading(comparison), "", *lines, "", *notes(comparison)]).rstrip() + "\n"
 
 
-def as_markdown(comparison: Json) -> str:
-    def plain(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&~$#@]|:(?=//))", r"\\\1", text)
+def markdown_escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#@]|:(?=//))", r"\\\1", text)
 
-    headings, *rows = [list(map(plain, row)) for row in grid(comparison)]
-    rule = ["---" if name in WORDS else "--:" for name in headings]
-    lines = [f"| {' | '.join(row)} |" for row in (headings, rule, *rows)]
-    listed = [f"- {plain(note)}" for note in notes(comparison)]
-    return "\n".join([plain(heading(comparison)), "", *lines, "", *listed]).rstrip() + "\n"
+
+def as_markdown(comparison: Json) -> str:
+    table = [[markdown_escaped(cell) for cell in row] for row in grid(comparison)]
+    lines = columns.markdown_lines(table, left=word_columns(table[0]))
+    listed = [f"- {markdown_escaped(note)}" for note in notes(comparison)]
+    return "\n".join([markdown_escaped(heading(comparison)), "", *lines, "", *listed]).rstrip() + "\n"
 
 
 def csv_cell(value: Any) -> Any:
@@ -137,23 +192,31 @@ def csv_cell(value: Any) -> Any:
         return value
     text = printable(value if isinstance(value, str) else ",".join(value))
     text = re.sub(r"(?<=[;,])\s*(?=[=+@]|-[^-])", "'", text)  # Some split cells at semicolons.
-    return "'" * text.startswith(("=", "+", "-", "@")) + text
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+
+
+def csv_record(row: Json, comparison: Json) -> Json:
+    codes = [warning["code"] for warning in row["warnings"]]
+    codes += [warning["code"] for warning in comparison["warnings"] if row["row"] in warning["rows"]]
+    return {
+        "row": row["row"],
+        **row["options"],
+        **{key: value for key, value in row.items() if not isinstance(value, (dict, list))},
+        "failures": " ".join(failure_text(failure, row["runs_planned"]) for failure in row["failures"]),
+        "warnings": list(dict.fromkeys(codes)),
+    }
 
 
 def as_csv(comparison: Json) -> str:
-    records = []
-    for row in comparison["rows"]:
-        codes = [one["code"] for one in comparison["warnings"] if row["row"] in one["rows"]]
-        record = {"row": row["row"], **row["options"]}
-        record |= {key: value for key, value in row.items() if not isinstance(value, (dict, list))}
-        record["failures"] = " ".join(failure_text(one, row["runs_planned"]) for one in row["failures"])
-        records.append(record | {"warnings": list(dict.fromkeys([one["code"] for one in row["warnings"]] + codes))})
-    lines = [list(records[0]), *(record.values() for record in records)]
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(csv_cell, line) for line in lines)
+    records = [csv_record(row, comparison) for row in comparison["rows"]]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(csv_cell, records[0]))
+    for record in records:
+        writer.writerow(map(csv_cell, record.values()))
     return text.getvalue()
 
 
 def render(comparison: Json, style: str) -> str:
-    if style == "json":
-        return json.dumps(strict(comparison), indent=1) + "\n"
-    return {"text": as_text, "markdown": as_markdown, "csv": as_csv}[style](comparison)
+    writers = {"text": as_text, "markdown": as_markdown, "csv": as_csv, "json": json_text}
+    return writers[style](comparison)

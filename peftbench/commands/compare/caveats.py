@@ -1,0 +1,67 @@
+"""The comparison's own warnings: where a ratio or an interval says less than it seems to."""
+
+from peftbench.core.command_line import recipe_flags
+from peftbench.core.flags import Json, flag_name
+from peftbench.core.options import Options
+
+from .rows import WORK, Row
+from .settings import Settings
+
+
+def unlike_work(row: Row, other: Row) -> list[str]:
+    """What makes a token of one row other work than a token of the other."""
+    names = WORK if row.options["dataset"] else (*WORK, "packing", "var_seq_length")  # They shorten random documents.
+    flags = [flag_name(name) for name in names if row.values([name]) != other.values([name])]
+    if not flags and row.first.parameters != other.first.parameters:
+        return ["the number of parameters"]
+    return flags
+
+
+def changes_text(mine: Json, theirs: Json) -> str:
+    names = [name for name in mine if name in theirs and mine[name] != theirs[name]]
+    return "; ".join(f"{name.replace('_', ' ')} {mine[name]} against {theirs[name]}" for name in names)
+
+
+def unlike(row: Row, other: Row) -> dict[str, str]:
+    """How two rows differ, beyond the recipes that are being compared. The messages are by their codes."""
+    machine = dict(row.first.machine)
+    if row.options["devices"] != other.options["devices"]:  # Ranks share out the cores.
+        machine.pop("cpu_threads", None)
+    messages = {}
+    if hardware := changes_text(machine, other.first.machine):
+        messages["unlike_hardware"] = f"The hardware is not the baseline's: {hardware}."
+    if software := changes_text(row.first.software, other.first.software):
+        messages["unlike_versions"] = f"The software is not the baseline's: {software}."
+    if work := unlike_work(row, other):
+        messages["unlike_work"] = f"A token is other work than the baseline's: {', '.join(work)} differs."
+    return messages
+
+
+def row_warnings(row: Row, settings: Settings) -> dict[str, str]:
+    messages = unlike(row, row.baseline) if row.baseline else {}
+    if row.options["simulate_world_size"]:
+        messages["simulated"] = "This is a simulated rank. Its speed, ratio and cost leave out communication."
+    if row.options["fast"]:
+        messages["fast_recipe"] = f"--fast chose {' '.join(recipe_flags(Options(**row.options)))}."
+    if len({run.path.parent for run in row.good}) > 1:
+        messages["pooled_folders"] = "Runs from several folders count as repeats. To compare those, name each."
+    if len(row.good) == 1:
+        messages["one_run"] = "One run, so the speed's interval leaves out how runs differ. Add repeats."
+        if row.baseline and len(row.baseline.good) == 1:
+            messages["assumed_noise"] = (
+                f"The ratio assumes that runs differ by {settings.run_noise * 100:g}% (--run-noise). "
+                "On a shared machine or a CPU they differ by more."
+            )
+    return messages
+
+
+def warnings_about(rows: list[Row], settings: Settings) -> list[Json]:
+    """Each once, with the numbers of the rows that it goes for."""
+    warnings: dict[tuple[str, str], Json] = {}
+    for row in rows:
+        if not row.good:
+            continue
+        for code, message in row_warnings(row, settings).items():
+            warning = warnings.setdefault((code, message), {"code": code, "message": message, "rows": []})
+            warning["rows"].append(row.number)
+    return list(warnings.values())
