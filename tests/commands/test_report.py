@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from peftbench.commands import report
 from peftbench.commands.compare import findings, rows
 from peftbench.commands.report import charts
+from peftbench.commands.report.items import items_of
 
 HOSTILE = "</svg><script>alert(1)</script><img src=x> $\\bad{$"
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
@@ -41,9 +42,11 @@ def page(results, tmp_path_factory):
 
 
 def drawn(name, results):
-    found = rows.gather([results], False)[0]
-    items = charts.items_of(found, findings.compare(found, [], findings.Settings()))
-    charts.CHARTS[name].draw(figure := Figure(), list(filter(charts.CHARTS[name].takes, items)))
+    table, _ = rows.gather([results], gating=False)
+    items = items_of(table, findings.compare(table, [], findings.Settings()))
+    chart = charts.CHARTS[name]
+    figure = Figure()
+    chart.draw(figure, [item for item in items if chart.takes(item)])
     return figure.axes[0]
 
 
@@ -85,7 +88,9 @@ def test_chromium_draws_the_page_and_loads_nothing(page, tmp_path):
     """The probe needs the page's ban on scripts lifted, so escaping alone must hold."""
     (tmp_path / "page.html").write_text(re.sub("<meta http-equiv.*", "", page.read_text()) + PROBE)
     quiet = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
-    flags = [*quiet.split(), f"--user-data-dir={tmp_path}/data", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags = [*quiet.split(), f"--user-data-dir={tmp_path}/data"]
+    if os.geteuid() == 0:  # Chromium does not start as root otherwise.
+        flags.append("--no-sandbox")
     command = [CHROMIUM, "--headless", "--disable-gpu", *flags, "--dump-dom", (tmp_path / "page.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     found = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))

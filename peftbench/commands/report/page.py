@@ -8,14 +8,15 @@ from peftbench.core.flags import Json
 
 from ..compare import tables
 from . import charts
+from .items import Item
 
 
-def inline_svg(name: str, items: list[charts.Item]) -> str:
+def inline_svg(name: str, items: list[Item]) -> str:
     text = charts.image(name, items, "svg").decode()
     return text[text.index("<svg") :]
 
 
-def render(items: list[charts.Item], comparison: Json) -> str:
+def render(items: list[Item], comparison: Json) -> str:
     jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     jinja.filters["printable"] = tables.printable
     template = jinja.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
