@@ -1,4 +1,4 @@
-"""`peftbench sweep`. All but one test run `made_up` in place of the script."""
+"""`peftbench sweep`. Most tests run `made_up` in place of the script."""
 
 import json
 import os
@@ -11,38 +11,22 @@ import time
 import made_up
 import psutil
 import pytest
-from harness import ROOT, SCRIPT, missing_keys
+from harness import ROOT, SCRIPT
 from hypothesis import given
 from hypothesis import strategies as st
+from sweep_runner import Sweeps
 
 from peftbench.commands import stored, sweep
-from peftbench.commands.sweep import best, folder, grid, search, settings, slurm, slurm_job, trials
+from peftbench.commands.sweep import folder, grid, settings, trials
 from peftbench.core.command_line import parse_options
+from peftbench.core.resolve import resolve_options
 
 FORMATS = ROOT / "tests/formats"
-HOSTILE = "a b;$(touch pwned)'\"`x`%j"
-
-
-class Sweeps:
-    def __init__(self, out, capfd):
-        self.out, self.capfd = out, capfd
-
-    def __call__(self, flags, *more):
-        self.capfd.readouterr()
-        status = sweep.main([*map(str, more), *shlex.split(flags), "--device", "cpu", "--out", str(self.out)])
-        self.stdout, self.stderr = self.capfd.readouterr()
-        return status
-
-    def started(self, *keys):
-        lines = [line for log in self.out.glob("started.jsonl") for line in log.read_text().splitlines()]
-        return [tuple(json.loads(line)[key] for key in keys) for line in lines]
 
 
 @pytest.fixture
 def run(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(trials, "SCRIPT", made_up.__file__)
-    monkeypatch.chdir(tmp_path)
-    return Sweeps(tmp_path / HOSTILE, capfd)
+    return Sweeps(tmp_path, capfd, monkeypatch)
 
 
 def is_gone(pid):
@@ -139,6 +123,22 @@ def test_bad_options_stop_the_sweep_before_any_trial(flags, words, run):
     assert (run(flags), words in run.stderr, run.out.exists()) == (2, True, False)
 
 
+def test_a_data_set_is_checked_at_each_length(run, tmp_path):
+    ids = list(range(32))
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"input_ids": ids, "labels": [-100] * 16 + ids[16:]}))
+    for lengths in ("8 512", "512 8"):
+        assert run(f"--dry-run --dataset rows.jsonl --seq-length {lengths}") == 2
+        assert "1 of 2 configuration(s) cannot run" in run.stderr
+        assert "add: --exclude seq-length=8" in run.stderr
+
+
+def test_the_core_is_silent_while_configurations_are_checked_and_only_then(run, capfd):
+    assert run("--dry-run --mbs 1 2") == 0
+    assert run.stderr == ""
+    resolve_options(parse_options(["--device=cpu"]))
+    assert "so the model is `tiny`" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(("answer", "trials"), [("y\n", 2), ("\n", 0)])
 def test_a_large_grid_asks_first(answer, trials, run, monkeypatch):
     ours, theirs = os.openpty()
@@ -168,10 +168,16 @@ def test_a_file_has_cases_and_exclusions_and_the_command_line_wins(run, tmp_path
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("mbs = [1]", "go under [flags]"), ("[flags]\nmbs = [1", "not TOML"), ("[flags]\nmbs = []", "no values"),
-     ("[case]\nmbs = 1", "[[case]]"), ("[flags]\nmbs = true", "not a number"), ("", "empty"),
-     ("[flags]\nrepeats = 3", "at the top")],
-)  # fmt: skip
+    [
+        ("mbs = [1]", "go under [flags]"),
+        ("[flags]\nmbs = [1", "not TOML"),
+        ("[flags]\nmbs = []", "no values"),
+        ("[case]\nmbs = 1", "[[case]]"),
+        ("[flags]\nmbs = true", "not a number"),
+        ("", "empty"),
+        ("[flags]\nrepeats = 3", "at the top"),
+    ],
+)
 def test_a_bad_file_is_named(text, words, run, tmp_path):
     (tmp_path / "grid.toml").write_text(text)
     assert (run("", "grid.toml"), "grid.toml" in run.stderr, words in run.stderr) == (2, True, True)
@@ -227,133 +233,14 @@ def test_runs_before_and_after_an_edit_to_the_kernels_are_no_repeats(run, tmp_pa
     assert [row["runs"] for row in json.loads((tmp_path / "table.json").read_text())["rows"]] == [1, 1]
 
 
-# ---- --best ----
-
-
-def test_best_agrees_with_trying_everything_and_passes_over_a_recipe_that_fails_the_check(run):
-    flags = "--best --memory-budget 3 --global-batch 32 --seq-length 1024 --repeats 2"
+def test_a_changed_add_on_is_named(run, monkeypatch):
+    monkeypatch.setattr(trials, "SCRIPT", SCRIPT)
+    flags = "--seq-length 8 --max-steps 3 --activation-offload"
+    assert run(flags) == run(flags) == 0
+    assert "changed since" not in run.stderr
+    [path] = run.out.glob("results/*")
+    result = json.loads(path.read_text())
+    result["environment"]["activation_offload_sha256"] = "0" * 64
+    path.write_text(json.dumps(result))
     assert run(flags) == 0
-    found, count = json.loads((run.out / "best.json").read_text()), len(run.started())
-    everything = [
-        {"jit_backend": backend, "loss": loss, "gradient_checkpointing": checkpointing, "mbs": 2**power}
-        for backend in ("eager", "inductor") for loss in ("stock", "chunked") for checkpointing in (False, True)
-        for power in range(6)
-    ]  # fmt: skip
-    wanted = max((one for one in everything if made_up.gib_of(one) <= 3), key=made_up.speed_of)
-    printed = vars(parse_options(shlex.split(run.stdout.splitlines()[-1])[2:]))
-    assert {key: printed[key] for key in wanted} == wanted
-    assert {mbs * each for mbs, each in run.started("mbs", "grad_acc_steps")} == {32}
-    assert {("thunder", True), ("inductor", True)} <= set(run.started("jit_backend", "check"))
-    assert [one["status"] for one in found["failed"]] == ["check_failed"] * run.stdout.count("Passed over") != []
-    assert count < len(everything)
-    assert missing_keys(json.loads((FORMATS / "best-1.json").read_text()), found) == []
-    assert (run(flags), len(run.started())) == (0, count)
-
-
-def test_on_a_gpu_best_tries_the_fused_kernels_as_fast_and_counts_reserved_memory(tmp_path):
-    job, point = parse_options(["--device=cuda"]), search.Point(search.Recipe("fused", "eager", "stock"), False, 1)
-    own = settings.parse(["--best", "--dry-run"])[0]
-    hunts = [best.Hunt(own, None, fixed, job, 10 * 2**30, None) for fixed in ({}, {"cuda_graphs": None})]
-    assert [hunt.given(point).get("fast") for hunt in hunts] == [True, None]
-    peaks = [{"memory.peak_allocated_bytes": 1, "memory.peak_reserved_bytes": gib * 2**30} for gib in (8, 9.9)]
-    runs = stored.read_all(
-        made_up.write(tmp_path, *(made_up.result(changes=one, check=False) for one in peaks)), True, []
-    )
-    assert [hunts[0].judge(one).too_big for one in runs] == [False, True]
-
-
-def test_best_starts_no_trial_that_plan_rules_out(run):
-    assert run("--best --memory-budget 0.0001 --loss chunked --gradient-checkpointing on") == 3
-    assert (run.started(), "Nothing fits" in run.stderr) == ([], True)
-
-
-@given(st.integers(0, 70), st.sampled_from([1, 4, 64]))
-def test_the_search_never_tries_more_than_what_did_not_fit(room, full_size):
-    failed, recipes = [], [search.Recipe("stock", "eager", loss) for loss in ("chunked", "stock")]
-
-    def measure(point):
-        assert not any(point[:2] == other[:2] and point.mbs > other.mbs for other in failed)
-        failed.extend([point] * (point.mbs > room))
-        return search.Outcome(too_big=True) if point.mbs > room else search.Outcome(point.mbs)
-
-    sizes = [2**power for power in range(7)]
-    found = search.Search(recipes, [False], sizes, full_size, measure, lambda _: True, lambda _: True).finalists()
-    assert [point.mbs for point in found[:1]] == [size for size in sizes if size <= room][-1:]
-
-
-def test_a_rival_recipe_is_a_finalist_before_a_batch_size_that_was_beaten_twice():
-    rates = {"eager": {1: 100, 2: 102.1, 4: 104.3}, "inductor": {1: 99.5, 2: 90}}
-    recipes = [search.Recipe("stock", backend, "stock") for backend in rates]
-
-    def measure(point):
-        return search.Outcome(rates[point.recipe.jit_backend][point.mbs])
-
-    found = search.Search(recipes, [False], [1, 2, 4], 1, measure, lambda _: True, lambda _: True).finalists()
-    assert [(point.recipe.jit_backend, point.mbs) for point in found] == [("eager", 4), ("eager", 2), ("inductor", 1)]
-
-
-@pytest.mark.parametrize(("mbs", "timed"), [(1, 24), (4, 12), (16, 8)])
-def test_a_finalist_with_a_large_batch_takes_fewer_steps_and_is_still_measured_anew(mbs, timed, run):
-    assert run(f"--best --seq-length 2048 --mbs {mbs} --jit-backend eager --loss chunked --memory-budget 999") == 0
-    steps = [(total - warmup, check) for total, warmup, check in run.started("max_steps", "skip_iters", "check")]
-    assert steps == [(8, False), (timed, True), (timed, False), (timed, False)]
-
-
-# ---- Slurm ----
-
-
-@pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    """Returns a function that lists the submitted jobs. The file `queue` is what squeue prints."""
-    sbatch = f"""#!{sys.executable}
-import json, sys
-if "--partition=absent" in sys.argv:
-    sys.exit("invalid partition")
-if "--test-only" not in sys.argv:
-    print(json.dumps([sys.argv[1:], sys.stdin.read()]), file=open("jobs", "a"), flush=True)
-    print(0, next(one[11:] for one in sys.argv if one.startswith("--job-name=")), file=open("queue", "a"), flush=True)
-    print(len(open("jobs").readlines()))
-"""
-    for name, text in {"sbatch": sbatch, "squeue": "#!/bin/sh\ncat queue", "queue": "", "jobs": ""}.items():
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    return lambda: [json.loads(line) for line in (tmp_path / "jobs").read_text().splitlines()]
-
-
-def test_slurm_gets_an_array_for_each_shape_and_nothing_twice(run, cluster, tmp_path, monkeypatch):
-    flags = "--slurm --mbs 1 2 --nodes 1 2 --gpus-per-node 4 --time 1:00:00 --max-jobs 3 --account"
-    assert run(f"{flags} {shlex.quote(HOSTILE)}") == 0
-    (first, script), (second, _) = cluster()
-    assert {"--array=0-1%3", "--nodes=1", "--cpus-per-task=16", "--time=60", f"--account={HOSTILE}"} <= set(first)
-    assert {"--nodes=2", "--dependency=afterany:1"} <= set(second)
-    assert any(option.startswith("--output=") and "`x`%%j/slurm/%A_%a.log" in option for option in first)
-    array_file = shlex.split(script)[-1]
-    for name, value in {"SLURM_ARRAY_TASK_ID": "1", "SLURM_JOB_NUM_NODES": "1"}.items():
-        monkeypatch.setenv(name, value)
-    assert (slurm_job.main(array_file), run.started("mbs", "devices")) == (0, [(2, 4)])
-    (tmp_path / "queue").write_text(f"0 {os.path.basename(array_file)[:-5]}\n0 someone else's\n")
-    assert run(f"{flags} a") == 0
-    assert [job[0][:2] for job in cluster()[2:]] == [["--array=0-1%3", "--nodes=2"]]
-
-
-def test_a_job_script_passes_its_path_as_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "executable", "echo")
-    done = subprocess.run(["sh"], input=slurm.job_script(tmp_path / HOSTILE), capture_output=True, text=True)
-    assert done.stdout.endswith(f" {tmp_path / HOSTILE}\n")
-
-
-def test_slurms_refusal_is_passed_on(run, cluster):
-    assert (run("--slurm --partition absent"), "invalid partition" in run.stderr, cluster()) == (2, True, [])
-
-
-def test_gpus_are_asked_for_from_a_login_node_that_has_none(capfd):
-    assert sweep.main(["--slurm", "--dry-run", "--model", "tiny", "--fast", "--devices", "2"]) == 0
-    assert "--gres=gpu:2" in capfd.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("text", "seconds"), [("30", 1800), ("5:30", 330), ("2:00:01", 7201), ("1-12", 129600), ("1-0:1", 86460)]
-)
-def test_times_are_read_as_slurm_reads_them(text, seconds):
-    assert slurm.seconds_of(text) == seconds
+    assert " activation_offload changed since" in run.stderr

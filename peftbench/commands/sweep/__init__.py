@@ -17,19 +17,20 @@ from pathlib import Path
 
 from loguru import logger
 
-from peftbench.core.command_line import parse_options
+from peftbench.core.command_line import read_options
 from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Json, as_flags
 from peftbench.core.options import Options
-from peftbench.core.output import set_up_logs
-from peftbench.core.provenance import own_kernels_hash
+from peftbench.core.output import print_beside, set_up_logs
+from peftbench.core.provenance import extension_hashes
 from peftbench.core.result import EXIT_STATUS
 from peftbench.core.signals import stopping_on_sigterm
 
 from .. import compare, stored
 from ..compare import findings, rows
 from ..compare.labels import differing
+from ..compare.settings import Settings
 from . import best, grid, slurm, trials
 from .checks import Checker
 from .folder import Folder, Trial, run_order
@@ -50,61 +51,109 @@ def plan_trials(
     folder: Folder, asked: grid.Grid, points: list[Json], jobs: list[Options], repeats: int | None
 ) -> list[Trial]:
     """In the order that they run in. With no points, those that the folder is to hold."""
-    varying = differing(points)
-    wanted = [folder.add(point, job, repeats or 1, varying) for point, job in zip(points, jobs, strict=True)]
-    if not points:
-        kept = asked.without_excluded([one.given for one in folder.configurations.values()])
+    if points:
+        varying = differing(points)
+        wanted = [folder.add(point, job, repeats or 1, varying) for point, job in zip(points, jobs, strict=True)]
+    else:
+        kept = asked.without_excluded([configuration.given for configuration in folder.configurations.values()])
         wanted = [folder.configurations[rows.key_of(given)] for given in kept]
-    for one in wanted:
-        one.repeats = max(one.repeats, repeats or 1)
-    order = run_order(wanted, (points and repeats) or max(one.repeats for one in wanted))
-    return [Trial(one, repeat) for one, repeat in order if repeat <= one.repeats]
+        for configuration in wanted:
+            configuration.repeats = max(configuration.repeats, repeats or 1)
+    rounds = repeats if points and repeats else max(configuration.repeats for configuration in wanted)
+    order = run_order(wanted, rounds)
+    return [Trial(configuration, repeat) for configuration, repeat in order if repeat <= configuration.repeats]
 
 
 def warn_about_changes(folder: Folder, runs: Iterable[stored.Run]) -> None:
-    done = [run for run in runs if run.status == "ok"]
-    environment, changed = new_report(parse_options([])).result["environment"], set[str]()
-    for kernels in {run.config["kernels"] for run in done}:
-        now = stored.software_of(environment | own_kernels_hash(kernels))
-        alike = [run.software for run in done if run.config["kernels"] == kernels]
-        changed |= {name for then in alike for name in now if then.get(name, now[name]) != now[name]}
-    if names := ", ".join(sorted(changed)):
+    """Name the packages, and the parts of our code or the user's kernels, that are not as they were for these runs."""
+    environment = new_report(read_options([])).result["environment"]
+    changed = set()
+    for row in rows.rows_of([run for run in runs if run.status == "ok"]):
+        then = row.first.software
+        now = stored.software_of(environment | extension_hashes(Options(**row.first.config)))
+        changed |= {name for name in now if name in then and then[name] != now[name]}
+    if changed:
+        names = ", ".join(sorted(changed))
         logger.warning(f"{names} changed since results in {folder.path} were made. They are not redone.")
 
 
 def missing(folder: Folder, planned: list[Trial], own: argparse.Namespace) -> list[Trial]:
+    """The trials to start now."""
     queued = slurm.in_queue(folder)  # First, or a job could end between the two looks.
-    found = zip(planned, folder.runs(planned), strict=True)
-    wanted = (trial for trial, run in found if run.status == "not_run" or (run.failed and own.retry_failed))
-    return [trial for trial in wanted if trial.name not in queued][: own.max_trials]
+    todo = []
+    for trial, run in zip(planned, folder.runs(planned), strict=True):
+        is_due = run.status == "not_run" or (run.failed and own.retry_failed)
+        if is_due and trial.name not in queued:
+            todo.append(trial)
+    return todo[: own.max_trials]
+
+
+def check_again(folder: Folder, todo: list[Trial], checker: Checker) -> None:
+    """A folder's configurations may have been checked on another machine."""
+    configurations = list({trial.configuration.name: trial.configuration for trial in todo}.values())
+    jobs = checker.resolve_all([configuration.given for configuration in configurations])
+    for configuration, job in zip(configurations, jobs, strict=True):
+        folder.require_device(job.device, [configuration])
 
 
 def list_trials(todo: list[Trial], planned: list[Trial], own: argparse.Namespace) -> None:
     for trial in todo:
         print(f"python benchmark_peft.py {shlex.join(as_flags(trial.configuration.given))}  # repeat {trial.repeat}")
-    for options, some in slurm.arrays_of(todo, own) if own.slurm else ():
-        print(f"# {len(some)} trial(s): sbatch {shlex.join(options)}")
+    if own.slurm:
+        for sbatch_options, tasks in slurm.arrays_of(todo, own):
+            print(f"# {len(tasks)} trial(s): sbatch {shlex.join(sbatch_options)}")
     print(f"# {len(todo)} of {len(planned)} trial(s) would run.")
 
 
+def start_trials(folder: Folder, todo: list[Trial], own: argparse.Namespace) -> bool:
+    """Run or submit them. False if that was interrupted, after which the table is still shown."""
+    try:
+        if own.slurm:
+            slurm.submit(folder, todo, own)
+        else:
+            trials.run_all(folder, todo, trials.Conditions(own.timeout, own.cold_caches))
+    except KeyboardInterrupt:
+        return False
+    return True
+
+
 def status_of(runs: list[stored.Run]) -> int:
-    ended = {run.status for run in runs} - set(stored.UNFINISHED)
-    return 0 if "ok" in ended else EXIT_STATUS.get(ended.pop(), 1) if len(ended) == 1 else 1
+    """0 if any run has a speed. Otherwise the runs' own exit status, if they all ended alike."""
+    endings = {run.status for run in runs} - set(stored.UNFINISHED)
+    if "ok" in endings:
+        return 0
+    if len(endings) == 1:
+        return EXIT_STATUS.get(endings.pop(), 1)
+    return 1
+
+
+def show_results(folder: Folder, planned: list[Trial], own: argparse.Namespace) -> int:
+    """Print the table, and return the exit status."""
+    runs = folder.runs(planned)
+    comparison = findings.compare(rows.rows_of(runs), [], Settings())
+    written = compare.show(comparison, own.output, compare.format_for(own.output))
+    if left := sum(run.status == "not_run" for run in runs):
+        logs = f" Slurm's logs in {folder.path / 'slurm'} may say why." if own.slurm else ""
+        logger.info(f"{left} trial(s) have not run.{logs} The same command goes on with them.")
+    if status := status_of(runs):
+        return status
+    return 0 if written else 1
 
 
 def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
     folder = Folder(Path(own.out))
-    goes_on = asked == grid.Grid(exclusions=asked.exclusions)
+    goes_on = asked == grid.Grid(exclusions=asked.exclusions)  # With no grid of its own, it takes the folder's.
     if goes_on and not folder.configurations:
         raise InputError(f"{own.out} holds no sweep to go on with. Correct --out, or give a grid, such as --mbs 1 2.")
+
+    # Check everything, before anything is written.
     points = [] if goes_on else asked.points()
     checker = Checker(elsewhere=own.slurm)
     jobs = checker.resolve_all(points)
-    todo = missing(folder, planned := plan_trials(folder, asked, points, jobs, own.repeats), own)
-    if not points:  # They may have been checked on another machine.
-        left_to_run = list({trial.configuration.name: trial.configuration for trial in todo}.values())
-        for one, job in zip(left_to_run, checker.resolve_all([one.given for one in left_to_run]), strict=True):
-            folder.require_device(job.device, [one])
+    planned = plan_trials(folder, asked, points, jobs, own.repeats)
+    todo = missing(folder, planned, own)
+    if goes_on:
+        check_again(folder, todo, checker)
     warn_about_changes(folder, folder.runs(planned))
     if own.slurm:
         slurm.arrays_of(todo, own)  # It refuses ranks that do not fill nodes.
@@ -113,50 +162,43 @@ def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
         return 0
     if len(todo) > MANY and not own.yes:
         confirm(len(todo))
-    interrupted = False
+
+    # Plan again under the lock, since another sweep may have changed the folder meanwhile.
     with folder.held():
-        todo = missing(folder, planned := plan_trials(folder, asked, points, jobs, own.repeats), own)
+        planned = plan_trials(folder, asked, points, jobs, own.repeats)
+        todo = missing(folder, planned, own)
         folder.save()
         stored.require_output(own.output)
         logger.info(f"{len(todo)} of {len(planned)} trial(s) to run, into {folder.path}")
-        try:
-            if own.slurm:
-                slurm.submit(folder, todo, own)
-            else:
-                trials.run_all(folder, todo, trials.Conditions(own.timeout, own.cold_caches))
-        except KeyboardInterrupt:
-            interrupted = True
+        interrupted = not start_trials(folder, todo, own)
+
     if own.wait and not interrupted:
         slurm.wait(folder)
     elif own.slurm and (queued := slurm.in_queue(folder)):
-        table = f"`peftbench compare {shlex.quote(own.out)}`"
-        logger.info(f"{len(queued)} trial(s) are in the queue. {table} shows what is done; --wait waits for them.")
-        return 130 * interrupted
-    runs = folder.runs(planned)
-    comparison = findings.compare(rows.group([("", True, run) for run in runs]), [], findings.Settings())
-    written = compare.show(comparison, own.output, compare.format_for(own.output))
-    if left := sum(run.status == "not_run" for run in runs):
-        logs = f" Slurm's logs in {folder.path / 'slurm'} may say why." * own.slurm
-        logger.info(f"{left} trial(s) have not run.{logs} The same command goes on with them.")
-    return 130 if interrupted else status_of(runs) or int(not written)
+        command = f"`peftbench compare {shlex.quote(own.out)}`"
+        logger.info(f"{len(queued)} trial(s) are in the queue. {command} shows what is done; --wait waits for them.")
+        return 130 if interrupted else 0
+    status = show_results(folder, planned, own)
+    return 130 if interrupted else status
 
 
 def find_best(own: argparse.Namespace, asked: grid.Grid) -> int:
-    hunt, space = best.prepare(own, asked, Folder(Path(own.out)))
-    print(best.outline(hunt, space), file=sys.stdout if own.dry_run else sys.stderr, flush=True)
+    folder = Folder(Path(own.out))
+    tuner, search = best.prepare(own, asked, folder)
+    print(best.outline(tuner, search), file=sys.stdout if own.dry_run else sys.stderr, flush=True)
     if own.dry_run:
         return 0
-    with hunt.folder.held():
-        hunt.folder.save()
+    with folder.held():
+        folder.save()
         stored.require_output(own.output)
-        status, comparison, ending = best.find(hunt, space)
-    warn_about_changes(hunt.folder, hunt.seen.values())
+        status, comparison, ending = best.find(tuner, search)
+    warn_about_changes(folder, tuner.seen.values())
     if not comparison:
         logger.error(ending)
         return status
     written = compare.show(comparison, own.output, compare.format_for(own.output))
-    print(f"\n{ending}", file=sys.stderr if own.output == "-" else sys.stdout)
-    return int(not written)
+    print_beside(f"\n{ending}", own.output)
+    return 0 if written else 1
 
 
 def main(argv: Sequence[str]) -> int:
@@ -164,7 +206,7 @@ def main(argv: Sequence[str]) -> int:
     with stopping_on_sigterm():
         try:
             own, asked = parse(argv)
-            return (find_best if own.best else sweep)(own, asked)
+            return find_best(own, asked) if own.best else sweep(own, asked)
         except InputError as error:
             logger.error(str(error))
             return 2

@@ -1,8 +1,7 @@
 """Finds bad options before any trial starts, with the script's own tests. Nothing here takes GPU memory."""
 
 import contextlib
-import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,15 @@ from typing import Any
 from loguru import logger
 
 from peftbench.core.addon_loader import find_kernels
-from peftbench.core.command_line import parse_options
+from peftbench.core.command_line import read_options
 from peftbench.core.compile import thunder_settings
 from peftbench.core.data.load import load_data
 from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError, first_line
-from peftbench.core.flags import Json, as_flags
+from peftbench.core.flags import Affects, Json, as_flags
 from peftbench.core.model.config import load_config
 from peftbench.core.model.describe import draw_blueprint
-from peftbench.core.options import Options, altered
+from peftbench.core.options import Options, altered, flags_affecting
 from peftbench.core.resolve import choose_fast, resolve_options
 from peftbench.core.result import Report
 
@@ -26,20 +25,19 @@ from ..compare.labels import differing
 from ..compare.rows import key_of
 from . import grid
 
-MODEL_OPTIONS = (
-    "model", "load_weights", "fixed_num_hidden_layers", "attn_implementation", "trust_remote_code", "dtype", "method",
-    "lora_targets", "lora_dropout", "fp8", "packing", "seq_length",
-)  # fmt: skip
-DATA_OPTIONS = ("model", "dataset", "dataset_column", "dataset_split", "tokenizer")
+MODEL_OPTIONS = flags_affecting(Affects.MODEL)
+DATA_OPTIONS = ("model", *flags_affecting(Affects.DATA))  # The model brings the tokenizer and the vocabulary.
 SHOWN = 5  # Kinds of fault.
 
 
-def parsed(flags: Sequence[str]) -> Options:
-    with contextlib.redirect_stderr(io.StringIO()) as said:
-        try:
-            return parse_options(flags)
-        except SystemExit as error:
-            raise InputError(said.getvalue().removeprefix("Error: ").rpartition("\nSee --help")[0]) from error
+@contextlib.contextmanager
+def silencing_the_core() -> Iterator[None]:
+    """Or what it logs about a run would come once for each configuration."""
+    logger.disable("peftbench.core")
+    try:
+        yield
+    finally:
+        logger.enable("peftbench.core")
 
 
 def quiet_report(options: Options) -> Report:
@@ -53,7 +51,8 @@ def try_model(o: Options) -> None:
 
 def try_data(o: Options) -> None:
     few = altered(o, max_steps=1, mbs=8, grad_acc_steps=1, devices=1, simulate_world_size=None, packing=False)
-    load_data(load_config(o)[0], few, quiet_report(o))
+    config, _ = load_config(o)
+    load_data(config, few, quiet_report(o))
 
 
 @dataclass
@@ -64,7 +63,9 @@ class Checker:
     outcomes: dict[str, InputError | None] = field(default_factory=dict)
 
     def once(self, test: Callable[[Options], Any], o: Options, names: Sequence[str]) -> None:
-        if (key := key_of(test.__name__, [vars(o)[name] for name in names])) not in self.outcomes:
+        """Raise what `test` raises. It runs once for all the options that agree in `names`."""
+        key = key_of(test.__name__, [getattr(o, name) for name in names])
+        if key not in self.outcomes:
             self.outcomes[key] = None
             try:
                 test(o)
@@ -75,47 +76,66 @@ class Checker:
         if fault := self.outcomes[key]:
             raise fault
 
+    def check_inputs(self, options: Options, given: Json) -> None:
+        self.once(try_model, options, MODEL_OPTIONS)
+        if options.dataset:
+            self.once(try_data, options, DATA_OPTIONS)
+        if options.resume and not Path(options.resume).is_dir() and options.resume != options.save_dir:
+            raise InputError(f"--resume {options.resume} is no folder. Name one that --save-dir wrote.")
+        if self.elsewhere:
+            return
+        find_kernels(options.kernels, load=False)
+        if options.thunder_executors and "thunder_executors" in given:
+            self.once(thunder_settings, options, ("thunder_executors", "device"))
+
     def resolve(self, given: Json) -> Options:
         """The options as a run would have them. Raises InputError if it would refuse them."""
         flags = as_flags(grid.tidy(given))
-        logger.disable("peftbench.core")
-        try:
-            o = resolve_options(parsed(flags), any_gpu=self.elsewhere)
-            self.once(try_model, o, MODEL_OPTIONS)
-            if o.dataset:
-                self.once(try_data, o, DATA_OPTIONS)
-            if o.resume and not Path(o.resume).is_dir() and o.resume != o.save_dir:
-                raise InputError(f"--resume {o.resume} is no folder. Name one that --save-dir wrote.")
-            if not self.elsewhere:
-                find_kernels(o.kernels, load=False)
-                if o.thunder_executors and "thunder_executors" in given:
-                    self.once(thunder_settings, o, ("thunder_executors", "device"))
-            return choose_fast(o, flags, any_gpu=self.elsewhere) if o.fast else o
-        finally:
-            logger.enable("peftbench.core")
+        with silencing_the_core():
+            options = resolve_options(read_options(flags), any_gpu=self.elsewhere)
+            self.check_inputs(options, given)
+            return choose_fast(options, flags, any_gpu=self.elsewhere) if options.fast else options
 
     def resolve_all(self, points: Sequence[Json]) -> list[Options]:
-        found, faults = [], dict[str, list[Json]]()
+        """Raises one InputError for all the points that cannot run."""
+        jobs = []
+        faults: dict[str, list[Json]] = {}
         for point in points:
             try:
-                found.append(self.resolve(point))
+                jobs.append(self.resolve(point))
             except InputError as error:
                 faults.setdefault(str(error), []).append(point)
-        if not faults:
-            return found
-        lines = [f"{len(points) - len(found)} of {len(points)} configuration(s) cannot run, so none was started."]
-        for message, bad in list(faults.items())[:SHOWN]:
-            lines += [f"  {message}", *(f"    {line}" for line in remedy(bad, points))]
-        raise InputError("\n".join(lines + [f"  And {len(faults) - SHOWN} more fault(s)."] * (len(faults) > SHOWN)))
+        if faults:
+            raise InputError(faults_text(faults, points))
+        return jobs
+
+
+def faults_text(faults: dict[str, list[Json]], points: Sequence[Json]) -> str:
+    """`faults` has, for each message, the points that gave it."""
+    refused = sum(len(bad) for bad in faults.values())
+    lines = [f"{refused} of {len(points)} configuration(s) cannot run, so none was started."]
+    for message, bad in list(faults.items())[:SHOWN]:
+        lines.append(f"  {message}")
+        lines += [f"    {line}" for line in remedy(bad, points)]
+    if len(faults) > SHOWN:
+        lines.append(f"  And {len(faults) - SHOWN} more fault(s).")
+    return "\n".join(lines)
 
 
 def remedy(bad: list[Json], points: Sequence[Json]) -> list[str]:
     """The exclusion that takes out the bad points, or failing that the first of them."""
     if len(bad) == len(points):
         return []
-    names = differing(points)
-    common = {name: bad[0].get(name) for name in names if name not in differing(bad)}
+    example = {name: bad[0].get(name) for name in differing(points)}
+    varying_among_bad = differing(bad)
+    common = {name: value for name, value in example.items() if name not in varying_among_bad}
     exclusion = {name: [value] for name, value in common.items()}
-    if not common or any(grid.excludes(exclusion, point) and point not in bad for point in points):
-        return [f"It goes for {len(bad)}, such as: {grid.as_pairs({name: bad[0].get(name) for name in names})}"]
+    takes_good_points = any(grid.excludes(exclusion, point) and point not in bad for point in points)
+    if not common or takes_good_points:
+        return [f"It goes for {len(bad)}, such as: {grid.as_pairs(example)}"]
     return [f"To leave out those {len(bad)}, add: --exclude {grid.as_pairs(common)}"]
+
+
+# Released names.
+def parsed(flags: Sequence[str]) -> Options:
+    return read_options(flags)

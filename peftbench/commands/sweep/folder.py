@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -15,7 +14,7 @@ from peftbench.core.command_line import repeat_command
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Json
 from peftbench.core.options import Options
-from peftbench.core.output import strict, writable_folder
+from peftbench.core.output import json_text, writable_folder, write_whole
 
 from .. import stored
 from ..compare.rows import key_of
@@ -42,36 +41,47 @@ class Trial(NamedTuple):
 
 def new_name(given: Json, varying: Sequence[str]) -> str:
     """Only letters, digits and a few signs of a user's values reach a file's name. The hash keeps it unique."""
-    values = (name if given[name] is True else f"{name}={given[name]}" for name in varying if name in given)
-    words = re.sub(r"[^A-Za-z0-9=.+_]+", "-", "+".join(re.sub(r"=.*/(?=.)", "=", value) for value in values))
-    return f"{words[:100] or 'trial'}-{hashlib.sha256(key_of(given).encode()).hexdigest()[:10]}"
+    words = []
+    for name in varying:
+        if name in given:
+            word = name if given[name] is True else f"{name}={given[name]}"
+            words.append(re.sub(r"=.*/(?=.)", "=", word))  # The last part of a path or a hub id.
+    stem = re.sub(r"[^A-Za-z0-9=.+_]+", "-", "+".join(words))[:100] or "trial"
+    digest = hashlib.sha256(key_of(given).encode()).hexdigest()
+    return f"{stem}-{digest[:10]}"
 
 
 def run_order(items: Sequence[Any], repeats: int) -> list[tuple[Any, int]]:
     """Every item once, then again. A round and its reverse cancel a steady drift; each such pair starts elsewhere."""
+    pairs = (repeats + 1) // 2
     order = []
-    for number in range(repeats):
-        start = number // 2 * len(items) // ((repeats + 1) // 2)
-        order += [(item, number + 1) for item in [*items[start:], *items[:start]][:: -1 if number % 2 else 1]]
+    for index in range(repeats):
+        pair, is_way_back = divmod(index, 2)
+        start = pair * len(items) // pairs
+        this_round = [*items[start:], *items[:start]]
+        if is_way_back:
+            this_round.reverse()
+        order += [(item, index + 1) for item in this_round]
     return order
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.configurations: dict[str, Configuration] = {}
+        self.configurations: dict[str, Configuration] = {}  # By `key_of` their given options.
         self.read()
 
     def read(self) -> None:
         if (self.path / stored.MANIFEST).exists():
-            for one in stored.read_manifest(self.path):
-                fields = (one[key] for key in ("name", "given", "config", "command", "repeats"))
-                self.configurations[key_of(one["given"])] = Configuration(*fields)
+            for entry in stored.read_manifest(self.path):
+                fields = (entry[key] for key in ("name", "given", "config", "command", "repeats"))
+                self.configurations[key_of(entry["given"])] = Configuration(*fields)
         elif any(self.path.glob("results/*")):
             raise InputError(f"{self.path / 'results'} has files, but there is no {stored.MANIFEST}. Change --out.")
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
+        """Lock the folder, and read it again."""
         for name in ("results", "logs"):
             writable_folder(self.path / name, "--out")
         try:
@@ -83,23 +93,26 @@ class Folder:
             yield
 
     def require_device(self, device: str, among: Iterable[Configuration]) -> None:
-        if other := next((one.config["device"] for one in among if one.config["device"] != device), None):
-            raise InputError(
-                f"{self.path} holds trials for {other}, and these would run on {device}. "
-                "Change --out, or go on as the sweep began: on such a machine, or with its --slurm flags."
-            )
+        for configuration in among:
+            other = configuration.config["device"]
+            if other != device:
+                raise InputError(
+                    f"{self.path} holds trials for {other}, and these would run on {device}. "
+                    "Change --out, or go on as the sweep began: on such a machine, or with its --slurm flags."
+                )
 
     def add(self, given: Json, options: Options, repeats: int, varying: Sequence[str]) -> Configuration:
+        """A configuration that the folder already has keeps its name, and never loses repeats."""
         given = grid.tidy(given)
         new = Configuration(new_name(given, varying), given, vars(options), repeat_command(options), repeats)
-        found = self.configurations.setdefault(key_of(given), new)
-        self.require_device(options.device, [found])
-        found.repeats = max(found.repeats, repeats)
-        return found
+        configuration = self.configurations.setdefault(key_of(given), new)
+        self.require_device(options.device, [configuration])
+        configuration.repeats = max(configuration.repeats, repeats)
+        return configuration
 
     def save(self) -> None:
-        manifest = {"sweep_schema_version": 1, "configurations": list(map(asdict, self.configurations.values()))}
-        replace_file(self.path / stored.MANIFEST, manifest)
+        entries = [asdict(configuration) for configuration in self.configurations.values()]
+        replace_file(self.path / stored.MANIFEST, {"sweep_schema_version": 1, "configurations": entries})
 
     def result_path(self, trial: Trial) -> Path:
         return stored.result_path(self.path, trial.configuration.name, trial.repeat)
@@ -120,9 +133,7 @@ class Folder:
 
 def replace_file(path: Path, content: Json) -> None:
     """Whole or not at all."""
-    draft = path.with_name(f".{path.name}.new")
     try:
-        draft.write_text(json.dumps(strict(content), indent=1) + "\n")
-        draft.replace(path)
+        write_whole(path, json_text(content))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Make room, and run the sweep again.") from error

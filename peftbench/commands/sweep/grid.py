@@ -13,69 +13,93 @@ from typing import Any
 
 from loguru import logger
 
-from peftbench.core.command_line import build_parser
+from peftbench.core.command_line import spellings
 from peftbench.core.errors import InputError
-from peftbench.core.flags import Json
-from peftbench.core.options import FUSED_RECIPE
+from peftbench.core.flags import Json, flag_name
+from peftbench.core.options import FLAGS, FUSED_RECIPE, default_options
 
-from .. import stored
 from ..compare.rows import key_of
 
-Axes = dict[str, list[Any]]
+Axes = dict[str, list[Any]]  # The values of each flag, by its name in `Options`.
 SWITCH = {"on": True, "true": True, "off": False, "false": False}
 UNSET = "default"
 LARGEST = 10_000  # Configurations.
+WRONG_BRACKETS = "Write [flags] once, and [[case]] or [[exclude]] before each case or exclusion."
 
 
 @functools.cache
 def script_flags() -> dict[str, argparse.Action]:
-    actions = (action for action in build_parser()._actions if action.dest not in ("help", "output"))
-    return {flag: action for action in actions for flag in action.option_strings}
+    """The flags that a sweep can vary, by each of their spellings. It sets a trial's --output itself."""
+    parser = argparse.ArgumentParser(add_help=False)
+    actions: dict[str, argparse.Action] = {}
+    for name, declared in FLAGS.items():
+        if name != "output":
+            settings = declared.argparse_settings()
+            action = parser.add_argument(*spellings(name, declared), help=declared.help_with_default(), **settings)
+            actions |= dict.fromkeys(action.option_strings, action)
+    return actions
 
 
 def find_flag(name: str) -> argparse.Action:
-    if action := script_flags().get(flag := "--" + name.lstrip("-").replace("_", "-")):
-        return action
-    close = "".join(f" Did you mean {one[2:]}?" for one in difflib.get_close_matches(flag, script_flags(), 1, 0.75))
-    hint = close or " The sweep's own settings, such as repeats, go at the top of its file."
-    raise InputError(f"{name!r} is no flag that a sweep can vary.{hint}")
+    flag = flag_name(name.lstrip("-"))
+    if flag in script_flags():
+        return script_flags()[flag]
+    hint = "The sweep's own settings, such as repeats, go at the top of its file."
+    if close := difflib.get_close_matches(flag, script_flags(), n=1, cutoff=0.75):
+        hint = f"Did you mean {close[0].removeprefix('--')}?"
+    raise InputError(f"{name!r} is no flag that a sweep can vary. {hint}")
+
+
+def as_list(value: Any) -> list[Any]:
+    """In a sweep file, one value may stand for a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
+def switch_value(flag: str, text: str) -> bool | None:
+    if text.lower() not in SWITCH:
+        raise InputError(f"{flag} takes on, off or both, not {text!r}. A sweep's file goes before the flags.")
+    return True if SWITCH[text.lower()] else None
 
 
 def value_of(action: argparse.Action, given: Any) -> Any:
     """As the script would parse it. None leaves the flag out."""
-    text, flag = ",".join(map(str, given)) if isinstance(given, list) else str(given), action.option_strings[0]
+    flag = action.option_strings[0]
+    text = ",".join(map(str, as_list(given)))
     if text.lower() == UNSET:
         return None
     if action.nargs == 0:
-        if text.lower() not in SWITCH:
-            raise InputError(f"{flag} takes on, off or both, not {text!r}. A sweep's file goes before the flags.")
-        return SWITCH[text.lower()] or None
+        return switch_value(flag, text)
+    parse: Any = action.type
     try:
         if isinstance(given, (bool, dict)):
             raise argparse.ArgumentTypeError(f"{given!r} is not a number or a string")
-        value = action.type(text)  # type: ignore[misc, operator]
+        value = parse(text)
         if action.choices and value not in action.choices:
             raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(action.choices)}")
     except argparse.ArgumentTypeError as error:
-        raise InputError(f"{flag}: {error}." + " Separate values with spaces." * ("," in text)) from error
-    return "inductor" if (action.dest, value) == ("jit_backend", "torchjit") else value
+        hint = " Separate values with spaces." if "," in text else ""
+        raise InputError(f"{flag}: {error}.{hint}") from error
+    if action.dest == "jit_backend" and value == "torchjit":
+        return "inductor"
+    return value
 
 
 def axes_of(table: Any) -> Axes:
     if not isinstance(table, dict):
-        raise InputError("Write [flags] once, and [[case]] or [[exclude]] before each case or exclusion.")
+        raise InputError(WRONG_BRACKETS)
     axes = {}
     for name, values in table.items():
         action = find_flag(name)
         if values == []:
             raise InputError(f"{name} has no values. Give one, or drop it.")
-        axes[action.dest] = [value_of(action, one) for one in (values if isinstance(values, list) else [values])]
+        axes[action.dest] = [value_of(action, value) for value in as_list(values)]
     return axes
 
 
 def exclusion_of(pairs: Sequence[str]) -> Axes:
     table: Axes = {}
-    for name, sign, value in (pair.partition("=") for pair in pairs):
+    for pair in pairs:
+        name, sign, value = pair.partition("=")
         if not sign:
             raise InputError(f"--exclude takes NAME=VALUE pairs, such as jit-backend=thunder mbs=4, not {name!r}.")
         table.setdefault(name, []).append(value)
@@ -83,13 +107,13 @@ def exclusion_of(pairs: Sequence[str]) -> Axes:
 
 
 def effective(name: str, value: Any) -> Any:
-    return stored.default_options()[name] if value is None else value
+    return default_options()[name] if value is None else value
 
 
 def tidy(given: Json) -> Json:
     """Without what changes nothing, so that one configuration has one spelling. Under --fast, a default is a choice."""
     chosen = (*FUSED_RECIPE, "compile_scope") if given.get("fast") else ()
-    defaults = stored.default_options()
+    defaults = default_options()
     return {
         name: value
         for name, value in given.items()
@@ -108,11 +132,18 @@ def excludes(exclusion: Axes, given: Json) -> bool:
     return all(any(matches(name, value) for value in values) for name, values in exclusion.items())
 
 
+def value_text(value: Any) -> str:
+    """What `value_of` reads as that value."""
+    if value is None:
+        return UNSET
+    if value is True:
+        return "on"
+    return ",".join(value) if isinstance(value, list) else str(value)
+
+
 def as_pairs(given: Json) -> str:
     """In the form that --exclude takes."""
-    texts = {name: ",".join(value) if isinstance(value, list) else value for name, value in given.items()}
-    spelled = {name: "on" if text is True else UNSET if text is None else text for name, text in texts.items()}
-    return shlex.join(f"{name.replace('_', '-')}={text}" for name, text in spelled.items())
+    return shlex.join(f"{name.replace('_', '-')}={value_text(value)}" for name, value in given.items())
 
 
 @dataclass
@@ -125,24 +156,31 @@ class Grid:
     def points(self) -> list[Json]:
         """Each has the axes of its case, with None for a flag that is left out."""
         tables = [self.flags | case | self.overrides for case in self.cases or [{}]]
-        if (size := sum(math.prod(map(len, table.values())) for table in tables)) > LARGEST:
+        size = sum(math.prod(map(len, table.values())) for table in tables)
+        if size > LARGEST:
             raise InputError(f"The grid has {size:,} configurations, and a sweep takes {LARGEST:,}. Vary less.")
-        points = [dict(zip(table, one, strict=True)) for table in tables for one in itertools.product(*table.values())]
-        return list({key_of(tidy(point)): point for point in self.without_excluded(points)}.values())
+        points = []
+        for table in tables:
+            for values in itertools.product(*table.values()):
+                points.append(dict(zip(table, values, strict=True)))
+        distinct = {key_of(tidy(point)): point for point in self.without_excluded(points)}
+        return list(distinct.values())
+
+    def is_excluded(self, point: Json) -> bool:
+        return any(excludes(exclusion, point) for exclusion in self.exclusions)
 
     def without_excluded(self, points: list[Json]) -> list[Json]:
         for exclusion in self.exclusions:
             if not any(excludes(exclusion, point) for point in points):
-                pairs = " ".join(as_pairs({name: one}) for name, values in exclusion.items() for one in values)
-                logger.warning(f"The exclusion {pairs} matches no configuration.")
-        kept = [point for point in points if not any(excludes(exclusion, point) for exclusion in self.exclusions)]
+                pairs = [as_pairs({name: value}) for name, values in exclusion.items() for value in values]
+                logger.warning(f"The exclusion {' '.join(pairs)} matches no configuration.")
+        kept = [point for point in points if not self.is_excluded(point)]
         if not kept:
             raise InputError("The exclusions leave no configuration. Drop one.")
         return kept
 
 
-def read_file(path: str) -> tuple[Grid, Json]:
-    """The file's grid, and its settings for the sweep itself."""
+def read_toml(path: str) -> Json:
     try:
         import tomllib
     except ImportError:
@@ -151,14 +189,29 @@ def read_file(path: str) -> tuple[Grid, Json]:
         except ImportError as error:
             raise InputError("On Python 3.10, TOML needs tomli. Run: pip install tomli") from error
     try:
-        if not (table := tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))):
-            raise InputError("it is empty. Put the script's flags under [flags].")
-        lists = [table.pop(key, []) for key in ("case", "exclude")]
-        cases, exclusions = (list(map(axes_of, one if isinstance(one, list) else [None])) for one in lists)
-        return Grid(axes_of(table.pop("flags", {})), cases, exclusions), table
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read the sweep file {path}: {error.strerror}.") from error
     except ValueError as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
+
+
+def axes_of_each(tables: Any) -> list[Axes]:
+    """Of [[case]] or [[exclude]]."""
+    if not isinstance(tables, list):
+        raise InputError(WRONG_BRACKETS)
+    return [axes_of(table) for table in tables]
+
+
+def read_file(path: str) -> tuple[Grid, Json]:
+    """The file's grid, and its settings for the sweep itself."""
+    table = read_toml(path)
+    try:
+        if not table:
+            raise InputError("it is empty. Put the script's flags under [flags].")
+        cases = axes_of_each(table.pop("case", []))
+        exclusions = axes_of_each(table.pop("exclude", []))
+        flags = axes_of(table.pop("flags", {}))
     except InputError as error:
         raise InputError(f"In {path}: {error}") from error
+    return Grid(flags, cases, exclusions), table

@@ -6,13 +6,18 @@ from typing import NamedTuple
 
 CONTENDS = 0.9  # A recipe that is within this share of the leader at its first batch size is tried at others.
 GAIN = 1.02  # Less than this from one batch size to the next ends a climb.
-FINAL_SHARE, FINALISTS, FINALISTS_A_RECIPE = 0.95, 3, 2
+FINAL_SHARE = 0.95  # A finalist is within this share of the leader.
+FINALISTS = 3
+FINALISTS_A_RECIPE = 2  # So that a rival recipe gets a place.
 
 
 class Recipe(NamedTuple):
     kernels: str
     jit_backend: str
     loss: str
+
+    def same_but_for_loss(self, other: "Recipe") -> bool:
+        return (self.kernels, self.jit_backend) == (other.kernels, other.jit_backend)
 
 
 class Point(NamedTuple):
@@ -22,9 +27,12 @@ class Point(NamedTuple):
 
     def needs_as_much_as(self, other: "Point") -> bool:
         """Of memory. Nothing is assumed between kernels or backends."""
-        mine, theirs = self.recipe, other.recipe
-        alike = mine[:2] == theirs[:2] and mine.loss in (theirs.loss, "stock")
-        return alike and self.mbs >= other.mbs and self.checkpointing <= other.checkpointing
+        return (
+            self.recipe.same_but_for_loss(other.recipe)
+            and self.recipe.loss in (other.recipe.loss, "stock")
+            and self.mbs >= other.mbs
+            and (other.checkpointing or not self.checkpointing)
+        )
 
 
 class Outcome(NamedTuple):
@@ -44,8 +52,15 @@ class Search:
     likely: Callable[[Point], bool]
     possible: Callable[[Point], bool]
     outcomes: dict[Point, Outcome] = field(default_factory=dict)
-    pruned: dict[Point, str] = field(default_factory=dict)
-    banned: set[Point | Recipe] = field(default_factory=set)
+    pruned: dict[Point, str] = field(default_factory=dict)  # Why each was not tried.
+    banned: set[Point | Recipe] = field(default_factory=set)  # Finalists that did not fit, and recipes that failed.
+
+    def why_pruned(self, point: Point) -> str | None:
+        if any(outcome.too_big and point.needs_as_much_as(other) for other, outcome in self.outcomes.items()):
+            return "a leaner configuration does not fit"
+        if not self.possible(point):
+            return "plan's estimate is over the budget"
+        return None
 
     def outcome(self, point: Point) -> Outcome:
         if point.recipe in self.banned:
@@ -53,11 +68,11 @@ class Search:
         if point in self.banned:
             return Outcome(too_big=True)
         if point not in self.outcomes:
-            if any(found.too_big and point.needs_as_much_as(other) for other, found in self.outcomes.items()):
-                self.pruned[point] = "a leaner configuration does not fit"
-            elif not self.possible(point):
-                self.pruned[point] = "plan's estimate is over the budget"
-            self.outcomes[point] = Outcome(too_big=True) if point in self.pruned else self.measure(point)
+            if reason := self.why_pruned(point):
+                self.pruned[point] = reason
+                self.outcomes[point] = Outcome(too_big=True)
+            else:
+                self.outcomes[point] = self.measure(point)
         return self.outcomes[point]
 
     def rate(self, point: Point) -> float:
@@ -68,45 +83,71 @@ class Search:
         points = [Point(recipe, checkpointing, size) for size in self.sizes if above < size <= self.full_size]
         while len(points) > 1 and not self.likely(points[-1]):
             points.pop()
-        point = next((point for point in reversed(points) if not self.outcome(point).too_big), None)
-        return point if point and self.rate(point) else None
+        for point in reversed(points):
+            if not self.outcome(point).too_big:
+                return point if self.rate(point) else None
+        return None
+
+    def has_failed(self, recipe: Recipe) -> bool:
+        """Other than for memory."""
+        return any(point.recipe == recipe and outcome == Outcome() for point, outcome in self.outcomes.items())
+
+    def screen_recipe(self, recipe: Recipe) -> list[Point]:
+        """Checkpointing costs time, so it must buy a larger batch."""
+        fitting = []
+        above = 0
+        for checkpointing in sorted(self.checkpointing):
+            if point := self.first_fit(recipe, checkpointing, above):
+                fitting.append(point)
+                above = point.mbs
+            elif self.has_failed(recipe):
+                break
+        return fitting
 
     def screen(self) -> list[Point]:
-        """Each kernels and backend with one loss. Checkpointing costs time, so it must buy a larger batch."""
-        found: list[Point] = []
+        """Each kernels and backend, with the first loss that runs."""
+        screened: list[Point] = []
         for recipe in self.recipes:
-            if not any(point.recipe[:2] == recipe[:2] for point in found):
-                above = 0
-                for checkpointing in sorted(self.checkpointing):
-                    if point := self.first_fit(recipe, checkpointing, above):
-                        found.append(point)
-                        above = point.mbs
-                    elif any(one.recipe == recipe and now == Outcome() for one, now in self.outcomes.items()):
-                        break  # It fails, and not for memory.
-        return found
+            if not any(point.recipe.same_but_for_loss(recipe) for point in screened):
+                screened += self.screen_recipe(recipe)
+        return screened
+
+    def climb_along(self, start: Point, sizes: Sequence[int]) -> Point:
+        best = start
+        for size in sizes:
+            point = start._replace(mbs=size)
+            if self.rate(point) < GAIN * self.rate(best):
+                break
+            best = point
+        return best
 
     def climb(self, start: Point) -> Point:
-        place, best = self.sizes.index(start.mbs), start
-        for sizes in (self.sizes[place + 1 :], self.sizes[:place][::-1]):
-            for point in (start._replace(mbs=size) for size in sizes):
-                if self.rate(point) < GAIN * self.rate(best):
-                    break
-                best = point
-            if best != start:
-                break
-        return best
+        """To larger batches while that gains, or else to smaller ones."""
+        place = self.sizes.index(start.mbs)
+        larger = self.climb_along(start, self.sizes[place + 1 :])
+        if larger != start:
+            return larger
+        return self.climb_along(start, self.sizes[:place][::-1])
+
+    def explore(self, start: Point) -> None:
+        """Measure other batch sizes, and then the other loss at the best of them."""
+        best = self.climb(start)
+        for recipe in self.recipes:
+            rival = best._replace(recipe=recipe)
+            if recipe.same_but_for_loss(best.recipe) and self.rate(rival) > self.rate(best):
+                self.climb(rival)
+
+    def leaders(self, points: Sequence[Point], share: float) -> list[Point]:
+        """Those that have a speed within that share of the fastest's, the fastest first."""
+        ranked = sorted(filter(self.rate, points), key=self.rate, reverse=True)
+        return [point for point in ranked if self.rate(point) >= share * self.rate(ranked[0])]
 
     def finalists(self) -> list[Point]:
         """Measures only what no earlier call has, so it can be called again after a ban."""
-        screened = sorted(self.screen(), key=self.rate, reverse=True)
-        for start in (point for point in screened if self.rate(point) >= CONTENDS * self.rate(screened[0])):
-            best = self.climb(start)
-            for recipe in (recipe for recipe in self.recipes if recipe[:2] == best.recipe[:2]):
-                if self.rate(other := best._replace(recipe=recipe)) > self.rate(best):
-                    self.climb(other)
-        ranked = sorted(filter(self.rate, list(self.outcomes)), key=self.rate, reverse=True)
-        found: list[Point] = []
-        for point in (point for point in ranked if self.rate(point) >= FINAL_SHARE * self.rate(ranked[0])):
-            if sum(one.recipe == point.recipe for one in found) < FINALISTS_A_RECIPE:
-                found.append(point)
-        return found[:FINALISTS]
+        for start in self.leaders(self.screen(), CONTENDS):
+            self.explore(start)
+        chosen: list[Point] = []
+        for point in self.leaders(list(self.outcomes), FINAL_SHARE):
+            if sum(other.recipe == point.recipe for other in chosen) < FINALISTS_A_RECIPE:
+                chosen.append(point)
+        return chosen[:FINALISTS]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from peftbench.core.derived import under_launcher
 from peftbench.core.errors import InputError
-from peftbench.core.flags import Json, Parser, number
+from peftbench.core.flags import Json, Parser, flag_name, number
 
 from . import grid, slurm
 
@@ -24,95 +24,139 @@ SLURM_ONLY = (
     "wait",
 )
 BEST_ONLY = ("memory_budget", "global_batch")
+AXIS = "axis "  # Among the parsed arguments, the prefix that sets a run's flags apart from the sweep's own.
+COUNT = number(int, 1, 10**6)
 
 
-def build_parser() -> Parser:
-    text, formatter = sys.modules[str(__package__)].__doc__, argparse.RawDescriptionHelpFormatter
-    parser = Parser("peftbench sweep", description=text, formatter_class=formatter, allow_abbrev=False)
-    add, count = parser.add_argument, number(int, 1, 10**6)
+def add_grid_flags(parser: Parser) -> None:
+    add = parser.add_argument
     add("file", nargs="?", metavar="FILE", help="a grid in TOML; flags on the command line win")
     add("--out", metavar="DIR", help="the folder for results and logs")
-    add(
-        "--repeats",
-        type=number(int, 1, 10**4),
-        metavar="N",
-        help="runs of each (default: 1; of --best's finalists, 3)",
-    )
+    repeats_help = "runs of each (default: 1; of --best's finalists, 3)"
+    add("--repeats", type=number(int, 1, 10**4), metavar="N", help=repeats_help)
     add("--exclude", nargs="+", action="append", default=[], metavar="NAME=VALUE", help="leave out what matches all")
     add("--timeout", type=number(float, 0.1), metavar="SECONDS", help=f"for a trial (default: {TIMEOUT_SECONDS})")
-    add("--max-trials", type=count, metavar="N", help="start no more than this now")
+    add("--max-trials", type=COUNT, metavar="N", help="start no more than this now")
     add("--cold-caches", action="store_true", help="give each trial empty compile caches")
     add("--retry-failed", action="store_true", help="run failed trials again")
     add("--dry-run", action="store_true", help="check and list the trials")
     add("--yes", action="store_true", help="do not ask about a large grid")
     add("--output", metavar="FILE", help="write the table there too, as .txt, .md, .csv or .json")
+
+
+def add_search_flags(parser: Parser) -> None:
     add = parser.add_argument_group("search").add_argument
     add("--best", action="store_true", help="find the fastest batch size, backend, kernels, loss and checkpointing")
     add("--memory-budget", type=number(float, 1e-6), metavar="GIB", help="of a device (default: all that it has)")
-    add("--global-batch", type=count, metavar="ROWS", help="keep a step at this many rows, over all ranks")
+    add("--global-batch", type=COUNT, metavar="ROWS", help="keep a step at this many rows, over all ranks")
+
+
+def add_slurm_flags(parser: Parser) -> None:
     add = parser.add_argument_group("Slurm").add_argument
     add("--slurm", action="store_true", help="submit the trials as job arrays")
-    add("--nodes", type=count, nargs="+", metavar="N", help="run on this many whole nodes, in place of --devices")
-    add("--gpus-per-node", type=count, default=8, metavar="N", help="(default: 8)")
-    add("--cpus-per-rank", type=count, default=4, metavar="N", help="(default: 4)")
+    add("--nodes", type=COUNT, nargs="+", metavar="N", help="run on this many whole nodes, in place of --devices")
+    add("--gpus-per-node", type=COUNT, default=8, metavar="N", help="(default: 8)")
+    add("--cpus-per-rank", type=COUNT, default=4, metavar="N", help="(default: 4)")
     add("--partition", metavar="NAME")
     add("--time", type=slurm.seconds_of, metavar="TIME", help="of a job, as sbatch takes it (default: by --timeout)")
     add("--qos", metavar="NAME")
     add("--account", metavar="NAME")
-    add("--max-jobs", type=count, metavar="N", help="at once")
+    add("--max-jobs", type=COUNT, metavar="N", help="at once")
     add("--sbatch", action="append", default=[], metavar="OPTION", help="another, such as --sbatch=--mem=200G")
     add("--wait", action="store_true", help="until the jobs end, then print the table")
+
+
+def add_axes(parser: Parser) -> None:
+    """A run's flags, each with any number of values. They stay text here, and `grid` parses them."""
     for action in dict.fromkeys(grid.script_flags().values()):
-        how = {"action": "extend", "nargs": "*" if action.nargs == 0 else "+", "help": argparse.SUPPRESS}
-        add(*action.option_strings, dest=f"axis {action.dest}", **how)  # type: ignore[arg-type]
+        nargs = "*" if action.nargs == 0 else "+"  # A switch may stand alone.
+        dest = AXIS + action.dest
+        parser.add_argument(*action.option_strings, dest=dest, action="extend", nargs=nargs, help=argparse.SUPPRESS)
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        "peftbench sweep",
+        description=sys.modules[str(__package__)].__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add_grid_flags(parser)
+    add_search_flags(parser)
+    add_slurm_flags(parser)
+    add_axes(parser)
     return parser
 
 
 def flags_from_file(path: str, table: Json, known: Sequence[str]) -> list[str]:
+    """The settings at the top of a sweep file, as the words of a command line."""
     flags = []
     for key, value in table.items():
-        if (name := key.replace("-", "_")) not in known or name in ("file", "exclude") or isinstance(value, dict):
+        name = key.replace("-", "_")
+        if name not in known or name in ("file", "exclude") or isinstance(value, dict):
             raise InputError(f"In {path}: {key} is no setting of a sweep. The script's flags go under [flags].")
-        flag = f"--{name.replace('_', '-')}"
-        if isinstance(value, bool):
-            flags += [flag] * value
+        flag = flag_name(name)
+        if value is True:
+            flags.append(flag)
         elif name == "nodes" and isinstance(value, list):
             flags += [flag, *map(str, value)]
-        else:
-            flags += [f"{flag}={one}" for one in (value if isinstance(value, list) else [value])]
+        elif value is not False:
+            flags += [f"{flag}={item}" for item in grid.as_list(value)]
     return flags
 
 
+def axes_given(own: argparse.Namespace) -> grid.Axes:
+    table = {}
+    for name, values in vars(own).items():
+        if name.startswith(AXIS) and values is not None:
+            table[name.removeprefix(AXIS)] = values or ["on"]
+    return grid.axes_of(table)
+
+
+def why_refused(own: argparse.Namespace, asked: grid.Grid, parser: Parser) -> str | None:
+    for mode, names in (("slurm", SLURM_ONLY), ("best", BEST_ONLY)):
+        for name in names:
+            if getattr(own, name) != parser.get_default(name) and not getattr(own, mode):
+                return f"{flag_name(name)} needs {flag_name(mode)}."
+    if not own.out and not own.dry_run:
+        return "--out is needed: the folder for the results."
+    if under_launcher():
+        return "a sweep starts its own ranks. Run it without torchrun, and give --devices."
+    if own.best and own.slurm:
+        return "--best chooses each trial by the last. Run it inside an allocation, without --slurm."
+    if own.best and own.max_trials and own.max_trials <= own.repeats:
+        return f"--best keeps {own.repeats} trials for its finalist. Raise --max-trials, or lower --repeats."
+    if own.nodes and "devices" in asked.overrides:
+        return "--nodes sets --devices. Drop one."
+    if own.time is not None and (own.time < 120 or own.time <= (own.timeout or 0)):
+        return "--time must be at least 2 minutes, and longer than --timeout."
+    return None
+
+
+def default_timeout(job_seconds: int | None) -> float:
+    """Under --time, a trial must end early enough for its job to record that."""
+    if not job_seconds:
+        return TIMEOUT_SECONDS
+    return max(job_seconds - slurm.START_SECONDS, job_seconds / 2)
+
+
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, grid.Grid]:
-    parser, asked = build_parser(), grid.Grid()
+    """The sweep's own settings, and the grid."""
+    parser = build_parser()
     own = parser.parse_args(argv)
+    asked = grid.Grid()
     if own.file is not None:
         asked, table = grid.read_file(own.file)
-        own = parser.parse_args(argv, parser.parse_args(flags_from_file(own.file, table, list(vars(own)))))
-    axes = {name[5:]: values for name, values in vars(own).items() if name.startswith("axis ") and values is not None}
-    asked.overrides = grid.axes_of({name: values or ["on"] for name, values in axes.items()})
-    asked.exclusions += map(grid.exclusion_of, own.exclude)
-    changed = [name for name, value in vars(own).items() if value != parser.get_default(name)]
-    stray = [(name, "slurm") for name in changed if name in SLURM_ONLY and not own.slurm]
-    stray += [(name, "best") for name in changed if name in BEST_ONLY and not own.best]
-    own.repeats = own.repeats or (3 if own.best else None)
-    refusals = {
-        **{f"--{name.replace('_', '-')} needs --{needed}.": True for name, needed in stray},
-        "--out is needed: the folder for the results.": not own.out and not own.dry_run,
-        "a sweep starts its own ranks. Run it without torchrun, and give --devices.": under_launcher(),
-        "--best chooses each trial by the last. Run it inside an allocation, without --slurm.": own.best and own.slurm,
-        f"--best keeps {own.repeats} trials for its finalist. Raise --max-trials, or lower --repeats.": (
-            own.best and own.max_trials and own.max_trials <= own.repeats
-        ),
-        "--nodes sets --devices. Drop one.": own.nodes and "devices" in axes,
-        "--time must be at least 2 minutes, and longer than --timeout.": (
-            own.time is not None and (own.time < 120 or own.time <= (own.timeout or 0))
-        ),
-    }
-    for message in (message for message, applies in refusals.items() if applies):
-        parser.error(message)
+        from_file = parser.parse_args(flags_from_file(own.file, table, list(vars(own))))
+        own = parser.parse_args(argv, namespace=from_file)  # The command line wins.
+    asked.overrides = axes_given(own)
+    asked.exclusions += [grid.exclusion_of(pairs) for pairs in own.exclude]
+    if own.best and not own.repeats:
+        own.repeats = 3
+    if reason := why_refused(own, asked, parser):
+        parser.error(reason)
     if own.nodes:
         asked.overrides["devices"] = [nodes * own.gpus_per_node for nodes in own.nodes]
-    own.timeout = own.timeout or (max(own.time - slurm.START_SECONDS, own.time / 2) if own.time else TIMEOUT_SECONDS)
+    own.timeout = own.timeout or default_timeout(own.time)
     own.out = own.out or "."
     return own, asked

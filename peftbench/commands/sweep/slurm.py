@@ -4,6 +4,7 @@ A user's values reach sbatch as arguments and a job as JSON. The job script hold
 """
 
 import argparse
+import contextlib
 import getpass
 import json
 import math
@@ -30,6 +31,7 @@ from .folder import Folder, Trial, replace_file
 LARGEST_ARRAY = 1000  # Slurm's default limit.
 START_SECONDS = 120  # Of a job's time, for all but its trial.
 POLL_SECONDS = 10.0
+MOST_FAULTS = 30  # Of squeue in a row, before --wait gives up.
 
 
 def seconds_of(text: str) -> int:
@@ -38,7 +40,8 @@ def seconds_of(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is not a time, such as 30 (minutes), 2:00:00 or 1-12")
     days, _, rest = text.rpartition("-")
     parts = list(map(int, rest.split(":")))
-    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    starts_with_hours = days or len(parts) == 3
+    units = (3600, 60, 1) if starts_with_hours else (60, 1)
     return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
@@ -57,11 +60,16 @@ def in_queue(folder: Folder) -> set[str]:
     if not arrays or not shutil.which("squeue"):
         return set()
     listing = call(["squeue", "--noheader", "--array", f"--user={getpass.getuser()}", "--format=%K %j"])
-    tasks = [line.partition(" ")[::2] for line in listing.splitlines()]
-    trials = {
-        name: json.loads(arrays[name].read_text())["trials"] for name in {name for _, name in tasks} & set(arrays)
-    }
-    return {trials[name][int(index)] for index, name in tasks if name in trials}
+    indices: dict[str, list[int]] = {}
+    for line in listing.splitlines():
+        index, _, job_name = line.partition(" ")
+        if job_name in arrays:
+            indices.setdefault(job_name, []).append(int(index))
+    queued = set()
+    for job_name, tasks in indices.items():
+        trials = json.loads(arrays[job_name].read_text())["trials"]
+        queued |= {trials[index] for index in tasks}
+    return queued
 
 
 def shape_of(config: Json, per_node: int) -> tuple[int, int, bool]:
@@ -72,22 +80,35 @@ def shape_of(config: Json, per_node: int) -> tuple[int, int, bool]:
     return math.ceil(ranks / per_node), min(ranks, per_node), config["device"] == "cuda"
 
 
+def shape_options(shape: tuple[int, int, bool], cpus_per_rank: int) -> list[str]:
+    """A node has one task, which starts that node's ranks."""
+    nodes, ranks, on_gpu = shape
+    options = [f"--nodes={nodes}", "--ntasks-per-node=1", f"--cpus-per-task={ranks * cpus_per_rank}"]
+    if on_gpu:
+        options.append(f"--gres=gpu:{ranks}")
+    return options
+
+
+def shared_options(own: argparse.Namespace) -> list[str]:
+    """The user's --sbatch options come after these, so that they win."""
+    options = [f"--{name}={getattr(own, name)}" for name in ("partition", "qos", "account") if getattr(own, name)]
+    seconds = own.time or own.timeout + START_SECONDS
+    return [*options, f"--time={math.ceil(seconds / 60)}"]
+
+
 def arrays_of(trials: Sequence[Trial], own: argparse.Namespace) -> list[tuple[list[str], list[Trial]]]:
     """sbatch's options for each array, and its trials."""
-    shapes: dict[tuple[int, int, bool], list[Trial]] = {}
+    by_shape: dict[tuple[int, int, bool], list[Trial]] = {}
     for trial in trials:
-        shapes.setdefault(shape_of(trial.configuration.config, own.gpus_per_node), []).append(trial)
-    shared = [f"--{name}={vars(own)[name]}" for name in ("partition", "qos", "account") if vars(own)[name]]
-    shared.append(f"--time={math.ceil((own.time or own.timeout + START_SECONDS) / 60)}")
-    found = []
-    for (nodes, ranks, on_gpu), alike in shapes.items():
-        shape = [f"--nodes={nodes}", "--ntasks-per-node=1", f"--cpus-per-task={ranks * own.cpus_per_rank}"]
-        shape += [f"--gres=gpu:{ranks}"] * on_gpu
+        by_shape.setdefault(shape_of(trial.configuration.config, own.gpus_per_node), []).append(trial)
+    cap = f"%{own.max_jobs}" if own.max_jobs else ""
+    arrays = []
+    for shape, alike in by_shape.items():
+        options = [*shape_options(shape, own.cpus_per_rank), *shared_options(own), *own.sbatch]
         for start in range(0, len(alike), LARGEST_ARRAY):
-            some = alike[start : start + LARGEST_ARRAY]
-            array = f"--array=0-{len(some) - 1}" + f"%{own.max_jobs}" * bool(own.max_jobs)
-            found.append(([array, *shape, *shared, *own.sbatch], some))
-    return found
+            tasks = alike[start : start + LARGEST_ARRAY]
+            arrays.append(([f"--array=0-{len(tasks) - 1}{cap}", *options], tasks))
+    return arrays
 
 
 def job_script(array_file: Path) -> str:
@@ -96,37 +117,54 @@ def job_script(array_file: Path) -> str:
     return f"#!/bin/sh\ncd {home} && exec {command}\n"
 
 
+def write_array_file(home: Path, folder: Folder, tasks: Sequence[Trial], own: argparse.Namespace) -> Path:
+    """What slurm_job.py reads. The job is named after the file, which is how `in_queue` finds it."""
+    array_file = home / f"peftbench-{uuid.uuid4().hex[:12]}.json"
+    content = {
+        "timeout": own.timeout,
+        "cold_caches": own.cold_caches,
+        "folder": str(folder.path),
+        "cwd": os.getcwd(),
+        "trials": [trial.name for trial in tasks],
+    }
+    replace_file(array_file, content)
+    return array_file
+
+
 def submit(folder: Folder, trials: Sequence[Trial], own: argparse.Namespace) -> list[str]:
     """Returns the arrays' job ids. Under a cap each array waits for those before it, so that the cap holds for all."""
-    home, arrays = writable_folder(folder.path / "slurm", "--out").resolve(), arrays_of(trials, own)
+    home = writable_folder(folder.path / "slurm", "--out").resolve()
+    arrays = arrays_of(trials, own)
     if "\\" in str(home):
         raise InputError(f"Slurm cannot write logs to {home}, which has a backslash. Change --out.")
-    for options, _ in arrays:
+    for options, _ in arrays:  # If Slurm would refuse any array, none is submitted.
         call(["sbatch", "--test-only", *options], "#!/bin/sh\n")
-    numbers: list[str] = []
-    for options, some in arrays:
-        array_file = home / f"peftbench-{uuid.uuid4().hex[:12]}.json"
-        settings = {"timeout": own.timeout, "cold_caches": own.cold_caches, "folder": str(folder.path)}
-        replace_file(array_file, settings | {"cwd": os.getcwd(), "trials": [trial.name for trial in some]})
-        ours = [f"--job-name={array_file.stem}", f"--output={str(home).replace('%', '%%')}/%A_%a.log", "--parsable"]
-        ours += [f"--dependency=afterany:{numbers[-1]}"] if own.max_jobs and numbers else []
-        numbers.append(call(["sbatch", *options, *ours], job_script(array_file)).strip().partition(";")[0])
-        logger.info(f"Submitted {len(some)} trial(s) as job {numbers[-1]}")
-    return numbers
+    log_pattern = f"{str(home).replace('%', '%%')}/%A_%a.log"
+    job_ids: list[str] = []
+    for options, tasks in arrays:
+        array_file = write_array_file(home, folder, tasks, own)
+        command = ["sbatch", *options, f"--job-name={array_file.stem}", f"--output={log_pattern}", "--parsable"]
+        if own.max_jobs and job_ids:
+            command.append(f"--dependency=afterany:{job_ids[-1]}")
+        job_id, _, _cluster = call(command, job_script(array_file)).strip().partition(";")
+        job_ids.append(job_id)
+        logger.info(f"Submitted {len(tasks)} trial(s) as job {job_id}")
+    return job_ids
+
+
+def queue_length(folder: Folder) -> int:
+    """A controller that is busy for a while is asked again."""
+    for _ in range(MOST_FAULTS):
+        with contextlib.suppress(InputError):
+            return len(in_queue(folder))
+        time.sleep(POLL_SECONDS)
+    return len(in_queue(folder))
 
 
 def wait(folder: Folder) -> None:
-    """A controller that is busy for a while does not end the wait."""
-    before, faults = None, 0
-    while True:
-        try:
-            left, faults = len(in_queue(folder)), 0
-        except InputError:
-            if (faults := faults + 1) > 30:
-                raise
-        else:
-            if not left:
-                return
-            if left != before:
-                logger.info(f"{(before := left)} trial(s) are queued or running. Ctrl-C leaves them so.")
+    reported = None
+    while left := queue_length(folder):
+        if left != reported:
+            logger.info(f"{left} trial(s) are queued or running. Ctrl-C leaves them so.")
+            reported = left
         time.sleep(POLL_SECONDS)

@@ -14,17 +14,28 @@ from . import trials
 from .folder import Folder, Trial
 
 
-def launcher(ranks: int) -> list[str]:
-    """On several nodes, srun starts torchrun on each, and they meet at this one."""
-    if (nodes := int(os.environ["SLURM_JOB_NUM_NODES"])) == 1:
-        return [sys.executable]
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("", 0))
-        head = f"{socket.gethostname()}:{probe.getsockname()[1]}"
+        return probe.getsockname()[1]
+
+
+def launcher(ranks: int) -> list[str]:
+    """On several nodes, srun starts torchrun on each, and they meet at this one."""
+    nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
+    if nodes == 1:
+        return [sys.executable]
+    endpoint = f"{socket.gethostname()}:{free_port()}"
     srun = ["srun", "--kill-on-bad-exit=0", f"--cpus-per-task={os.environ['SLURM_CPUS_PER_TASK']}"]
-    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={head}", f"--rdzv-id={os.environ['SLURM_JOB_ID']}"]
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", f"--rdzv-id={os.environ['SLURM_JOB_ID']}"]
     shape = [f"--nnodes={nodes}", f"--nproc-per-node={ranks // nodes}"]
-    return [*srun, sys.executable, "-m", "torch.distributed.run", *shape, *meeting, "--"]
+    return [*srun, sys.executable, "-m", "torch.distributed.run", *shape, *rendezvous, "--"]
+
+
+def trial_named(folder: Folder, trial_name: str) -> Trial:
+    name, _, repeat = trial_name.rpartition(".")
+    by_name = {configuration.name: configuration for configuration in folder.configurations.values()}
+    return Trial(by_name[name], int(repeat))
 
 
 def main(array_file: str) -> int:
@@ -32,15 +43,13 @@ def main(array_file: str) -> int:
     array = json.loads(Path(array_file).read_text())
     os.chdir(array["cwd"])
     folder = Folder(Path(array["folder"]))
-    name, _, repeat = array["trials"][int(os.environ["SLURM_ARRAY_TASK_ID"])].rpartition(".")
-    trial = Trial(next(one for one in folder.configurations.values() if one.name == name), int(repeat))
-    conditions = trials.Conditions(
-        array["timeout"], array["cold_caches"], launcher(trial.configuration.config["devices"])
-    )
+    trial = trial_named(folder, array["trials"][int(os.environ["SLURM_ARRAY_TASK_ID"])])
+    ranks = trial.configuration.config["devices"]
+    conditions = trials.Conditions(array["timeout"], array["cold_caches"], launcher(ranks))
     with stopping_on_sigterm():  # A job that is cancelled or preempted leaves its trial missing.
         trials.run_all(folder, [trial], conditions)
-    found = folder.outcome(trial)
-    return EXIT_STATUS.get(found.status, 1) if found else 130
+    run = folder.outcome(trial)
+    return EXIT_STATUS.get(run.status, 1) if run else 130
 
 
 if __name__ == "__main__":

@@ -22,14 +22,13 @@ from peftbench.core.flags import Json, as_flags
 from peftbench.core.options import Options
 from peftbench.core.provenance import script_path, warn_if_script_is_stale
 
-from .. import stored
-from ..child import PR_SET_PDEATHSIG as PR_SET_PDEATHSIG
-from ..child import dying_with_parent
+from .. import child, stored
 from ..compare import tables
 from .folder import Folder, Trial, replace_file
 
 SCRIPT = str(script_path())
 GRACE_SECONDS = 10  # Between SIGTERM and SIGKILL.
+CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 @dataclass(frozen=True)
@@ -46,23 +45,20 @@ def last_line(log: Path) -> str:
     return tables.printable(lines[-1])[:200] if lines else ""
 
 
-dying_with_the_sweep = dying_with_parent  # Its released name.
-
-
 def stop(process: subprocess.Popen[bytes]) -> None:
     """End the trial and all that it started. torchrun gives each rank a session of its own."""
-    family = []
+    descendants = []
     try:
         if process.poll() is None:
-            family = psutil.Process(process.pid).children(recursive=True)
+            descendants = psutil.Process(process.pid).children(recursive=True)
             process.terminate()
             process.wait(GRACE_SECONDS)
     except (subprocess.TimeoutExpired, psutil.NoSuchProcess):
         pass
     finally:
-        for member in family:
+        for descendant in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+                descendant.kill()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
@@ -73,11 +69,18 @@ def supervise(
 ) -> int | None:
     """The exit status, or None if the time ran out before there was a result."""
     with log.open("wb") as output, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        caches = {name: f"{scratch}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+        environment = dict(os.environ)
+        if conditions.cold_caches:
+            environment |= {name: f"{scratch}/{name}" for name in CACHE_VARIABLES}
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True,
-            env=os.environ | (caches if conditions.cold_caches else {}), preexec_fn=dying_with_parent(),
-        )  # fmt: skip
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,
+            preexec_fn=child.dying_with_parent(),
+        )
         deadline = time.monotonic() + conditions.timeout
         try:
             while (left := deadline - time.monotonic()) > 0:
@@ -94,29 +97,52 @@ def failure(trial: Trial, message: str) -> Json:
     return {**result, "status": "error", "error": message, "command": trial.configuration.command}
 
 
+def flags_of(trial: Trial, output: Path) -> list[str]:
+    """Each trial gets folders of its own for its profile and its checkpoints."""
+    given = trial.configuration.given
+    values = dict(given)
+    for name in ("profile", "save_dir"):
+        if name in given:
+            values[name] = os.path.join(given[name], trial.name)
+    if "resume" in given and given["resume"] == given.get("save_dir"):
+        values["resume"] = values["save_dir"]
+    values["device"] = trial.configuration.config["device"]  # A node whose GPU is gone must fail, not use its CPU.
+    values["output"] = str(output)
+    return as_flags(values)
+
+
+def timeout_text(result: Json | None, timeout: float, log: Path) -> str:
+    """A trial that is told to stop may still write where it was."""
+    where = f" ({result['error']})" if result and result["error"] else ""
+    return f"No result within {timeout:g} s{where}. Raise --timeout and add --retry-failed, or see {log}."
+
+
+def crash_text(code: int, log: Path) -> str:
+    cause = death_text(code).partition(" Look above")[0]  # Its output is in the log, not above.
+    return f"{cause} Its log, {log}, ends: {last_line(log)}"
+
+
 def run(folder: Folder, trial: Trial, conditions: Conditions, tick: Callable[[str], None]) -> stored.Run | None:
     """None if someone stopped the trial, which then stays missing."""
-    path, log, given = folder.result_path(trial), folder.log_path(trial), trial.configuration.given
-    draft, start = path.with_name(f".{path.name}"), time.monotonic()  # It counts only once its process has ended.
-    apart: Json = {name: os.path.join(given[name], trial.name) for name in ("profile", "save_dir") if name in given}
-    if "resume" in given and given["resume"] == given.get("save_dir"):
-        apart["resume"] = apart["save_dir"]
+    start = time.monotonic()
+    path = folder.result_path(trial)
+    log = folder.log_path(trial)
+    draft = path.with_name(f".{path.name}")  # A result counts only once its process has ended.
     draft.unlink(missing_ok=True)
     try:
-        device = trial.configuration.config["device"]  # A node whose GPU is gone must fail, not use its CPU.
-        flags = as_flags(given | apart | {"device": device, "output": str(draft)})
-        code = supervise([*conditions.launcher, SCRIPT, *flags], log, draft, conditions, tick)
+        code = supervise([*conditions.launcher, SCRIPT, *flags_of(trial, draft)], log, draft, conditions, tick)
         result = json.loads(draft.read_bytes()) if draft.exists() else None
     finally:
         draft.unlink(missing_ok=True)
     if code is None:
-        where = f" ({result['error']})" if result and result["error"] else ""
-        remedy = f"Raise --timeout and add --retry-failed, or see {log}."
-        status, result = "timeout", failure(trial, f"No result within {conditions.timeout:g} s{where}. {remedy}")
+        status = "timeout"
+        result = failure(trial, timeout_text(result, conditions.timeout, log))
     elif result is None:
-        cause = death_text(code).partition(" Look above")[0]
-        status, result = "crashed", failure(trial, f"{cause} Its log, {log}, ends: {last_line(log)}")
-    elif (status := result["status"]) == "interrupted":
+        status = "crashed"
+        result = failure(trial, crash_text(code, log))
+    else:
+        status = result["status"]
+    if status == "interrupted":
         return None
     seconds = time.monotonic() - start
     result["trial"] = {"name": trial.name, "status": status, "seconds": seconds, "cold_caches": conditions.cold_caches}
@@ -134,6 +160,12 @@ def run_all(folder: Folder, trials: Sequence[Trial], conditions: Conditions) -> 
     warn_if_script_is_stale()
     with tqdm(trials, unit="trial", leave=False, disable=None, dynamic_ncols=True) as bar:
         for number, trial in enumerate(bar, 1):
-            start, found = time.monotonic(), run(folder, trial, conditions, bar.set_postfix_str)
-            count = f"{number} of {len(trials)}  " * (len(trials) > 1)
-            logger.info(f"{count}{trial.name}: {outcome_text(found)}, after {time.monotonic() - start:.0f} s")
+            start = time.monotonic()
+            outcome = run(folder, trial, conditions, bar.set_postfix_str)
+            progress = f"{number} of {len(trials)}  " if len(trials) > 1 else ""
+            logger.info(f"{progress}{trial.name}: {outcome_text(outcome)}, after {time.monotonic() - start:.0f} s")
+
+
+# Released names.
+PR_SET_PDEATHSIG = child.PR_SET_PDEATHSIG
+dying_with_the_sweep = child.dying_with_parent
