@@ -442,6 +442,8 @@ class RaisingParser(Parser):
 
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
+FAST_CHOICES = (*FUSED_RECIPE, "cuda_graphs")  # What --fast may set.
+FAST_OVERRIDES = (*FUSED_RECIPE, "compile_scope")  # Giving one of these, even its default, changes what --fast does.
 KERNEL_ADDONS = ("fused", "liger")
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
 UNSHARDED: Json = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}
@@ -938,7 +940,7 @@ def repeat_command(options: Options, per_node: int | None = None) -> str:
 
 def recipe_flags(options: Options) -> list[str]:
     """The flags that --fast chooses, with their values in these options."""
-    values = {name: getattr(options, name) for name in (*FUSED_RECIPE, "cuda_graphs")}
+    values = {name: getattr(options, name) for name in FAST_CHOICES}
     return as_flags({name: value for name, value in values.items() if value})
 
 
@@ -4320,7 +4322,7 @@ def silence_dropout(model: nn.Module) -> None:
     """The modules stay, since the fused kernels choose their route by them."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
-            vars(module)["forward"] = lambda x: x
+            module.eval()
 
 
 def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
@@ -4329,10 +4331,10 @@ def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     outputs = []
     with compiler_settings(options):
         trainer = build_trainer(plan, world, nonzero_adapters=True)
-        if options.lora_dropout:
-            silence_dropout(trainer.model)
         seen = watch_last_block(trainer.model, options)
         compile_seconds = compile_ahead(trainer, data, world)
+        if options.lora_dropout:
+            silence_dropout(trainer.model)
         batches = list(data.step(0, world))
         for batch in batches:
             loss += forward_backward(trainer, batch, batch is batches[-1], options).item()
@@ -6089,11 +6091,10 @@ def require_possible_on_cpu(options: Options) -> None:
 
 def recipe_given(argv: Sequence[str]) -> dict[str, str]:
     """Those of --fast's choices that the command line makes itself, even if it gives a default."""
-    choices = (*FUSED_RECIPE, "compile_scope")
     parser = build_parser()
-    parser.set_defaults(**dict.fromkeys(choices))
+    parser.set_defaults(**dict.fromkeys(FAST_OVERRIDES))
     given = vars(parser.parse_args(argv))
-    return {name: given[name].lower() for name in choices if given[name]}
+    return {name: given[name].lower() for name in FAST_OVERRIDES if given[name]}
 
 
 def suits_fused_kernels(options: Options, any_gpu: bool) -> bool:

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 
 from .derived import launched_ranks, ranks_here, sharding_flags
 from .flags import Flag, Heading, Json, Parser, RaisingParser, as_flags, exiting_on_usage_errors, flag_name
-from .options import FAST_RECIPE, FLAGS, FUSED_RECIPE, KERNEL_ADDONS, Options, default_options
+from .options import FAST_CHOICES, FAST_RECIPE, FLAGS, KERNEL_ADDONS, Options, default_options
 from .validation import validate
 
 
@@ -108,5 +108,5 @@ def repeat_command(options: Options, per_node: int | None = None) -> str:
 
 def recipe_flags(options: Options) -> list[str]:
     """The flags that --fast chooses, with their values in these options."""
-    values = {name: getattr(options, name) for name in (*FUSED_RECIPE, "cuda_graphs")}
+    values = {name: getattr(options, name) for name in FAST_CHOICES}
     return as_flags({name: value for name, value in values.items() if value})

@@ -9,6 +9,8 @@ from .flags import Affects, Flag, Heading, Json, declare, name_list, number
 
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
+FAST_CHOICES = (*FUSED_RECIPE, "cuda_graphs")  # What --fast may set.
+FAST_OVERRIDES = (*FUSED_RECIPE, "compile_scope")  # Giving one of these, even its default, changes what --fast does.
 KERNEL_ADDONS = ("fused", "liger")
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "cpu_offload", "simulate_world_size")
 UNSHARDED: Json = {"shard_size": None, "no_reshard_after_forward": False, "cpu_offload": False}

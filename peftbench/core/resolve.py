@@ -16,7 +16,7 @@ from .errors import InputError
 from .model.build import build_meta_model
 from .model.config import load_config
 from .model.storage import quantised
-from .options import FUSED_RECIPE, KERNEL_ADDONS, Options, altered
+from .options import FAST_OVERRIDES, FUSED_RECIPE, KERNEL_ADDONS, Options, altered
 from .text import those_that_apply
 
 
@@ -81,11 +81,10 @@ def require_possible_on_cpu(options: Options) -> None:
 
 def recipe_given(argv: Sequence[str]) -> dict[str, str]:
     """Those of --fast's choices that the command line makes itself, even if it gives a default."""
-    choices = (*FUSED_RECIPE, "compile_scope")
     parser = build_parser()
-    parser.set_defaults(**dict.fromkeys(choices))
+    parser.set_defaults(**dict.fromkeys(FAST_OVERRIDES))
     given = vars(parser.parse_args(argv))
-    return {name: given[name].lower() for name in choices if given[name]}
+    return {name: given[name].lower() for name in FAST_OVERRIDES if given[name]}
 
 
 def suits_fused_kernels(options: Options, any_gpu: bool) -> bool:

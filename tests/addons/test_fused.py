@@ -82,8 +82,7 @@ def test_a_vocabulary_wider_than_a_block_of_the_loss_kernel():
 @pytest.mark.parametrize(
     ("family", "lora", "why"),
     [
-        ("llama", {"lora_dropout": 0.3}, "dropout"),
-        ("phi3", {"lora_dropout": 0.3}, "dropout"),
+        ("phi3", {"use_dora": True, "lora_dropout": 0.3}, "plain LoRA"),
         ("llama", {"use_dora": True}, "plain LoRA"),
         ("llama", {"r": 65}, "above 64"),
     ],

@@ -20,7 +20,7 @@ def test_every_kernel_builds_and_fits(capability, tmp_path):
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     sizes = [int(line) for line in done.stdout.split()]
-    assert len(sizes) == 10 + 2 * (capability >= 89)
+    assert len(sizes) == 18 + 2 * (capability >= 89)
     assert 0 < max(sizes) <= SHARED_MEMORY_BYTES[capability]
 
 
@@ -30,7 +30,7 @@ def print_shared_memory(capability):
 
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
     from peftbench.addons.fp8 import kernels
-    from peftbench.addons.fused import low_rank, nf4, pointwise
+    from peftbench.addons.fused import dropout, low_rank, masks, nf4, pointwise
 
     def build(kernel, *args, warmup, run=JITFunction.run, **kwargs):
         print(run(kernel, *args, warmup=True, **kwargs).metadata.shared)
@@ -53,6 +53,11 @@ def print_shared_memory(capability):
         low_rank.swiglu(x, x, term, term, a)
         sums = low_rank.Sums(*[empty(4096, rank, dtype=torch.float32)] * 5)
         low_rank.swiglu_backward(x, x, x, x, x, term, term, a, term.low, sums)
+        dropping = masks.Dropout(empty(1, dtype=torch.long), 0.05)
+        low_rank.swiglu(x, x, term, term, a, dropping)
+        low_rank.swiglu_backward(x, x, x, x, x, term, term, a, term.low, sums, dropping)
+        dropout.shrink(x, a, dropping, term.low)
+        dropout.shrink_backward(x, a, dropping, term.low, x, sums.down_a)
     low_rank.expand(x, term, x[0], x, add=True)
     nf4.decode(empty(512, 64, dtype=torch.float32), empty(512, 8))
     if capability >= 89:

@@ -1,4 +1,4 @@
-"""The fused kernels under checkpointing, and on 4-bit weights."""
+"""The fused kernels under checkpointing, with dropout, and on 4-bit weights."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("triton")
 from peftbench.addons import fused
-from peftbench.addons.fused import functions, layers, mlp, nf4
+from peftbench.addons.fused import block, dropout, functions, layers, masks, mlp, nf4
 from peftbench.core.compat.peft import import_bitsandbytes_offline
 
 WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 192}
@@ -46,8 +46,8 @@ def test_only_a_reentrant_checkpoint_redoes_the_down_projection(targets, reentra
     wanted = outcome(copy.deepcopy(model), batch())
     model.enable_input_require_grads()
     fused.apply(model)
-    for block in model.get_base_model().model.layers:
-        block.forward = checkpointed(block.forward, reentrant)
+    for layer in model.get_base_model().model.layers:
+        layer.forward = checkpointed(layer.forward, reentrant)
     with (
         patch.object(mlp, "frozen", wraps=mlp.frozen) as gate_and_up,
         patch.object(mlp, "project", wraps=mlp.project) as down,
@@ -101,3 +101,80 @@ def test_4_bit_rows_that_end_inside_a_block_take_the_slower_route_and_say_so(qua
     twin = in_nf4(model, quantise)
     assert "no multiple of 64" in fused.apply(twin)[0]
     assert max(errors(outcome(twin, batch()), outcome(model, batch())).values()) < 1e-4
+
+
+def mask_of(dropping, rows, width):
+    """With ones for `a` and for the gradient, the input's gradient is the mask."""
+    d_x = torch.zeros(rows, width, device=DEVICE)
+    a, d_low = torch.ones(1, width, device=DEVICE), torch.ones(rows, 1, device=DEVICE)
+    dropout.shrink_backward(d_x.clone(), a, dropping, d_low, d_x, torch.zeros_like(a))
+    return d_x
+
+
+def multiplying_by_mask(dropping):
+    return lambda x: x * mask_of(dropping, x[..., 0].numel(), x.shape[-1]).view_as(x).to(x.dtype) / (1 - 0.3)
+
+
+def with_the_same_masks(model, inputs):
+    """The fused model's outcome, and the stock model that has its masks."""
+    stock, drawn, with_seeds = copy.deepcopy(model), [], block.with_seeds
+    assert fused.apply(model) == ALL_FUSED
+    with patch.object(block, "with_seeds", lambda *given: drawn.append(with_seeds(*given)) or drawn[-1]):
+        found = outcome(model, inputs)
+    for layer, seeded in zip(stock.get_base_model().model.layers, drawn, strict=True):
+        for module, linear in zip(block.find_parts(layer).linears(), seeded, strict=True):
+            if linear.dropout:
+                module.lora_dropout["default"].forward = multiplying_by_mask(linear.dropout)
+    return found, stock
+
+
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("qwen2", {"rank_pattern": {"k_proj": 17}}),
+        ("phi3", {}),
+        ("llama", {"target_modules": ["v_proj", "up_proj"]}),
+        ("llama", {"target_modules": ["down_proj"]}),
+    ],
+)
+def test_dropout_gives_stocks_gradients_for_the_same_masks(family, lora):
+    inputs = batch(2, 37)
+    found, stock = with_the_same_masks(lora_model(family, lora | {"lora_dropout": 0.3}), inputs)
+    assert max(errors(found, outcome(stock, inputs)).values()) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rank", [16, 64])
+def test_dropout_in_bfloat16_is_within_twice_the_error_of_stock_bfloat16(rank):
+    sizes = {"hidden_size": 512, "intermediate_size": 1416, "initializer_range": 0.04}
+    model, inputs = lora_model("qwen2", {"r": rank, "lora_dropout": 0.3}, **sizes).bfloat16(), batch(2, 1101)
+    found, stock = with_the_same_masks(model, inputs)
+    wanted = outcome(copy.deepcopy(stock).float(), inputs)
+    allowed = errors(outcome(stock, inputs), wanted)
+    for name, error in errors(found, wanted).items():
+        assert error < (1e-3 if name == "loss" else 2 * allowed[name]), name
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.5])
+def test_masks_drop_at_the_rate_and_are_independent_across_rows_columns_and_seeds(rate):
+    one, other = (mask_of(masks.Dropout(torch.tensor(seed, device=DEVICE), rate), 256, 512) for seed in (7, 8))
+    noise = 4.5 / one.numel() ** 0.5  # In standard deviations.
+    assert abs(1 - one.mean() - rate) < noise * (rate * (1 - rate)) ** 0.5
+    neighbours = [one.roll(shift, dim) for dim in (0, 1) for shift in (1, 2, 3, 16, 64)]
+    for neighbour in (other, *neighbours):
+        assert torch.corrcoef(torch.stack([one.flatten(), neighbour.flatten()]))[0, 1].abs() < noise
+    for dim in (0, 1):  # Sums spread as a binomial's do.
+        assert one.sum(dim).var().item() == pytest.approx(one.shape[dim] * rate * (1 - rate), rel=0.35)
+
+
+def test_masks_differ_between_passes_repeat_under_a_checkpoint_and_are_idle_in_evaluation():
+    model = lora_model(lora={"lora_dropout": 0.3})
+    inputs = batch() | {"use_cache": False}
+    unmasked = outcome(copy.deepcopy(model).eval(), inputs)
+    fused.apply(model)
+    wanted = outcome(model, inputs)
+    assert model(**inputs).loss != wanted["loss"]
+    for layer in model.get_base_model().model.layers:
+        layer.forward = checkpointed(layer.forward, reentrant=False)
+    assert max(errors(outcome(model, inputs), wanted).values()) < 1e-5
+    assert max(errors(outcome(model.eval(), inputs), unmasked).values()) < 1e-4

@@ -1,10 +1,11 @@
+import itertools
 import subprocess
 import sys
 
 import pytest
 import torch
 from harness import SCRIPT, built
-from reference import small_config
+from reference import ROWS, small_config, write_rows
 
 from peftbench.core.parallel.links import time_collective
 from peftbench.core.parallel.sharding import reduce_in_slices
@@ -94,6 +95,19 @@ def test_fast_keeps_the_fused_kernels_and_the_graph_for_everyday_recipes(flags, 
     assert fast["exit"] == 0, fast["error"]
     assert (fast["config"]["cuda_graphs"], fast["model"]["kernel_changes"][0]) == (True, "blocks 0-1: fused")
     assert [step["loss"] for step in fast["steps"]] == pytest.approx([step["loss"] for step in stock["steps"]], 1e-2)
+
+
+@pytest.mark.parametrize("kernels", ["stock", "fused"])
+def test_dropout_draws_anew_in_each_replay_and_alike_in_a_checkpoints_two_passes(kernels, llama, tmp_path, bench):
+    rows = write_rows(tmp_path / "one.jsonl", ROWS[:1])
+    job = f"--device cuda --dtype float32 --model {llama} --dataset {rows} --kernels {kernels} --lora-dropout 0.5"
+    job += " --lr 0 --max-steps 6"
+    plain, graphed = (
+        [step["grad_norm"] for step in bench(f"{job} {more}")["steps"]]
+        for more in ("", "--cuda-graphs --gradient-checkpointing")
+    )
+    assert graphed == pytest.approx(plain, 1e-4)
+    assert min(abs(one / other - 1) for one, other in itertools.pairwise(graphed)) > 2e-4
 
 
 @pytest.mark.parametrize("more", ["", "--fast"])
@@ -194,7 +208,13 @@ def test_other_families_pack(family, changes, flags, tmp_path, bench):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--fast --packing", "--method qlora --cuda-graphs", "--cpu-offload --lora-dropout 0.1"]
+    "flags",
+    [
+        "--fast --packing",
+        "--method qlora --cuda-graphs",
+        "--cpu-offload --lora-dropout 0.1",
+        "--fast --lora-dropout 0.3",
+    ],
 )
 def test_a_run_resumes_on_a_gpu(flags, llama, tmp_path, bench):
     job = f"--device cuda --model {llama} --lr 1e-3 --max-steps 8 {flags}"

@@ -23,12 +23,13 @@ def test_the_fused_kernels_pass_the_check_and_say_what_ran(more, llama, bench):
 
 
 @interpreted
-def test_the_check_covers_the_route_that_dropout_takes(llama, bench, monkeypatch):
-    from peftbench.addons.fused.functions import SwiGlu
-
-    job, right = f"--model {llama} --kernels fused --lora-dropout 0.1 --check --seq-length 8", SwiGlu.backward
+@pytest.mark.parametrize(
+    ("flags", "kernel"), [("--lora-rank 8", "dropout.shrink_backward"), ("--lora-rank 65", "low_rank.swiglu_backward")]
+)
+def test_the_check_covers_the_route_that_dropout_takes(flags, kernel, llama, bench, monkeypatch):
+    job = f"--model {llama} --kernels fused --lora-dropout 0.1 --check --seq-length 8 --max-steps 3 {flags}"
     assert bench(job)["exit"] == 0
-    monkeypatch.setattr(SwiGlu, "backward", lambda *inputs: tuple(2 * gradient for gradient in right(*inputs)))
+    monkeypatch.setattr(f"peftbench.addons.fused.{kernel}", lambda *_: None)
     assert bench(job)["exit"] == 4
 
 
@@ -86,7 +87,8 @@ COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
         ({"flags": "--jit-backend inductor"}, COMPILED),
         ({"flags": "--kernels stock"}, COMPILED),
         ({"flags": "--compile-scope model"}, COMPILED),
-        ({"flags": "--lora-dropout 0.1"}, COMPILED),
+        ({"flags": "--lora-dropout 0.1"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": "--lora-rank 65"}, COMPILED),
         ({"flags": "--adapter-dtype float32"}, COMPILED),
         ({"flags": "--method full"}, COMPILED),
         ({"flags": "--lora-targets q_proj,lm_head"}, COMPILED),

@@ -22,8 +22,9 @@ from ..fp8 import Fp8Linear
 from ..fp8.kernels import FP8
 from . import functions, nf4
 from .compat import attention_name, children_of, has_hooks, parameters_of
-from .layers import Linear, as_arguments
+from .layers import Linear, as_arguments, has_dropout
 from .low_rank import MAX_RANK
+from .masks import Dropout
 from .mlp import mlp
 from .pointwise import INTERPRETED
 
@@ -118,11 +119,35 @@ def read_linear(module: Any) -> Linear | str:
     dropout = module.lora_dropout[name]
     if len(active) > 1 or name in module.lora_variant or b.bias is not None or not all(map(is_plain, (a, b, dropout))):
         return "one has more than a single plain LoRA adapter"
-    if getattr(dropout, "p", 0) and dropout.training:
-        return "the adapters have dropout"
+    if type(dropout) not in (nn.Identity, nn.Dropout) or getattr(dropout, "p", 0) == 1:
+        return "an adapter's dropout is not plain"
     if a.out_features > MAX_RANK:
         return f"the rank is above {MAX_RANK}"
-    return Linear(base.weight, base.bias, a.weight, b.weight, float(module.scaling[name]), base.row_scales)
+    rate = dropout_rate(dropout)
+    scale = float(module.scaling[name]) / (1 - (rate or 0))
+    unseeded = None if rate is None else Dropout(None, rate)
+    return Linear(base.weight, base.bias, a.weight, b.weight, scale, base.row_scales, unseeded)
+
+
+def dropout_rate(module: Any) -> float | None:
+    """None where its kernels are not needed. An idle one keeps them if there are gradients, so a check covers them."""
+    if not getattr(module, "p", 0) or not (module.training or torch.is_grad_enabled()):
+        return None
+    return module.p if module.training else 0.0
+
+
+def with_seeds(layers: list[Linear], device: torch.device) -> list[Linear]:
+    """The seeds come from torch's generator, so they repeat under a checkpoint and after a resume."""
+    if not has_dropout(layers):
+        return layers
+    rates = [layer.dropout.rate if layer.dropout else 0.0 for layer in layers]
+    seeds = torch.zeros(len(layers), dtype=torch.long, device=device)
+    if any(rates):  # Idle dropout draws nothing, as in stock.
+        seeds.random_()
+    return [
+        layer if layer.a is None else layer._replace(dropout=Dropout(seed, rate))
+        for layer, seed, rate in zip(layers, seeds, rates, strict=True)
+    ]
 
 
 def why_unfolded(block: Any) -> str | None:
@@ -144,7 +169,9 @@ def folded_layers(layout: Layout, x: Tensor) -> list[Linear] | None:
         layers.append(layer)
     dtypes = {layer.row_scales.dtype if layer.is_nf4 else layer.weight.dtype for layer in layers}  # Of the matmuls.
     alike = dtypes in ({x.dtype}, {FP8})
-    return layers if alike and all(module.weight.dtype == x.dtype for module in layout.norms) else None
+    if not alike or any(module.weight.dtype != x.dtype for module in layout.norms):
+        return None
+    return with_seeds(layers, x.device)
 
 
 def can_launch_on(x: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from . import low_rank, pointwise
 from .layers import (
-    Linear,  # noqa: F401
+    Linear,
     adapter_backward,
     as_arguments,  # noqa: F401
     by_layer,
@@ -22,6 +22,7 @@ from .layers import (
     save,
     shrink,
     term_of,  # noqa: F401
+    through_dropout,
     through_norm,
 )
 from .mlp import GateAndUp, SwiGluAndDown, gate_and_up_terms, halves  # noqa: F401
@@ -65,8 +66,11 @@ class ProjectAndAdd(torch.autograd.Function):
         (x, low), layers = restore(ctx)
         d_low = None if low is None else torch.empty_like(low)
         d_b = adapter_backward(d_out, layers[0], low, d_low)
-        d_a = None if d_low is None else d_low.T @ x
-        d_x = input_gradient([d_out], layers, d_low, layers[0].a) if ctx.needs_input_grad[0] else None
+        if d_low is not None and layers[0].dropout:
+            d_x, [d_a] = through_dropout(x, [d_out], layers, d_low, ctx.needs_input_grad[0])
+        else:
+            d_a = None if d_low is None else d_low.T @ x
+            d_x = input_gradient([d_out], layers, d_low, layers[0].a) if ctx.needs_input_grad[0] else None
         return d_x, d_out, *layer_gradients([d_a], [d_b])
 
 
@@ -137,5 +141,6 @@ class Mlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
         _, d_down_b, *_ = SwiGluAndDown.backward(ctx, d_out)
-        *gradients, _d_down_b, d_scale, d_row_scales = GateAndUp.backward(ctx, d_out)
-        return *gradients, d_down_b, d_scale, d_row_scales
+        gradients = list(GateAndUp.backward(ctx, d_out))
+        gradients[Linear._fields.index("b") - len(Linear._fields)] = d_down_b  # Down is the last layer.
+        return tuple(gradients)

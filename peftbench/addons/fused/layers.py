@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..fp8 import matmuls as fp8
-from . import low_rank, nf4, pointwise
+from . import dropout, low_rank, nf4, pointwise
 from .low_rank import Term
+from .masks import Dropout
 
 
 class Linear(NamedTuple):
@@ -29,6 +30,7 @@ class Linear(NamedTuple):
     b: Any
     scale: float
     row_scales: Any = None
+    dropout: Dropout | None = None  # All adapters of a block have one, or none has.
 
     @property
     def is_fp8(self) -> bool:
@@ -54,7 +56,7 @@ def from_arguments(arguments: Sequence[Any]) -> list[Linear]:
 
 
 def save(ctx: Any, tensors: Sequence[Tensor | None], layers: list[Linear]) -> None:
-    ctx.scales = [layer.scale for layer in layers]
+    ctx.settings = [(layer.scale, layer.dropout) for layer in layers]
     of_layers = [(layer.weight, layer.bias, layer.a, layer.b, layer.row_scales) for layer in layers]
     ctx.save_for_backward(*itertools.chain(*of_layers), *tensors)
 
@@ -63,24 +65,34 @@ def restore(ctx: Any) -> tuple[list[Any], list[Linear]]:
     """What `save` was given."""
     saved = iter(ctx.saved_tensors)
     layers = []
-    for scale in ctx.scales:
+    for scale, its_dropout in ctx.settings:
         weight, bias, a, b, row_scales = itertools.islice(saved, 5)
-        layers.append(Linear(weight, bias, a, b, scale, row_scales))
+        layers.append(Linear(weight, bias, a, b, scale, row_scales, its_dropout))
     return list(saved), layers
 
 
 def layer_gradients(d_as: Sequence[Any], d_bs: Sequence[Any]) -> list[Any]:
     """In the order of `as_arguments`."""
-    return [value for d_a, d_b in zip(d_as, d_bs, strict=True) for value in (None, None, d_a, d_b, None, None)]
+    return [value for d_a, d_b in zip(d_as, d_bs, strict=True) for value in (None, None, d_a, d_b, None, None, None)]
+
+
+def has_dropout(layers: list[Linear]) -> bool:
+    return any(layer.dropout for layer in layers)
 
 
 def shrink(x: Tensor, layers: list[Linear]) -> tuple[Any, Any]:
-    """The layers' `a` matrices stacked, and `x` through all of them in one pass."""
+    """The layers' `a` matrices stacked, and `x` through all of them."""
     matrices = [layer.a for layer in layers if layer.a is not None]
     if not matrices:
         return None, None
     stacked = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-    return stacked, x @ stacked.T
+    if not has_dropout(layers):
+        return stacked, x @ stacked.T
+    low = x.new_empty(len(x), len(stacked))
+    for layer, part in zip(layers, by_layer(low, layers, 1), strict=True):
+        if layer.dropout:  # Each has a mask of its own, as in peft.
+            dropout.shrink(x.contiguous(), layer.a, layer.dropout, part)
+    return stacked, low
 
 
 def by_layer(joined: Any, layers: list[Linear], dim: int) -> list[Any]:
@@ -142,11 +154,28 @@ def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, s
     return total
 
 
+def through_dropout(
+    x: Tensor, d_outs: Sequence[Tensor], layers: list[Linear], d_low: Tensor, needs_d_x: bool
+) -> tuple[Any, list[Any]]:
+    """The gradients of the layers' input and of each `a`, where the adapters have dropout."""
+    d_x = input_gradient(d_outs, layers, None, None) if needs_d_x else None
+    d_stacked = x.new_zeros(d_low.shape[1], x.shape[1], dtype=torch.float32)
+    for layer, d_part, d_a in zip(layers, by_layer(d_low, layers, 1), by_layer(d_stacked, layers, 0), strict=True):
+        if layer.dropout:
+            dropout.shrink_backward(x.contiguous(), layer.a, layer.dropout, d_part, d_x, d_a)
+    return d_x, by_layer(d_stacked.to(x.dtype), layers, 0)
+
+
 def through_norm(
     ctx: Any, x: Tensor, gain: Tensor, d_skip: Tensor, d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any,
     stacked: Any,
 ) -> tuple[Tensor | None, list[Any]]:  # fmt: skip
     """The gradients of `x` and of each `a`, for layers that read the norm of `x`. That norm is redone, not kept."""
+    if has_dropout(layers):
+        needs_d_x = ctx.needs_input_grad[0]
+        d_normed, d_as = through_dropout(pointwise.norm(x, gain, ctx.eps), d_outs, layers, d_low, needs_d_x)
+        d_x = pointwise.norm_backward(x, gain, ctx.eps, d_normed, d_skip.contiguous()) if needs_d_x else None
+        return d_x, d_as
     if ctx.needs_input_grad[0]:
         normed = None if d_low is None else torch.empty_like(x)
         d_normed = input_gradient(d_outs, layers, d_low, stacked)

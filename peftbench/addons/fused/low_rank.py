@@ -11,9 +11,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .masks import Dropout, kept, mask_arguments
+
 MAX_RANK = 64  # Beyond it the backward kernel's sums no longer fit in registers.
 # Rows and columns of a tile, tiles that one program walks, warps and pipeline stages. Chosen on an H100.
-TILINGS = {"expand": (32, 128, 1, 4, 1), "swiglu": (64, 64, 8, 4, 3), "swiglu_backward": (64, 64, 8, 4, 3)}
+TILINGS = {
+    "expand": (32, 128, 1, 4, 1),
+    "swiglu": (64, 64, 8, 4, 3),
+    "swiglu_backward": (64, 64, 8, 4, 3),
+    "dropout_shrink": (16, 256, 1, 4, 3),
+    "dropout_shrink_backward": (64, 64, 8, 4, 3),
+}
 
 
 class Term(NamedTuple):
@@ -103,12 +111,12 @@ def expand(out: Tensor, term: Term | None, bias: Tensor | None, skip: Tensor | N
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "threshold"], do_not_specialize_on_alignment=["seed"])
 def swiglu_kernel(
     gate: tl.tensor, up: tl.tensor, stride: tl.tensor, out: tl.tensor, count: tl.tensor,
     gate_low: tl.tensor, gate_stride: tl.tensor, gate_b: tl.tensor, gate_scale: tl.tensor, GATE_RANK: tl.constexpr,
     up_low: tl.tensor, up_stride: tl.tensor, up_b: tl.tensor, up_scale: tl.tensor, UP_RANK: tl.constexpr,
-    down_a: tl.tensor, down_parts: tl.tensor, DOWN_RANK: tl.constexpr,
+    down_a: tl.tensor, down_parts: tl.tensor, DOWN_RANK: tl.constexpr, seed: tl.tensor, threshold: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -117,6 +125,8 @@ def swiglu_kernel(
         gate_low_tile = thin(gate_low, rows, count, gate_stride, GATE_RANK, PAD)
     if UP_RANK:
         up_low_tile = thin(up_low, rows, count, up_stride, UP_RANK, PAD)
+    if seed is not None:
+        down_seed = tl.load(seed)
     down_low = tl.zeros((ROWS, PAD), tl.float32)
     for tile in tl.range(TILES, num_stages=STAGES):
         columns = (tl.program_id(0) * TILES + tile) * COLUMNS + tl.arange(0, COLUMNS)
@@ -130,6 +140,8 @@ def swiglu_kernel(
             u += up_scale * dot(up_low_tile, tl.trans(thin(up_b, columns, WIDTH, UP_RANK, UP_RANK, PAD)))
         hidden = (g * tl.sigmoid(g) * u).to(out.dtype.element_ty)
         tl.store(out + rows[:, None] * WIDTH + columns[None, :], hidden, inside)
+        if seed is not None:
+            hidden = tl.where(kept(down_seed, threshold, rows, columns), hidden, 0.0)
         if DOWN_RANK:
             down_low = dot(hidden, tl.trans(flat(down_a, columns, WIDTH, DOWN_RANK, PAD)), down_low)
     if DOWN_RANK:
@@ -139,9 +151,14 @@ def swiglu_kernel(
 
 
 def swiglu(
-    gate: Tensor, up: Tensor, gate_term: Term | None = None, up_term: Term | None = None, down_a: Tensor | None = None
+    gate: Tensor,
+    up: Tensor,
+    gate_term: Term | None = None,
+    up_term: Term | None = None,
+    down_a: Tensor | None = None,
+    dropout: Dropout | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`hidden = silu(gate + gate_term) * (up + up_term)`, and `hidden @ down_a.T`."""
+    """`hidden = silu(gate + gate_term) * (up + up_term)`, and `dropout(hidden) @ down_a.T`."""
     count, width = gate.shape
     rank = 0 if down_a is None else len(down_a)
     gate_arguments = term_arguments(gate_term)
@@ -152,18 +169,30 @@ def swiglu(
     hidden = gate.new_empty(count, width)
     parts = gate.new_empty(grid[0], count, rank, dtype=torch.float32) if rank else None
     swiglu_kernel[grid](
-        gate, up, gate.stride(0), hidden, count, *gate_arguments, *up_arguments, down_a, parts, rank, width, **launch
+        gate,
+        up,
+        gate.stride(0),
+        hidden,
+        count,
+        *gate_arguments,
+        *up_arguments,
+        down_a,
+        parts,
+        rank,
+        *mask_arguments(dropout),
+        width,
+        **launch,
     )
     return hidden, None if parts is None else parts.sum(0).to(gate.dtype)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "threshold"], do_not_specialize_on_alignment=["seed"])
 def swiglu_backward_kernel(
     gate: tl.tensor, up: tl.tensor, d_gate: tl.tensor, d_up: tl.tensor, stride: tl.tensor, d_hidden: tl.tensor,
     count: tl.tensor,
     gate_low: tl.tensor, gate_stride: tl.tensor, gate_b: tl.tensor, gate_scale: tl.tensor, GATE_RANK: tl.constexpr,
     up_low: tl.tensor, up_stride: tl.tensor, up_b: tl.tensor, up_scale: tl.tensor, UP_RANK: tl.constexpr,
-    down_a: tl.tensor, d_down_low: tl.tensor, DOWN_RANK: tl.constexpr,
+    down_a: tl.tensor, d_down_low: tl.tensor, DOWN_RANK: tl.constexpr, seed: tl.tensor, threshold: tl.tensor,
     d_gate_low: tl.tensor, d_gate_b: tl.tensor, d_up_low: tl.tensor, d_up_b: tl.tensor, d_down_a: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
     STAGES: tl.constexpr,
@@ -175,6 +204,8 @@ def swiglu_backward_kernel(
         up_b_tile = thin(up_b, columns, WIDTH, UP_RANK, UP_RANK, PAD)
     if DOWN_RANK:
         down_a_tile = flat(down_a, columns, WIDTH, DOWN_RANK, PAD)
+    if seed is not None:
+        down_seed = tl.load(seed)
     gate_sum = tl.zeros((COLUMNS, PAD), tl.float32)
     up_sum = tl.zeros((COLUMNS, PAD), tl.float32)
     down_sum = tl.zeros((COLUMNS, PAD), tl.float32)
@@ -193,7 +224,11 @@ def swiglu_backward_kernel(
             u += up_scale * dot(up_low_tile, tl.trans(up_b_tile))
         if DOWN_RANK:
             d_down_low_tile = thin(d_down_low, rows, count, DOWN_RANK, DOWN_RANK, PAD)
-            d_h += dot(d_down_low_tile, down_a_tile)
+            if seed is None:
+                d_h += dot(d_down_low_tile, down_a_tile)
+            else:
+                mask = kept(down_seed, threshold, rows, columns)
+                d_h += tl.where(mask, dot(d_down_low_tile, down_a_tile), 0.0)
         sigmoid = tl.sigmoid(g)
         silu = g * sigmoid
         d_g = (d_h * u * (sigmoid + silu * (1 - sigmoid))).to(d_gate.dtype.element_ty)
@@ -207,7 +242,10 @@ def swiglu_backward_kernel(
             up_sum = dot(tl.trans(d_u), up_low_tile, up_sum)
             add_thin(d_up_low, up_scale * dot(d_u, up_b_tile), rows, count, up_stride, UP_RANK)
         if DOWN_RANK:
-            down_sum = dot(tl.trans((silu * u).to(d_g.dtype)), d_down_low_tile, down_sum)
+            hidden = silu * u
+            if seed is not None:
+                hidden = tl.where(mask, hidden, 0.0)
+            down_sum = dot(tl.trans(hidden.to(d_g.dtype)), d_down_low_tile, down_sum)
     if GATE_RANK:
         add_thin(d_gate_b, gate_scale * gate_sum, columns, WIDTH, GATE_RANK, GATE_RANK)
     if UP_RANK:
@@ -239,6 +277,7 @@ def swiglu_backward(
     down_a: Tensor | None = None,
     d_down_low: Tensor | None = None,
     sums: Sums | None = None,
+    dropout: Dropout | None = None,
 ) -> None:
     """Fill `d_gate` and `d_up`, which have the strides of `gate`, from the gradients of both results of `swiglu`."""
     count, width = gate.shape
@@ -250,5 +289,5 @@ def swiglu_backward(
     grid = triton.cdiv(width, launch["COLUMNS"]), triton.cdiv(count, launch["ROWS"] * launch["TILES"])
     swiglu_backward_kernel[grid](
         gate, up, d_gate, d_up, gate.stride(0), d_hidden, count, *gate_arguments, *up_arguments,
-        down_a, d_down_low, rank, *(sums or Sums()), width, **launch,
+        down_a, d_down_low, rank, *mask_arguments(dropout), *(sums or Sums()), width, **launch,
     )  # fmt: skip

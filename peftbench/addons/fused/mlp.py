@@ -91,7 +91,9 @@ class GateAndUp(torch.autograd.Function):
         d_gate, d_up = halves(d_outs, 1)
         gate_term, up_term = gate_and_up_terms(layers, low)
         d_hidden = input_gradient([d_out], [down], None, None)
-        low_rank.swiglu_backward(gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums)
+        low_rank.swiglu_backward(
+            gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums, down.dropout
+        )
         del d_hidden
         d_low, d_down_a, *d_bs = views_like(buffer.to(x.dtype), summed)
         d_x, d_as = through_norm(ctx, x, gain, d_out, d_outs, layers, d_low, stacked)
@@ -106,7 +108,7 @@ class SwiGluAndDown(torch.autograd.Function):
         *layers, down = all_layers
         gate, up = halves(outs, 1)
         gate_term, up_term = gate_and_up_terms(layers, low)
-        hidden, down_low = low_rank.swiglu(gate, up, gate_term, up_term, down.a)
+        hidden, down_low = low_rank.swiglu(gate, up, gate_term, up_term, down.a, down.dropout)
         ctx.down_low = down_low  # Not saved, or a checkpoint would come this far for it. It has only `rank` columns.
         ctx.down_scale = down.scale
         return project(hidden, down, down_low, skip)

@@ -16,7 +16,7 @@ LEVELS = (
     -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
-TILING = (512, 4)  # Words of eight codes that a program decodes, and its warps. Chosen on an H100.
+TILING = (1024, 4)  # Words of eight codes that a program decodes, and its warps. Chosen on an H100.
 
 
 @functools.cache

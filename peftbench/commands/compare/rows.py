@@ -9,7 +9,7 @@ from typing import Any
 
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Affects, Json
-from peftbench.core.options import FUSED_RECIPE, flags_affecting
+from peftbench.core.options import FAST_CHOICES, flags_affecting
 
 from .. import stored
 from ..stored import Run
@@ -19,7 +19,7 @@ INCIDENTAL = flags_affecting(Affects.NOTHING)
 LAYOUT = flags_affecting(Affects.LAYOUT)
 MODEL = flags_affecting(Affects.SHAPE)
 WORK = flags_affecting(Affects.WORK)
-RECIPE = (*FUSED_RECIPE, "cuda_graphs")  # What --fast chooses.
+RECIPE = FAST_CHOICES  # What --fast chooses.
 
 
 def key_of(*values: Any) -> str:

@@ -16,7 +16,7 @@ from loguru import logger
 from peftbench.core.command_line import spellings
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Json, flag_name
-from peftbench.core.options import FLAGS, FUSED_RECIPE, default_options
+from peftbench.core.options import FAST_OVERRIDES, FLAGS, FUSED_RECIPE, default_options
 
 from ..compare.rows import key_of
 
@@ -112,7 +112,7 @@ def effective(name: str, value: Any) -> Any:
 
 def tidy(given: Json) -> Json:
     """Without what changes nothing, so that one configuration has one spelling. Under --fast, a default is a choice."""
-    chosen = (*FUSED_RECIPE, "compile_scope") if given.get("fast") else ()
+    chosen = FAST_OVERRIDES if given.get("fast") else ()
     defaults = default_options()
     return {
         name: value

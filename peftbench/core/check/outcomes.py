@@ -59,7 +59,7 @@ def silence_dropout(model: nn.Module) -> None:
     """The modules stay, since the fused kernels choose their route by them."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
-            vars(module)["forward"] = lambda x: x
+            module.eval()
 
 
 def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
@@ -68,10 +68,10 @@ def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     outputs = []
     with compiler_settings(options):
         trainer = build_trainer(plan, world, nonzero_adapters=True)
-        if options.lora_dropout:
-            silence_dropout(trainer.model)
         seen = watch_last_block(trainer.model, options)
         compile_seconds = compile_ahead(trainer, data, world)
+        if options.lora_dropout:
+            silence_dropout(trainer.model)
         batches = list(data.step(0, world))
         for batch in batches:
             loss += forward_backward(trainer, batch, batch is batches[-1], options).item()
