@@ -11,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import small_config
 
-from peftbench.commands import plan, plan_text
-from peftbench.commands.plan_memory import Estimate
-from peftbench.commands.plan_speed import HOP_SECONDS, Links
+from peftbench.commands import plan
+from peftbench.commands.plan.estimate import Estimate
+from peftbench.commands.plan.links import HOP_SECONDS, Links
+from peftbench.commands.plan.text import describe
 from peftbench.core.command_line import parse_options
+from peftbench.core.errors import InputError
 from peftbench.core.memory import release_memory
 from peftbench.core.model.build import build_meta_model
 from peftbench.core.model.config import load_config
@@ -28,18 +30,19 @@ TARGETS = "--lora-targets q_proj,down_proj"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    small_config("llama", **SHAPE).save_pretrained(folder := tmp_path_factory.mktemp("shape"))
+    folder = tmp_path_factory.mktemp("shape")
+    small_config("llama", **SHAPE).save_pretrained(folder)
     return folder
 
 
-def estimate_for(flags, **how):
+def estimate_for(flags, **settings):
     options = options_for(flags)
     config = load_config(options)[0]
-    return Estimate(build_meta_model(config, options), config, options, **how), options
+    return Estimate(build_meta_model(config, options), config, options, **settings), options
 
 
-def estimated(flags, **how):
-    estimate, options = estimate_for(flags, **how)
+def estimated(flags, **settings):
+    estimate, options = estimate_for(flags, **settings)
     estimate.add(options.mbs)
     return estimate.peak_of(options)(options.mbs) | {"workspace_bytes": 0}  # That is cuBLAS's.
 
@@ -106,16 +109,17 @@ def test_other_ranks_and_batches_follow_from_two_traces(method):
 
 
 def test_offloaded_state_is_not_on_the_gpu(model):
-    kept, offloaded = (
-        estimated(f"--model {model} --strategy fsdp2 {TARGETS} {more}") for more in ("", "--cpu-offload")
-    )
+    job = f"--model {model} --strategy fsdp2 {TARGETS}"
+    kept = estimated(job)
+    offloaded = estimated(f"{job} --cpu-offload")
     assert offloaded["optimizer_bytes"] == 0 < kept["optimizer_bytes"]
     assert offloaded["weights_bytes"] < kept["weights_bytes"] / 100  # The rotary frequencies stay.
 
 
 def test_a_base_that_stays_gathered_is_counted_as_gathered(model):
     job = f"--model {model} {TARGETS}"
-    plain, kept = estimated(job), estimated(f"{job} --simulate-world-size 4 --no-reshard-after-forward")
+    plain = estimated(job)
+    kept = estimated(f"{job} --simulate-world-size 4 --no-reshard-after-forward")
     assert kept["gathered_bytes"] == pytest.approx(plain["weights_bytes"], 0.1)
     assert kept["activations_bytes"] == pytest.approx(plain["activations_bytes"], 0.1)
 
@@ -133,9 +137,12 @@ def four_cards():
 
 
 def test_the_links_limit_is_what_a_hand_calculation_gives(four_cards):
-    block, rest, adapters = 2 * (12 * 3072**2 + 2 * 3072), 2 * (2 * 32064 * 3072 + 3072), 2 * 16 * 3072
+    block = 2 * (12 * 3072**2 + 2 * 3072)
+    rest = 2 * (2 * 32064 * 3072 + 3072)
+    adapters = 2 * 16 * 3072
     sent = 3 / 4 * (32 * (2 * (block + 2 * adapters) + 4 * adapters) + rest)
-    seconds, job = sent / 10e9 + (3 * 32 + 1) * 3 * HOP_SECONDS, four_cards["job"]
+    seconds = sent / 10e9 + (3 * 32 + 1) * 3 * HOP_SECONDS
+    job = four_cards["job"]
     assert (job["strategy"], job["bytes_per_step"]) == ("fsdp2", sent)
     assert job["tokens_per_second_per_gpu_high"] == pytest.approx(1024 / seconds)
     assert job["tokens_per_second_per_gpu_low"] == pytest.approx(1024 / (seconds + 1024 / 4000))
@@ -162,7 +169,8 @@ def test_a_plan_is_labelled_and_ends_with_a_better_command(four_cards):
 def test_the_largest_batch_fits_and_one_more_row_does_not(four_cards):
     job = "--model microsoft/Phi-3-mini-4k-instruct --dtype bfloat16 --seq-length 1024 --lora-targets o_proj"
     estimate, options = estimate_for(f"{job} --simulate-world-size 4")
-    estimate.add(largest := four_cards["job"]["largest_mbs"], largest + 1)
+    largest = four_cards["job"]["largest_mbs"]
+    estimate.add(largest, largest + 1)
     fitting, beyond = (1.05 * sum(estimate.peak_of(options)(rows).values()) / 2**30 for rows in (largest, largest + 1))
     assert fitting <= 23.6 - 1.5 < beyond
 
@@ -170,7 +178,7 @@ def test_the_largest_batch_fits_and_one_more_row_does_not(four_cards):
 def test_a_plan_of_schema_1_keeps_its_keys_and_can_be_printed(four_cards):
     sample = json.loads((ROOT / "tests/formats/plan-1.json").read_text())
     assert missing_keys(sample, four_cards) == []
-    assert plan_text.describe(sample).endswith(sample["command"])
+    assert describe(sample).endswith(sample["command"])
 
 
 @pytest.mark.parametrize(
@@ -199,7 +207,8 @@ def test_micro_batches_are_merged_where_each_gathers_again():
 
 def test_a_recommended_accumulation_leaves_room_for_its_gradients():
     job = "--model meta-llama/Llama-3.1-8B --method full --seq-length 1024"
-    options = parse_options(shlex.split((first := planned(f"{job} --mbs 8 --gpu h100-nvl"))["command"])[2:])
+    first = planned(f"{job} --mbs 8 --gpu h100-nvl")
+    options = parse_options(shlex.split(first["command"])[2:])
     assert first["job"]["largest_mbs"] >= 4 > options.mbs == 8 / options.grad_acc_steps
     split = estimated(f"{job} --dtype bfloat16 --mbs {options.mbs} --grad-acc-steps {options.grad_acc_steps}")
     assert 1.05 * sum(split.values()) / 2**30 < 93.1 - 0.75
@@ -225,10 +234,10 @@ def test_what_cannot_be_traced_is_named():
 @pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
 def test_the_fused_kernels_are_traced(model, monkeypatch):
     job = f"--model {model} --fixed-num-hidden-layers 9 --mbs 4 --seq-length 48 --kernels fused"
-    found = sum(estimated(job).values())
+    traced = sum(estimated(job).values())
     # The interpreter holds tensors of its own, which a GPU would not.
     monkeypatch.setattr("triton.runtime.interpreter.GridExecutor.__call__", lambda *_, **__: None)
-    assert found == pytest.approx(really_allocated(job), 0.02)
+    assert traced == pytest.approx(really_allocated(job), 0.02)
 
 
 def test_a_model_that_reads_its_tensors_is_refused(capfd):
@@ -256,6 +265,9 @@ def test_bad_options_are_refused(flags, words, capsys):
     with pytest.raises(SystemExit) as stop:
         plan.main(flags.split())
     assert (stop.value.code, words in capsys.readouterr().err) == (2, True)
+    with pytest.raises(InputError, match=words):
+        plan.read_arguments(flags.split())
+    assert capsys.readouterr() == ("", "")
 
 
 @given(st.sampled_from([1, 2, 4, 8, 16]), st.sampled_from([1, 2, 8, 32]), st.sampled_from(["all_gather", "all_reduce"]))

@@ -1,0 +1,1 @@
+"""The patches and private APIs of torch, Triton and Thunder that only the commands need."""

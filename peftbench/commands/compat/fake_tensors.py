@@ -1,0 +1,103 @@
+"""Fake tensors and dispatch modes, which torch 2.10 to 2.14 keep private, and what a step needs to run on them."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+Patch = AbstractContextManager[Any]
+
+
+def do_nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def fake_tensor_mode() -> FakeTensorMode:
+    """In it, new tensors have shapes and storages, but no memory."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def make_fake(model: nn.Module) -> None:
+    """Replace each meta tensor by an empty one of the present mode. Unlike `to_empty`, this keeps ties."""
+    fakes: dict[Tensor, Any] = {}
+    for module in model.modules():
+        for slots in (module._parameters, module._buffers):
+            for name, old in slots.items():
+                if old is None:
+                    continue
+                if old not in fakes:
+                    new = torch.empty(old.shape, dtype=old.dtype)
+                    fakes[old] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+                slots[name] = fakes[old]
+
+
+def local_storage(tensor: Tensor) -> torch.UntypedStorage:
+    """Of this rank's shard. The public `to_local` goes through autograd, and so would be part of a trace."""
+    shard = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return shard.untyped_storage()
+
+
+def watching_resizes(on_resize: Callable[[torch.UntypedStorage], None]) -> Patch:
+    """Call it after each resize of a storage. No dispatch mode sees those."""
+    stock_resize = torch.UntypedStorage.resize_
+
+    def resize(storage: torch.UntypedStorage, size: int) -> None:
+        stock_resize(storage, size)
+        on_resize(storage)
+
+    return patch.object(torch.UntypedStorage, "resize_", resize)
+
+
+def dropout_as_on_a_gpu() -> Patch:
+    """A GPU keeps a mask of one byte an element. A CPU keeps floats, and torch has no switch for that."""
+
+    def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        return torch.native_dropout(x, p, True)[0] if training and p else x
+
+    return patch.object(F, "dropout", dropout)
+
+
+def attention_as_on_a_gpu(math_only: bool) -> Patch:
+    """SDPA chooses its kernel by the tensors' device, and a CPU's choice would keep other tensors than a GPU's."""
+    stock_attention: Any = F.scaled_dot_product_attention
+
+    def attention(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if math_only or (query.dtype == torch.float32 and kwargs.get("enable_gqa")):
+            with sdpa_kernel(SDPBackend.MATH):
+                return stock_attention(query, *args, **kwargs)
+        kwargs["dropout_p"] = 0.0  # A GPU's kernels drop out with no mask.
+        return stock_attention(query, *args, **kwargs)
+
+    return patch.object(F, "scaled_dot_product_attention", attention)
+
+
+def without_triton_launches() -> Patch:
+    """`kernel[grid](...)` does nothing. Triton 3.6 to 3.9 have no mode in which a kernel takes fake tensors."""
+    return patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: do_nothing)
+
+
+def without_all_reduce() -> Patch:
+    """torch 2.10 cannot fake it."""
+    return patch.object(dist, "all_reduce", do_nothing)
+
+
+def without_fake_tensor_logs() -> Patch:
+    """torch logs each error on fake tensors that it also raises."""
+    return patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
+
+
+def skip_graph_capture_checks(optimizer: torch.optim.Optimizer) -> None:
+    """From torch 2.13 they can open a CUDA context. Their names depend on the version."""
+    for name in dir(optimizer):
+        if name.endswith("_graph_capture_health_check"):
+            setattr(optimizer, name, do_nothing)

@@ -1,0 +1,142 @@
+"""Estimate whether a job fits and how it scales, with no GPU and no weights.
+
+  peftbench plan --model meta-llama/Llama-2-70b-hf --seq-length 4096 --gradient-checkpointing --gpu h100 --gpus 8
+  peftbench plan --model lmsys/vicuna-13b-v1.5 --gpu rtx3090 --gpus 2 --link-speed 0.4 --output plan.json
+
+It also takes every flag of benchmark-peft. Exit status: 0 done, fit or not; 2 bad options, or a model that cannot be
+traced; 130 interrupted.
+"""
+
+import argparse
+from collections.abc import Sequence
+
+from loguru import logger
+
+from peftbench.core import command_line
+from peftbench.core.derived import job_size
+from peftbench.core.errors import InputError
+from peftbench.core.flags import Json, Parser, RaisingParser, UsageError, exiting_on_usage_errors, number
+from peftbench.core.hardware import GPUS
+from peftbench.core.options import FSDP2_OPTIONS, Options
+from peftbench.core.output import print_beside, set_up_logs, stdout_to_stderr, write_json
+from peftbench.core.resolve import choose_fast, resolve_options
+
+from .advice import fastest, launch_command, recommend, token_seconds, warn_about_link
+from .estimate import new_estimate, traceable
+from .planner import HEADROOM, LARGEST_BATCH, RUNTIME_BYTES, Planner, make_planner, warn_about_limits
+from .strategies import family, layouts, strategy_name, variant
+from .text import describe
+
+LARGEST_TRACE = 2**17  # Tokens. A chunked loss takes long to trace beyond it, and is by then a straight line.
+
+
+def build_parser() -> Parser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = RaisingParser("peftbench plan", description=__doc__, formatter_class=formatter, allow_abbrev=False)
+    count = number(int, 1, 2**16)
+    positive = number(float, 1e-6, 10**9)
+    add = parser.add_argument
+    gpu_help = f"{', '.join(GPUS)} (default: h100)"
+    add("--gpu", type=str.lower, choices=GPUS, default="h100", metavar="NAME", help=gpu_help)
+    add("--gpus", type=count, metavar="N", help="how many, on all nodes together (default: --devices)")
+    add("--gpu-memory", type=positive, metavar="GIB", help="in place of the GPU's own")
+    add("--gpus-per-node", type=count, default=8, metavar="N", help="(default: 8)")
+    link_help = "bus bandwidth in a node, as a run reports it (default: by --gpu)"
+    add("--link-speed", type=positive, metavar="GB/S", help=link_help)
+    add("--network-speed", type=positive, default=50, metavar="GB/S", help="of each node, to the others (default: 50)")
+    add_either = parser.add_mutually_exclusive_group().add_argument
+    add_either("--mfu", type=number(float, 1e-6, 1), metavar="SHARE", help="(default: 0.4 in stock eager, else 0.5)")
+    add_either("--one-gpu-rate", type=positive, metavar="TOKENS/S", help="a measured speed, in place of --mfu")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
+    """`read_arguments` for a command line, where bad flags end the program."""
+    with exiting_on_usage_errors():
+        return read_arguments(argv)
+
+
+def read_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
+    """This command's own options, and the job. Raises InputError."""
+    own, job_argv = build_parser().parse_known_args(argv)
+    given = command_line.build_parser(RaisingParser).parse_args(job_argv)
+    own.keeps_strategy = given.strategy != "auto" or any(getattr(given, name) for name in FSDP2_OPTIONS)
+    own.gpus = gpus_asked_for(own, given)
+    require_plannable(own, given)
+    if not given.simulate_world_size:
+        job_argv.append(f"--devices={own.gpus}")
+    job = resolve_options(command_line.read_options(job_argv), any_gpu=True)
+    if job.fast:
+        job = choose_fast(job, job_argv, any_gpu=True)
+    return own, job
+
+
+def gpus_asked_for(own: argparse.Namespace, given: argparse.Namespace) -> int:
+    counts = {own.gpus, given.devices, given.simulate_world_size} - {None}
+    if len(counts) > 1:
+        raise UsageError("--gpus, --devices and --simulate-world-size disagree. Give one.")
+    return counts.pop() if counts else 1
+
+
+def require_plannable(own: argparse.Namespace, given: argparse.Namespace) -> None:
+    if own.gpus > own.gpus_per_node and own.gpus % own.gpus_per_node:
+        raise UsageError(f"{own.gpus} GPUs do not fill nodes of {own.gpus_per_node}. Change --gpus or --gpus-per-node.")
+    if given.mbs * given.grad_acc_steps * given.seq_length > 2**31:
+        raise UsageError("a rank's step has over 2 billion tokens. Check --mbs, --grad-acc-steps and --seq-length.")
+    if given.device == "cpu":
+        raise UsageError("a plan is for GPUs. Drop --device cpu.")
+    if given.fp8 and not GPUS[own.gpu].has_fp8:
+        raise UsageError(f"the {own.gpu} has no FP8. Drop --fp8, or choose another --gpu.")
+
+
+def make_plan(own: argparse.Namespace, job: Options) -> Json:
+    """What --output writes. Raises InputError for a model that cannot be read or traced."""
+    result: Json = {"plan_schema_version": 1, "estimate": True, "config": vars(job), "warnings": []}
+    planner = make_planner(own, job, result)
+    jobs = layouts(job, own)
+    take_traces(planner, job, jobs)
+    best, reason = recommend(planner, job, jobs)
+    asked = planner.row(job)
+    scaling = [planner.row(layout) for layout in jobs]
+    result["warnings"] += warn_about_link(asked, scaling, job)
+    return result | {
+        "traced_layers": planner.estimate(job).depths,
+        "job": asked,
+        "scaling": scaling,
+        "advice": reason,
+        "command": None if best is None else launch_command(best, own.gpus_per_node),
+    }
+
+
+def take_traces(planner: Planner, job: Options, jobs: list[Options]) -> None:
+    """Only the first of each family is traced, so begin with the job, and go on with the layouts nearest to it."""
+    estimate = planner.estimate(job)
+    centre = max(planner.own.gpus, 8)
+    for layout in sorted(jobs, key=lambda layout: abs(job_size(layout) - centre)):
+        planner.estimate(layout)
+    for _ in range(2):  # The job's largest batch is traced too, since the place of the peak can move with the batch.
+        rows = min(planner.row(job)["largest_mbs"], LARGEST_TRACE // job.seq_length)
+        estimate.add(max(rows, 1))
+
+
+def main(argv: Sequence[str]) -> int:
+    set_up_logs(verbose=False)
+    try:
+        own, job = parse(argv)
+        with stdout_to_stderr():
+            result = make_plan(own, job)
+    except InputError as error:
+        logger.opt(exception="--verbose" in argv).error(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    print_beside(describe(result), job.output)
+    return 0 if write_json(result, job.output) else 1
+
+
+# Released names.
+__all__ = [
+    "HEADROOM", "LARGEST_BATCH", "LARGEST_TRACE", "RUNTIME_BYTES", "Planner", "family", "fastest", "layouts", "main",
+    "make_plan", "make_planner", "new_estimate", "parse", "recommend", "strategy_name", "token_seconds", "traceable",
+    "variant", "warn_about_limits", "warn_about_link",
+]  # fmt: skip

@@ -1,0 +1,153 @@
+"""Peak GPU memory at any depth, batch size and number of ranks, from a few traces of shallow models."""
+
+import bisect
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from peftbench.core.derived import job_size, shard_count
+from peftbench.core.errors import InputError, first_line
+from peftbench.core.flags import Json, as_flags
+from peftbench.core.model.config import Config, with_layers
+from peftbench.core.model.structure import find_blocks, weight_groups
+from peftbench.core.options import Options, altered
+from peftbench.core.parallel.shards import padded_bytes, tensor_bytes
+
+from ..compat.fake_tensors import without_fake_tensor_logs
+from .ledger import COMPONENTS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS, Peaks
+from .tracing import trace
+
+CUBLAS_BYTES = 32 * 2**20  # Its workspace on an H100, once for the forward thread and once for the backward thread.
+
+
+class Estimate:
+    """Traces of one recipe and way of sharding, from which other batch sizes and numbers of ranks are derived.
+
+    The peak of a whole step is not linear in anything, since it moves between the loss, the blocks and the update.
+    That of each stretch is, so each is extrapolated alone.
+    """
+
+    def __init__(self, model: Any, config: Config, options: Options, every_layer: bool = False) -> None:
+        self.config = config
+        self.options = options
+        self.groups = weight_groups(model)
+        self.layers = config.get_text_config().num_hidden_layers
+        blocks_gathered_at_once = max(options.prefetch, 1) + 1
+        self.depths = [self.layers] if every_layer else depths_to_trace(model, blocks_gathered_at_once)
+        self.edge = self.layers if len(self.depths) == 1 else (self.depths[0] + 1) // 2
+        self.traced: dict[int, Peaks] = {}  # By the rows of a micro-batch, at the model's real depth.
+
+    def add(self, *batches: int) -> None:
+        """Trace these micro-batch sizes too."""
+        new_sizes = sorted(set(batches) - set(self.traced))
+        if not new_sizes:
+            return
+        by_depth = [self.trace_at(depth, new_sizes) for depth in self.depths]
+        share = (self.layers - self.depths[0]) / max(1, self.depths[-1] - self.depths[0])
+        for rows, shallow, deep in zip(new_sizes, by_depth[0], by_depth[-1], strict=True):
+            self.traced[rows] = between(shallow, deep, share)
+
+    def trace_at(self, depth: int, batches: list[int]) -> list[Peaks]:
+        try:
+            with without_fake_tensor_logs(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # They are about a run, and none is made.
+                return trace(with_layers(self.config, depth), self.options, batches, self.edge)
+        except InputError:
+            raise
+        except Exception as error:  # A model's own code can fail on fake tensors in any way.
+            raise InputError(
+                f"Cannot trace {self.options.model} on fake tensors ({type(error).__name__}: {first_line(error)}). "
+                "Code that reads tensor values, as some routers do, has none to read. Measure it on one GPU with "
+                "--simulate-world-size instead."
+            ) from error
+
+    def at(self, rows: int) -> Peaks:
+        """A size that was not traced is on the line through the two nearest that were."""
+        if rows in self.traced:
+            return self.traced[rows]
+        sizes = sorted(self.traced)
+        above = min(max(bisect.bisect(sizes, rows), 1), len(sizes) - 1)
+        low, high = sizes[above - 1 : above + 1]
+        return between(self.traced[low], self.traced[high], (rows - low) / (high - low))
+
+    def peak_of(self, job: Options) -> Callable[[int], dict[str, int]]:
+        """For a job with the traced recipe, the function from a batch size to the components of its peak."""
+        weights = list(itertools.chain(*self.groups))
+        trainable = [weight for weight in weights if weight.requires_grad]
+        scale = resharding_scale(weights, trainable, shard_count(self.options), shard_count(job))
+        bucket_bytes = tensor_bytes(trainable) if job.strategy == "ddp" and not job.forward_only else 0
+        largest_gradient = max(weight.nbytes for weight in trainable)
+        workspace_bytes = CUBLAS_BYTES if job.forward_only else 2 * CUBLAS_BYTES
+
+        def peak(rows: int) -> dict[str, int]:
+            stretches = {name: sizes * scale for name, sizes in self.at(rows).items()}
+            if bucket_bytes:  # DDP's C++ cannot run on fake tensors.
+                for (phase, *_), sizes in stretches.items():
+                    sizes[GRADIENTS] = bucket_bytes
+                    if phase == "backward":  # A new gradient is on its way into its bucket.
+                        sizes[GRADIENTS] += largest_gradient
+            highest = max(stretches.values(), key=np.sum)
+            components = {f"{name}_bytes": round(size) for name, size in zip(COMPONENTS, highest, strict=True)}
+            return components | {"workspace_bytes": workspace_bytes}
+
+        return peak
+
+
+def new_estimate(model: Any, config: Config, job: Options) -> Estimate:
+    """With the job's own batch traced, and a larger one."""
+    recipe, _ = traceable(job)
+    ranks = job_size(job) if job.strategy == "fsdp2" and job_size(job) > 1 else None
+    estimate = Estimate(model, config, altered(recipe, devices=1, simulate_world_size=ranks))
+    estimate.add(job.mbs, job.mbs + max(2, 4096 // job.seq_length))
+    return estimate
+
+
+def traceable(job: Options) -> tuple[Options, list[str]]:
+    """The nearest recipe that runs on fake tensors, and the flags that it lacks."""
+    stand_ins: Json = {"jit_backend": "eager", "cuda_graphs": False, "activation_offload": False}
+    if job.kernels == "liger":
+        stand_ins["kernels"] = "stock"
+    if job.attn_implementation not in ("sdpa", "eager"):
+        stand_ins["attn_implementation"] = "sdpa"
+    lacking = []
+    for name, stand_in in stand_ins.items():
+        given = getattr(job, name)
+        if given != stand_in:
+            lacking.append(" ".join(as_flags({name: given})))
+    return altered(job, **stand_ins), lacking
+
+
+def depths_to_trace(model: Any, edge: int) -> list[int]:
+    """Two depths that have the model's first and last blocks and its pattern of blocks, or else its own depth."""
+    text_config = model.config.get_text_config()
+    depth = text_config.num_hidden_layers
+    blocks = find_blocks(model)
+    layer_types = getattr(text_config, "layer_types", None) or [None] * len(blocks)
+    shapes = [[weight.shape for weight in block.parameters()] for block in blocks]
+    kinds = list(zip(layer_types, shapes, strict=False))
+    if not len(kinds) == len(blocks) == depth:
+        return [depth]
+    period = next(period for period in range(1, depth + 1) if kinds[period:] == kinds[:-period])
+    least = 2 * (edge + period - 1) - 1
+    shallow = least + (depth - least) % period  # It ends where the real model does in the pattern.
+    deep = shallow + period
+    return [shallow, deep] if shallow + deep < depth else [depth]
+
+
+def between(one: Peaks, other: Peaks, share: float) -> Peaks:
+    """The straight line through two traces, at 0 for the first and 1 for the second."""
+    return {name: one[name] + share * (other[name] - one[name]) for name in one if name in other}
+
+
+def resharding_scale(weights: list[Tensor], trainable: list[Tensor], traced_shards: int, shards: int) -> np.ndarray:
+    """By how much each component grows, from the traced number of shards to another."""
+    scale = np.ones(len(COMPONENTS))
+    for component, tensors in {WEIGHTS: weights, GRADIENTS: trainable, OPTIMIZER: trainable}.items():
+        padding = padded_bytes(tensors, shards) / padded_bytes(tensors, traced_shards)
+        scale[component] = padding * traced_shards / shards
+    scale[GATHERED] = scale[WEIGHTS] * shards / traced_shards
+    return scale
