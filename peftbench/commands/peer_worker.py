@@ -51,15 +51,18 @@ def matmul_rate(job: Job) -> Job:
     """Square matmuls on random data. The first half of the time lets the card settle at its power limit."""
     import torch
 
-    size, seconds = (8192, 2.0) if job["device"] == "cuda" else (512, 0.1)
+    on_gpu = job["device"] == "cuda"
+    size = 8192 if on_gpu else 512
+    seconds = 2.0 if on_gpu else 0.1
     left, right = torch.randn(2, size, size, device=job["device"], dtype=getattr(torch, job["dtype"]))
     for _ in range(2):
-        count, start = 0, clock(job)
+        count = 0
+        start = clock(job)
         while (spent := clock(job) - start) < seconds:
             for _ in range(50):
                 left @ right.T
             count += 50
-    name = torch.cuda.get_device_name() if job["device"] == "cuda" else "CPU"
+    name = torch.cuda.get_device_name() if on_gpu else "CPU"
     return {"flops_per_second": count * 2 * size**3 / spent, "device_name": name}
 
 
@@ -67,8 +70,10 @@ def plain_loop(model: Any, job: Job, autocast: bool = False) -> Loop:
     import numpy as np
     import torch
 
-    dtype, batches = getattr(torch, job["dtype"]), torch.from_numpy(np.load(job["tokens"])).to(job["device"])
-    trainable = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    dtype = getattr(torch, job["dtype"])
+    batches = torch.from_numpy(np.load(job["tokens"])).to(job["device"])
+    model.train()
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in trainable:
         parameter.data = parameter.data.to(dtype)
     optimizer = torch.optim.AdamW(trainable, job["lr"], fused=True)
@@ -85,8 +90,12 @@ def plain_loop(model: Any, job: Job, autocast: bool = False) -> Loop:
 
 
 def lora_settings(job: Job) -> Job:
-    names = {"r": "lora_rank", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout", "target_modules": "targets"}
-    return {theirs: job[ours] for theirs, ours in names.items()}
+    return {
+        "r": job["lora_rank"],
+        "lora_alpha": job["lora_alpha"],
+        "lora_dropout": job["lora_dropout"],
+        "target_modules": job["targets"],
+    }
 
 
 def with_peft(loader: Any, job: Job) -> Any:
@@ -120,7 +129,8 @@ def liger_compiled(job: Job) -> Loop:
     import torch
 
     model, step = liger(job)
-    torch._dynamo.config.fail_on_recompile_limit_hit = True  # Otherwise the remaining blocks run in eager.
+    # Otherwise the remaining blocks run in eager. It has no public name, and this file cannot import a compat module.
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # noqa: SLF001
     for block in model.get_base_model().base_model.layers:
         block.forward = torch.compile(block.forward, dynamic=False)
     return model, step
@@ -142,7 +152,10 @@ def unsloth(job: Job) -> Loop:
 
 @contextlib.contextmanager
 def ours(job: Job, flags: list[str], found: Job) -> Iterator[Loop]:
-    """The script's own step, which also copies its batch to the device and takes the gradient norm."""
+    """The script's own step, which also copies its batch to the device and takes the gradient norm.
+
+    It adds the recipe that it runs to the turn's answer, `found`.
+    """
     sys.path.insert(0, job["script_folder"])
     from peftbench.core.command_line import parse_options, recipe_flags
     from peftbench.core.prepare import ready_to_train
@@ -159,50 +172,80 @@ def ours(job: Job, flags: list[str], found: Job) -> Iterator[Loop]:
         yield trainer.model, lambda number: loop.step(number).loss
 
 
-def take_turn(job: Job, name: str) -> Job:
-    peers = {"stock": stock, "liger": liger, "liger-compiled": liger_compiled, "unsloth": unsloth}
-    found: Job = {}
-    with contextlib.ExitStack() as stack:
-        model, step = peers[name](job) if name in peers else stack.enter_context(ours(job, job["recipes"][name], found))
-        import torch
+PEERS = {"stock": stock, "liger": liger, "liger-compiled": liger_compiled, "unsloth": unsloth}
+CHORES = {"checkpoint": write_checkpoint, "matmul": matmul_rate}
 
-        losses, on_gpu = [step(0)], job["device"] == "cuda"
-        gc.collect()
-        if on_gpu:  # From the second step on, which has the optimizer's state and in which a graph is recorded.
-            torch.cuda.reset_peak_memory_stats()
-        losses += map(step, range(1, job["skip_iters"]))
-        marks = [clock(job)]
-        for number in range(job["skip_iters"], job["max_steps"]):
-            losses.append(step(number))
-            marks.append(time.perf_counter())
-        found["seconds"] = clock(job) - marks[0]
-    found["longest_call_seconds"] = max(end - start for start, end in itertools.pairwise(marks))
-    found["losses"] = [float(loss) for loss in losses]
-    found["peak_allocated_bytes"] = torch.cuda.max_memory_allocated() if on_gpu else None
-    found["parameters_trainable"] = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    found["adapters_unmoved"] = sum(not p.any() for key, p in model.named_parameters() if ".lora_B." in key)
-    counters = importlib.import_module("torch._dynamo.utils").counters
-    found |= {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": sum(counters["graph_break"].values())}
-    if name == "liger-compiled" and not found["graphs"]:
-        raise RuntimeError("torch.compile compiled nothing")
-    found["versions"] = {}
+
+def time_steps(job: Job, step: Callable[[int], Any]) -> Job:
+    """The warm-up, and then the timed steps between two syncs."""
+    import torch
+
+    losses = [step(0)]
+    gc.collect()
+    if job["device"] == "cuda":  # From the second step on, which has the optimizer's state and records any graph.
+        torch.cuda.reset_peak_memory_stats()
+    for number in range(1, job["skip_iters"]):
+        losses.append(step(number))
+    marks = [clock(job)]
+    for number in range(job["skip_iters"], job["max_steps"]):
+        losses.append(step(number))
+        marks.append(time.perf_counter())
+    seconds = clock(job) - marks[0]
+    return {
+        "seconds": seconds,
+        "longest_call_seconds": max(end - start for start, end in itertools.pairwise(marks)),
+        "losses": [float(loss) for loss in losses],
+    }
+
+
+def work_done(model: Any, job: Job) -> Job:
+    """The peak memory, and what shows whether a contender did the job that it claims."""
+    import torch
+
+    counters = torch._dynamo.utils.counters  # noqa: SLF001  # They have no public name either.
+    return {
+        "peak_allocated_bytes": torch.cuda.max_memory_allocated() if job["device"] == "cuda" else None,
+        "parameters_trainable": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        "adapters_unmoved": sum(not weight.any() for name, weight in model.named_parameters() if ".lora_B." in name),
+        "graphs": counters["stats"]["unique_graphs"],
+        "graph_breaks": sum(counters["graph_break"].values()),
+    }
+
+
+def imported_versions() -> dict[str, str]:
+    versions = {}
     for package in PACKAGES:
         if package.replace("-", "_") in sys.modules:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                found["versions"][package] = importlib.metadata.version(package)
-    return found
+                versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def take_turn(job: Job, name: str) -> Job:
+    turn: Job = {}
+    with contextlib.ExitStack() as stack:
+        if name in PEERS:
+            model, step = PEERS[name](job)
+        else:
+            model, step = stack.enter_context(ours(job, job["recipes"][name], turn))
+        turn |= time_steps(job, step)
+    turn |= work_done(model, job)
+    if name == "liger-compiled" and not turn["graphs"]:
+        raise RuntimeError("torch.compile compiled nothing")
+    return turn | {"versions": imported_versions()}
 
 
 def main(folder: Path, name: str) -> None:
-    job, chores = json.loads((folder / "job.json").read_text()), {"checkpoint": write_checkpoint, "matmul": matmul_rate}
+    job = json.loads((folder / "job.json").read_text())
+    answer: Job = {"status": "ok"}
     try:
-        found = {"status": "ok"} | (chores[name](job) if name in chores else take_turn(job, name))
+        answer |= CHORES[name](job) if name in CHORES else take_turn(job, name)
     except Exception as error:  # A peer may fail in any way, and the others still get their turns.
         sys.excepthook(type(error), error, error.__traceback__)
         absent = isinstance(error, ModuleNotFoundError) and error.name in ("unsloth", "liger_kernel")
-        text = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        found = {"status": "absent" if absent else "failed", "error": text}
-    (folder / "turn.json").write_text(json.dumps(found))
+        message = " ".join(str(error).split())[:300]
+        answer = {"status": "absent" if absent else "failed", "error": f"{type(error).__name__}: {message}"}
+    (folder / "turn.json").write_text(json.dumps(answer))
 
 
 if __name__ == "__main__":

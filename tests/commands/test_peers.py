@@ -26,18 +26,23 @@ def test_contenders_do_the_same_work_and_a_broken_peer_is_listed(tmp_path, capfd
     )
     out, err = capfd.readouterr()
     result = json.loads(out)
-    found = result["contenders"]
+    contenders = result["contenders"]
     assert (status, result["status"]) == (1, "error")
-    statuses = {name: entry["status"] for name, entry in found.items()}
+    statuses = {name: entry["status"] for name, entry in contenders.items()}
     assert statuses == {"stock": "ok", "liger": "failed", "unsloth": "absent", "inductor": "ok"}
     assert "liger: Its process ended with status 9" in err
-    [stock], [ours] = found["stock"]["turns"], found["inductor"]["turns"]
+    [stock] = contenders["stock"]["turns"]
+    [ours] = contenders["inductor"]["turns"]
     assert ours["losses"][0] == pytest.approx(stock["losses"][0], 1e-6)
     assert ours["losses"] == pytest.approx(stock["losses"], 1e-4)  # Each batch is the same; the adapters differ.
-    assert found["stock"]["tokens_per_second"] == pytest.approx(2 * 2 * 16 / stock["seconds"])
+    assert contenders["stock"]["tokens_per_second"] == pytest.approx(2 * 2 * 16 / stock["seconds"])
     assert result["matmul"]["flops_per_second"] > 0
     assert SAMPLE.keys() <= result.keys()
     assert SAMPLE["contenders"]["stock"]["turns"][0].keys() <= stock.keys()
+
+
+def test_the_job_has_every_flag_of_a_schema_1_result():
+    assert SAMPLE["config"].keys() <= set(peers.JOB_FLAGS)
 
 
 def test_rounds_alternate():
@@ -69,7 +74,7 @@ def test_the_table_of_a_schema_1_result_gives_ratios_and_shows_a_stall():
     result["contenders"]["stock"]["tokens_per_second"] = 1000
     result["contenders"]["fast"]["tokens_per_second"] = 2500
     result["matmul"]["flops_per_second"] = 5000 * result["model"]["flops_per_token"]
-    assert "| 2.500 | 2.500 | 50.0% |" in peers.table(result)
+    assert "| 2.500 | 2.500 | 50.0% |" in " ".join(peers.table(result).split())
     assert "times the mean" not in peers.table(result)
     result["contenders"]["stock"]["turns"][0] |= {"seconds": 17, "longest_call_seconds": 8}
     assert "stock: one step took 8 times the mean" in peers.table(result)

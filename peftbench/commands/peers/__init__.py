@@ -1,0 +1,122 @@
+"""The same LoRA job through transformers + peft, Liger, Unsloth and our recipes, side by side on one device.
+
+  peftbench peers --model meta-llama/Llama-3.1-8B --mbs 4 --seq-length 1024
+  peftbench peers --only stock,unsloth,fast --python unsloth=.venv-unsloth/bin/python --output peers.json
+
+It also takes those flags of benchmark-peft that describe the job: {flags}.
+Exit status: 0 done, 2 bad options or input, 130 interrupted, 1 if a contender failed or did other work, or none ran.
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from loguru import logger
+
+from peftbench.core.command_line import changed_options, parse_options
+from peftbench.core.errors import InputError
+from peftbench.core.flags import Json, Parser, UsageError, exiting_on_usage_errors, flag_name, name_list, number
+from peftbench.core.options import Options
+from peftbench.core.output import print_beside, set_up_logs, write_json
+from peftbench.core.resolve import resolve_options
+from peftbench.core.result import EXIT_STATUS
+
+from .judging import FIRST_LOSS_TOLERANCE, judge, judge_all, overall_status
+from .text import table
+from .turns import JOB_FLAGS, PEERS, RECIPES, job_values, run_worker, take_turns, turn_order, write_job
+
+
+def interpreter(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if name not in PEERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PYTHON, with a name from {', '.join(PEERS)}")
+    program = shutil.which(path)
+    if program is None:
+        raise argparse.ArgumentTypeError(f"{path!r} is not a program. Give NAME=PYTHON, with the path of a python")
+    return name, os.path.abspath(program)
+
+
+def build_parser() -> Parser:
+    description = str(__doc__).format(flags=" ".join(map(flag_name, JOB_FLAGS)))
+    parser = Parser("peftbench peers", description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    count = number(int, 1)
+    add = parser.add_argument
+    add("--only", type=name_list, metavar="NAMES", help=",".join([*PEERS, *RECIPES]))
+    add("--rounds", type=count, default=2, metavar="N", help="turns for each (default: 2)")
+    add("--python", type=interpreter, action="append", default=[], metavar="NAME=PYTHON", help="a peer's interpreter")
+    add("--timeout", type=count, default=900, metavar="SECONDS", help="for one turn (default: 900)")
+    add("--output", metavar="FILE", help="write the result as JSON; - is standard output")
+    add("--verbose", action="store_true", help="show what the contenders print")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
+    """This command's own options, and the job. Bad flags end the program."""
+    parser = build_parser()
+    own, job_argv = parser.parse_known_args(argv)
+    everyone = [*PEERS, *RECIPES]
+    if unknown := [name for name in own.only or () if name not in everyone]:
+        parser.error(f"--only has {', '.join(unknown)}. Choose from {', '.join(everyone)}.")
+    if own.output is not None:  # A run's validation tells whether it can be written.
+        job_argv.append(f"--output={own.output}")
+    job = resolve_options(parse_options(["--max-steps=20", "--skip-iters=3", *job_argv]))
+    with exiting_on_usage_errors():
+        require_job_for_all(job)
+    if own.only is None:
+        own.only = everyone if job.device == "cuda" else ["stock", "inductor"]
+    return own, job
+
+
+def require_job_for_all(job: Options) -> None:
+    for name in changed_options(job):
+        if name not in (*JOB_FLAGS, "output"):
+            raise UsageError(f"not every peer has {flag_name(name)}. Drop it.")
+    if job.skip_iters < 2:
+        raise UsageError("--skip-iters must be at least 2, since contenders compile in their first steps.")
+    if job.load_weights and job.fixed_num_hidden_layers:
+        raise UsageError("peers load a checkpoint whole. Drop --load-weights or --fixed-num-hidden-layers.")
+
+
+def compare(own: argparse.Namespace, job: Options, folder: Path) -> Json:
+    """What --output writes. The folder holds what the contenders share."""
+    model = write_job(job, folder)
+    if not job.load_weights:
+        written = run_worker("checkpoint", folder, own)
+        if written["status"] != "ok":
+            raise InputError(f"Cannot make the random checkpoint in {folder}. {written['error']}")
+    matmul = run_worker("matmul", folder, own)
+    turns_taken, interrupted = take_turns(own, folder)
+    contenders = judge_all(turns_taken, job, model)
+    return {
+        "peers_schema_version": 1,
+        "status": "interrupted" if interrupted else overall_status(contenders),
+        "config": job_values(job),
+        "model": model,
+        "matmul": matmul,
+        "contenders": contenders,
+    }
+
+
+def main(argv: Sequence[str]) -> int:
+    set_up_logs(verbose=False)
+    try:
+        own, job = parse(argv)
+        with tempfile.TemporaryDirectory(prefix="peftbench-") as folder:
+            result = compare(own, job, Path(folder))
+    except InputError as error:
+        logger.error(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    print_beside(table(result), own.output)
+    return EXIT_STATUS[result["status"]] if write_json(result, own.output) else 1
+
+
+# Released names.
+__all__ = [
+    "FIRST_LOSS_TOLERANCE", "JOB_FLAGS", "PEERS", "RECIPES", "compare", "interpreter", "judge", "main", "parse",
+    "run_worker", "table", "turn_order", "write_job",
+]  # fmt: skip

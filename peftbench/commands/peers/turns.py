@@ -1,0 +1,106 @@
+"""The contenders, the job that they share, and their turns at it, each in a process of its own."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from loguru import logger
+
+from peftbench.core.data.load import load_data
+from peftbench.core.environment import new_report
+from peftbench.core.flags import Json, as_flags
+from peftbench.core.model.config import model_home
+from peftbench.core.model.describe import draw_blueprint
+from peftbench.core.model.structure import is_adapter
+from peftbench.core.options import FAST_RECIPE, FLAGS, Options
+from peftbench.core.provenance import script_path
+
+PEERS = ("stock", "liger", "liger-compiled", "unsloth")
+RECIPES = {"inductor": as_flags(FAST_RECIPE), "fused": ["--kernels", "fused"], "fast": ["--fast"]}
+JOB_FLAGS = tuple(name for name, declared in FLAGS.items() if declared.in_peers)
+WORKER = Path(__file__).parent.with_name("peer_worker.py")
+
+
+def job_values(job: Options) -> Json:
+    return {name: getattr(job, name) for name in JOB_FLAGS}
+
+
+def write_job(job: Options, folder: Path) -> Json:
+    """Leave the job and its tokens in the folder. Returns the description of the model."""
+    report = new_report(job)
+    blueprint = draw_blueprint(job, report)
+
+    data = load_data(blueprint.config, job, report)
+    tokens = np.stack([data.tokens(row) for row in range(job.max_steps * job.mbs)])
+    np.save(folder / "tokens.npy", tokens.reshape(job.max_steps, job.mbs, -1))
+
+    home = model_home(job)
+    if not job.load_weights:  # A worker will write random weights beside the config.
+        home = str(folder / "model")
+        blueprint.config.save_pretrained(home)
+    if Path(home).is_dir():
+        home = os.path.abspath(home)
+
+    values = job_values(job) | {"model": home, "load_weights": True}
+    for_worker = {
+        "flags": as_flags({name: value for name, value in values.items() if value is not None and value is not False}),
+        "targets": adapted_names(blueprint.model) if job.lora_targets == ["all-linear"] else job.lora_targets,
+        "tokens": str(folder / "tokens.npy"),
+        "recipes": RECIPES,
+        "script_folder": str(script_path().parent),
+    }
+    (folder / "job.json").write_text(json.dumps(values | for_worker))
+    return dict(blueprint.section)
+
+
+def adapted_names(model: Any) -> list[str]:
+    """Of the layers that have adapters, such as q_proj."""
+    paths = [name.split(".lora_")[0] for name, _ in model.named_parameters() if is_adapter(name)]
+    return sorted({path.rpartition(".")[2] for path in paths})
+
+
+def run_worker(name: str, folder: Path, own: argparse.Namespace) -> Json:
+    """A contender's turn, or one of the worker's chores. A failure is in the answer's status."""
+    logger.info(f"Running {name}")
+    answer = folder / "turn.json"
+    answer.unlink(missing_ok=True)
+    python = dict(own.python).get(name, sys.executable)
+    command = [python, str(WORKER), str(folder), name]
+    environment = os.environ | {"UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_COMPILE_LOCATION": str(folder / "unsloth")}
+    log = 2 if own.verbose else subprocess.DEVNULL  # 2 is standard error.
+    try:
+        status = subprocess.run(command, env=environment, stdout=log, stderr=log, timeout=own.timeout).returncode
+    except subprocess.TimeoutExpired:
+        return {"status": "failed", "error": f"No result within {own.timeout} s. Raise --timeout."}
+    if not answer.exists():
+        return {"status": "failed", "error": f"Its process ended with status {status}. --verbose shows its output."}
+    return json.loads(answer.read_text())
+
+
+def turn_order(names: list[str], rounds: int) -> list[str]:
+    """Forwards, then backwards, so that a card that warms up favours no one."""
+    order: list[str] = []
+    for round_number in range(rounds):
+        order += reversed(names) if round_number % 2 else names
+    return order
+
+
+def take_turns(own: argparse.Namespace, folder: Path) -> tuple[dict[str, list[Json]], bool]:
+    """Each contender's turns, up to its first that fails, and whether Ctrl-C cut them short."""
+    names = [name for name in (*PEERS, *RECIPES) if name in own.only]
+    turns: dict[str, list[Json]] = {}
+    try:
+        for name in turn_order(names, own.rounds):
+            earlier = turns.get(name, [])
+            if all(turn["status"] == "ok" for turn in earlier):
+                turns[name] = [*earlier, run_worker(name, folder, own)]
+    except KeyboardInterrupt:
+        if not turns:
+            raise
+        return turns, True
+    return turns, False
