@@ -63,8 +63,9 @@ LARGEST = 10**8
 def write_model(model_type: str, folder: Path) -> None:
     config = small_config(model_type)
     with torch.device("meta"):
-        if (size := transformers.AutoModelForCausalLM.from_config(config).num_parameters()) > LARGEST:
-            raise MemoryError(f"it still has {size:,} parameters")
+        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    if size > LARGEST:
+        raise MemoryError(f"it still has {size:,} parameters")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
     ids = torch.randint(3, 256, (2, max(LENGTHS)))
@@ -81,7 +82,8 @@ def stock_step(folder: Path, trainer: Trainer, adapters: Json, documents: list[A
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     model = peft.get_peft_model(base, trainer.model.peft_config["default"]).train()
     model.load_state_dict(adapters, strict=False)
-    total, targets = 0.0, sum(len(document) - 1 for document in documents)
+    total = 0.0
+    targets = sum(len(document) - 1 for document in documents)
     for document in documents:
         ids = torch.tensor(document, dtype=torch.long)
         logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float()
@@ -96,8 +98,9 @@ def compare_flops(model: Any, flops: Flops | str) -> str:
     if isinstance(flops, str):
         return f"unknown: {flops}"
     base_of(model).set_experts_implementation("eager")
+    length = 8
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        model(input_ids=torch.arange(3, 3 + (length := 8))[None], use_cache=False)
+        model(input_ids=torch.arange(3, 3 + length)[None], use_cache=False)
     ratio = length * (flops.matmuls + 2 * flops.attention * len(flops.windows) * length) / counter.get_total_flops()
     return "ok" if abs(ratio - 1) < 0.01 else f"WRONG: {ratio:.3f} of torch's count"
 
@@ -105,14 +108,16 @@ def compare_flops(model: Any, flops: Flops | str) -> str:
 def run_way(folder: Path, flags: str) -> str:
     job = f"--device cpu --model {folder} --dataset {folder}/rows.jsonl --seq-length 32 --mbs 4 --lora-rank 4 {flags}"
     options = resolve_options(parse_options(job.split()))
-    world, report = join_world(options), new_report(options)
+    world = join_world(options)
+    report = new_report(options)
     with contextlib.ExitStack() as stack:
         if world.store is not None:
             stack.callback(dist.destroy_process_group)
         prepared = prepare_job(options, world, report)
-        plan, data, flops = prepared.plan, prepared.data, prepared.flops
+        plan = prepared.plan
+        data = prepared.data
         if options.forward_only:
-            return compare_flops(build_trainer(plan, world).model, flops)
+            return compare_flops(build_trainer(plan, world).model, prepared.flops)
         if options.check:
             check = run_check(plan, data, world, report)
             return "ok" if check["passed"] else f"WRONG: {check_text(check)}"
@@ -122,16 +127,17 @@ def run_way(folder: Path, flags: str) -> str:
         loss = forward_backward(trainer, next(data.step(0, world)), True, options).item()
         require_gradients(trainer)
         trainable: Json = trainer.trainable()
-        found = Outcome(loss, {name: unsharded(weight.grad) for name, weight in trainable.items()})
+        ours = Outcome(loss, {name: unsharded(weight.grad) for name, weight in trainable.items()})
     if not options.load_weights:
-        finite = math.isfinite(loss) and all(gradient.isfinite().all() for gradient in found.tensors.values())
+        finite = math.isfinite(loss) and all(gradient.isfinite().all() for gradient in ours.tensors.values())
         return "ok" if finite else "WRONG: not finite"
     documents = [data.tokens(document) for row in data.rows(0) for document in data.members(row)]
     wanted = Outcome(*stock_step(folder, trainer, adapters, documents))
-    errors = abs(loss / wanted.loss - 1), max(tensor_errors(found, wanted).values())
-    return (
-        "ok" if errors[0] < 1e-5 and errors[1] < 1e-3 else "WRONG: loss error {:.1e}, gradient {:.1e}".format(*errors)
-    )
+    loss_error = abs(loss / wanted.loss - 1)
+    gradient_error = max(tensor_errors(ours, wanted).values())
+    if loss_error < 1e-5 and gradient_error < 1e-3:
+        return "ok"
+    return f"WRONG: loss error {loss_error:.1e}, gradient {gradient_error:.1e}"
 
 
 def attempt(folder: Path, flags: str) -> str:
@@ -148,16 +154,17 @@ def attempt(folder: Path, flags: str) -> str:
 
 def try_architecture(model_type: str) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as name, stdout_to_stderr():
-        folder, found = Path(name), {"model_type": model_type}
+        folder = Path(name)
+        verdicts = {"model_type": model_type}
         try:
             write_model(model_type, folder)
         except Exception as error:
-            return found | {"loaded": f"untried: {type(error).__name__}: {first_line(error)}"}
+            return verdicts | {"loaded": f"untried: {type(error).__name__}: {first_line(error)}"}
         for way, flags in WAYS.items():
-            found[way] = attempt(folder, flags)
-            if not found["loaded"].startswith("ok"):
+            verdicts[way] = attempt(folder, flags)
+            if not verdicts["loaded"].startswith("ok"):
                 break
-    return found
+    return verdicts
 
 
 def main() -> int:
@@ -167,11 +174,12 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     logger.remove()
     gc.collect = lambda generation=2: 0  # Collecting garbage would take longer than the models do.
-    counts = {way: Counter[str]() for way in WAYS}
+    counts: dict[str, Counter[str]] = {way: Counter() for way in WAYS}
     for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        print(json.dumps(found := try_architecture(model_type)), flush=True)
-        for way in WAYS.keys() & found.keys():
-            counts[way][found[way].partition(":")[0]] += 1
+        verdicts = try_architecture(model_type)
+        print(json.dumps(verdicts), flush=True)
+        for way in WAYS.keys() & verdicts.keys():
+            counts[way][verdicts[way].partition(":")[0]] += 1
     for way, outcomes in counts.items():
         print(way, dict(outcomes), file=sys.stderr)
     return int(any(outcomes["WRONG"] for outcomes in counts.values()))

@@ -31,7 +31,8 @@ RECIPES = {
     "thunder": ["--jit-backend", "thunder"],
 }
 COMPILED = ("inductor", "chunked", "fast", "thunder")
-SPEED, MEMORY = "throughput.tokens_per_second_per_gpu", "memory.peak_allocated_bytes"
+SPEED = "throughput.tokens_per_second_per_gpu"
+MEMORY = "memory.peak_allocated_bytes"
 # What is measured, its key, its run, the run that it is divided by, and its bounds.
 TARGETS = [
     ("eager speed over the bare loop's", SPEED, "eager", "bare", 0.98, 1.02),
@@ -70,6 +71,12 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any] | None:
     return json.loads(done.stdout) if done.returncode == 0 else None
 
 
+def target_text(low: float | None, high: float | None) -> str:
+    if low is None:
+        return f"at most {high}"
+    return f"at least {low}" if high is None else f"{low} to {high}"
+
+
 def tables(results: dict[str, Any]) -> str:
     def read(name: str, key: str) -> Any:
         section, field = key.split(".")
@@ -80,11 +87,13 @@ def tables(results: dict[str, Any]) -> str:
         cells = ["" if read(name, key) is None else show(read(name, key)) for key, show in COLUMNS.values()]
         codes = [warning["code"] for warning in (result or {}).get("warnings", [])]
         cells.append(", ".join(codes + (read(name, "compile.fallbacks") or [])))
-        lines.append(f"| {name}{' (failed)' * (result is None)} | {' | '.join(cells)} |")
+        label = f"{name} (failed)" if result is None else name
+        lines.append(f"| {label} | {' | '.join(cells)} |")
     lines += ["", "| figure | measured | target | |", "|---" * 4 + "|"]
     for text, key, name, baseline, low, high in TARGETS:
-        value, divisor = read(name, key), read(baseline, key) if baseline else 1
-        target = f"at most {high}" if low is None else f"at least {low}" if high is None else f"{low} to {high}"
+        value = read(name, key)
+        divisor = read(baseline, key) if baseline else 1
+        target = target_text(low, high)
         if value is None or divisor is None:
             lines.append(f"| {text} | | {target} | not measured |")
         else:

@@ -19,7 +19,8 @@ from peftbench.core.prepare import ready_to_train
 from peftbench.core.resolve import resolve_options
 from peftbench.core.steps import Loop, new_optimizer
 
-WARM_UP, PROFILED = 10, 4
+WARM_UP = 10
+PROFILED = 4
 TRITON_PARTS = {
     "swiglu_backward": "SwiGLU backward",
     "swiglu": "SwiGLU",
@@ -35,12 +36,16 @@ TRITON_PARTS = {
 def classify(op: Any, kernel: str, rank: int) -> tuple[str, int]:
     """The part of the step that a kernel belongs to, and the op's FLOPs if it is a frozen matmul."""
     if op.name in ("aten::mm", "aten::addmm", "aten::addmm_", "aten::_scaled_mm"):
-        (rows, inner), (_, columns) = op.input_shapes["addmm" in op.name :][:2]
+        first = 1 if "addmm" in op.name else 0  # Its bias comes before the factors.
+        rows, inner = op.input_shapes[first]
+        _, columns = op.input_shapes[first + 1]
         if min(inner, rows, columns) <= 3 * rank:
             return "adapters' thin matmuls", 0
-        return f"frozen matmuls{' in FP8' * ('scaled' in op.name)}", 2 * rows * inner * columns
+        part = "frozen matmuls in FP8" if "scaled" in op.name else "frozen matmuls"
+        return part, 2 * rows * inner * columns
     if "attention" in op.name:
-        return f"attention{' backward' * ('backward' in op.name)}", 0
+        part = "attention backward" if "backward" in op.name else "attention"
+        return part, 0
     return TRITON_PARTS.get(kernel.removesuffix("_kernel"), "optimizer, copies and the rest"), 0
 
 
@@ -49,10 +54,12 @@ def table(events: Any, options: Options) -> str:
     for op in events:
         for kernel in op.kernels:
             part, flops = classify(op, kernel.name, options.lora_rank)
-            part += f": {kernel.name[:70]} {op.name} {op.input_shapes[:3]}" * options.verbose
+            if options.verbose:
+                part += f": {kernel.name[:70]} {op.name} {op.input_shapes[:3]}"
             is_main = kernel is max(op.kernels, key=lambda one: one.duration)  # A matmul may clear memory first.
-            rows[part].update(microseconds=kernel.duration, launches=1, flops=flops * is_main)
-    rows["all kernels"] = sum(rows.values(), Counter()) - Counter(flops=sys.maxsize)
+            rows[part].update(microseconds=kernel.duration, launches=1, flops=flops if is_main else 0)
+    rows["all kernels"] = sum(rows.values(), Counter())
+    rows["all kernels"]["flops"] = 0  # Only the matmuls' are counted, so a rate would mislead.
     lines = ["| part | launches | ms a step | TFLOP/s |", "|---" * 4 + "|"]
     for part, row in sorted(rows.items(), key=lambda item: -item[1]["microseconds"]):
         rate = f"{row['flops'] / row['microseconds'] / 1e6:,.0f}" if row["flops"] else ""

@@ -22,7 +22,9 @@ from pathlib import Path
 from peftbench.addons.data_files import records
 
 FORMATS = ["txt", "jsonl", "jsonl.gz", "json", "csv", "parquet", "arrow"]
-ROWS, BLOCK_ROWS, ROW_BYTES = 1000, 10_000, 1000
+ROWS = 1000
+BLOCK_ROWS = 10_000
+ROW_BYTES = 1000
 
 
 def write(path: Path, kind: str, blocks: int) -> None:
@@ -43,8 +45,10 @@ def write(path: Path, kind: str, blocks: int) -> None:
     start, end = {"json": (b"[", b"null]"), "csv": (b"id,text\n", b"")}.get(kind, (b"", b""))
     row = {"txt": "%s\n", "json": '{"text":"%s"},', "csv": "7,%s\n"}.get(kind, '{"text":"%s"}\n')
     block = "".join(row % text for text in texts).encode()
+    if kind.endswith(".gz"):
+        block = gzip.compress(block)
     with path.open("wb") as file:
-        file.writelines([start, *[gzip.compress(block) if kind.endswith(".gz") else block] * blocks, end])
+        file.writelines([start, *[block] * blocks, end])
 
 
 def read(path: str) -> None:
@@ -58,7 +62,8 @@ def read(path: str) -> None:
 
 def measure(kind: str, blocks: int, repeats: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        write(path := Path(folder, f"rows.{kind}"), kind, blocks)
+        path = Path(folder, f"rows.{kind}")
+        write(path, kind, blocks)
         runs = []
         for _ in range(repeats):
             with path.open("rb") as file:  # So that the rows come from the disk, not the page cache.
@@ -66,7 +71,8 @@ def measure(kind: str, blocks: int, repeats: int) -> str:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             command = [sys.executable, "-m", "benchmarks.large_files", "--read", str(path)]
             runs.append(json.loads(subprocess.check_output(command)))
-        seconds, peak = sorted(run["seconds"] for run in runs)[repeats // 2], max(run["peak_bytes"] for run in runs)
+        seconds = sorted(run["seconds"] for run in runs)[repeats // 2]
+        peak = max(run["peak_bytes"] for run in runs)
         return f"{path.stat().st_size / 1e6:,.0f} | {seconds * 1e3:.0f} | {peak / 2**20:.0f}"
 
 

@@ -33,6 +33,8 @@ from peftbench.core.resolve import resolve_options
 from peftbench.core.text import size_text
 from peftbench.core.trainer import build_trainer
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+
 
 def anonymous_bytes() -> int:
     """Memory that the kernel cannot drop, unlike the pages of a mapped file."""
@@ -42,9 +44,11 @@ def anonymous_bytes() -> int:
 def load_on_this_rank(loader: str, folder: str) -> None:
     flags = ["--model", folder, "--load-weights", "--device=cpu", "--dtype=bfloat16", "--strategy=fsdp2"]
     options = resolve_options(parse_options(flags))
-    world, config = join_world(options), load_config(options)[0]
+    world = join_world(options)
+    config, _ = load_config(options)
     meta = build_meta_model(config, options)  # This imports the model's code, for both loaders.
-    samples, done = [anonymous_bytes()], threading.Event()
+    samples = [anonymous_bytes()]
+    done = threading.Event()
 
     def sample() -> None:
         while not done.wait(0.002):
@@ -58,10 +62,10 @@ def load_on_this_rank(loader: str, folder: str) -> None:
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     world.synchronize()
-    found = {"seconds": time.perf_counter() - start, "keeps": tensor_bytes(model.parameters())}
-    found["peak"] = max(*samples, anonymous_bytes()) - samples[0]
+    figures = {"seconds": time.perf_counter() - start, "keeps": tensor_bytes(model.parameters())}
+    figures["peak"] = max(*samples, anonymous_bytes()) - samples[0]
     done.set()
-    ranks = world.gather(found)
+    ranks = world.gather(figures)
     if world.rank == 0:
         Path(folder, "ranks.json").write_text(json.dumps(ranks))
     world.synchronize()
@@ -88,15 +92,8 @@ def main() -> None:
         print("| ranks | loader | a rank keeps | peak beyond that | peak of all ranks | seconds |\n" + "|---" * 6 + "|")
         for count in options.ranks:
             for loader in ("script", "from_pretrained"):
-                launcher = [
-                    "torch.distributed.run",
-                    "--standalone",
-                    "--local-addr=127.0.0.1",
-                    f"--nproc-per-node={count}",
-                ]
-                subprocess.run(
-                    [sys.executable, "-m", *launcher, "-m", "benchmarks.loading", loader, folder], check=True
-                )
+                command = [*TORCHRUN, f"--nproc-per-node={count}", "-m", "benchmarks.loading", loader, folder]
+                subprocess.run(command, check=True)
                 ranks = json.loads(Path(folder, "ranks.json").read_text())
                 beyond = max(0, *(rank["peak"] - rank["keeps"] for rank in ranks))
                 sizes = " | ".join(map(size_text, (ranks[0]["keeps"], beyond, sum(rank["peak"] for rank in ranks))))

@@ -26,7 +26,9 @@ from peftbench.core.resolve import resolve_options
 from peftbench.core.run import run
 from peftbench.core.text import size_text
 
-CASES = ("shard, then materialise", "materialise, then shard", "shard, then zeros")
+SHARD_LAST = "materialise, then shard"
+ZEROS = "shard, then zeros"
+CASES = ("shard, then materialise", SHARD_LAST, ZEROS)
 
 
 @contextlib.contextmanager
@@ -38,11 +40,12 @@ def reordered(case: str) -> Iterator[None]:
         for sharding in held:
             shard(*sharding)
         held.clear()
-        with torch.no_grad():
-            for weight in model.parameters() if case == CASES[2] else ():
-                weight.zero_()
+        if case == ZEROS:
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight.zero_()
 
-    shard_now_or_later = (lambda *call: held.append(call)) if case == CASES[1] else shard
+    shard_now_or_later = (lambda *call: held.append(call)) if case == SHARD_LAST else shard
     with patch.multiple("peftbench.core.trainer", materialise=after, shard=shard_now_or_later):
         yield
 
@@ -55,8 +58,10 @@ def main() -> None:
     for case in (*CASES, *reversed(CASES)):
         forget_peaks(world.device)
         with reordered(case), stdout_to_stderr():
-            run(options, world, report := new_report(options), 0.0)
-        speed, memory = report.result["throughput"], cast(Any, report.result["memory"])
+            report = new_report(options)
+            run(options, world, report, 0.0)
+        speed = report.result["throughput"]
+        memory = cast(Any, report.result["memory"])
         interval = f"{speed['ci95_low']:,.0f} to {speed['ci95_high']:,.0f}" if speed["ci95_high"] else ""
         peaks = " | ".join(
             size_text(memory[k]) if memory[k] else "" for k in ("peak_allocated_bytes", "setup_peak_bytes")

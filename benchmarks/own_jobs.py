@@ -31,7 +31,8 @@ PHI = (
     "--dataset DATA/text.parquet --tokenizer DATA --packing --seq-length 4096 --mbs 2 --grad-acc-steps 16 "
     "--gradient-checkpointing --jit-backend inductor --loss chunked --max-steps 5 --skip-iters 1"
 )
-PACKED, RECOMPUTED = "--packing --dataset DATA/ids.parquet", "--gradient-checkpointing"
+PACKED = "--packing --dataset DATA/ids.parquet"
+RECOMPUTED = "--gradient-checkpointing"
 GROUPS = {  # The job, and pairs of a baseline's flags and what is added to them.
     "packing": (QWEN, [(recipe, PACKED) for recipe in ("", "--jit-backend inductor", "--fast")]),
     "memory": (LLAMA, [(RECOMPUTED, "--method qlora"), (RECOMPUTED, "--activation-offload")]),
@@ -66,7 +67,9 @@ def row(flags: str, result: Json, baseline: Json) -> str:
     cells = [f"`{flags}`" if flags else "the job", str(result["error"])]
     if result["status"] == baseline["status"] == "ok":
         speed, before = (one["throughput"]["tokens_per_second_per_gpu"] for one in (result, baseline))
-        tokens, slots = (sum(s[key] for s in result["steps"] if not s["warmup"]) for key in ("tokens", "slots"))
+        timed = [step for step in result["steps"] if not step["warmup"]]
+        tokens = sum(step["tokens"] for step in timed)
+        slots = sum(step["slots"] for step in timed)
         memory = result["memory"]
         sizes = (
             memory["peak_allocated_bytes"] or 0,
@@ -82,12 +85,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
-    options, failed = parser.parse_args(), False
+    options = parser.parse_args()
+    failed = False
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as data:
         write_data(Path(data))
         for name in options.only:
-            (job, pairs), results = GROUPS[name], dict[str, Json]()
+            job, pairs = GROUPS[name]
+            results: dict[str, Json] = {}
             print(f"\n{job}\n\n| flags | tokens/s | ratio | tokens in slots | peak | weights | host peak | warnings |")
             print("|---" * 8 + "|")
             for base, more in pairs:

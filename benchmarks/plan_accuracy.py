@@ -30,19 +30,24 @@ def result_of(command: str, flags: str) -> Any:
     done = subprocess.run(arguments, capture_output=True, text=True)
     if done.returncode:
         print(f"{command} {flags}\n{done.stderr[-1000:]}", file=sys.stderr)
-    return None if done.returncode else json.loads(done.stdout)
+        return None
+    return json.loads(done.stdout)
 
 
 def main() -> int:
     if {"-h", "--help"} & set(sys.argv):
         print(__doc__)
         return 0
-    jobs, good = sys.argv[1:] or JOBS, True
+    jobs = sys.argv[1:] or JOBS
+    good = True
     print("| job | estimated | measured | error |\n|---|---|---|---|")
     with ThreadPoolExecutor(2) as pool:  # Plans need no GPU, so they go beside the runs.
-        for flags, planned in [(flags, pool.submit(result_of, "plan", flags)) for flags in jobs]:
-            run, plan = result_of("run", flags), planned.result()
-            estimated, measured = plan and plan["job"]["peak_bytes"], run and run["memory"]["peak_allocated_bytes"]
+        plans = [pool.submit(result_of, "plan", flags) for flags in jobs]
+        for flags, planned in zip(jobs, plans, strict=True):
+            run = result_of("run", flags)
+            plan = planned.result()
+            estimated = plan["job"]["peak_bytes"] if plan else None
+            measured = run["memory"]["peak_allocated_bytes"] if run else None
             error = estimated / measured - 1 if estimated and measured else None
             good &= error is not None and abs(error) <= TOLERANCE
             sizes = " | ".join(size_text(size) if size else "none" for size in (estimated, measured))

@@ -51,6 +51,13 @@ OWN: dict[str, dict[str, Any]] = {  # What must agree in a way that the names do
 }
 
 
+def takes_a_size(key: str, value: Any) -> bool:
+    """Zero and None mostly turn a feature off, and then they stay."""
+    if type(value) is int:
+        return value > 0
+    return value is None and re.fullmatch(UNSET, key) is not None
+
+
 def shrink(settings: dict[str, Any]) -> dict[str, Any]:
     layers = next((settings[key] for key in ("num_hidden_layers", "num_layers") if key in settings), None)
     small: dict[str, Any] = {}
@@ -60,7 +67,7 @@ def shrink(settings: dict[str, Any]) -> dict[str, Any]:
             value = {1: shrink(next(iter(value.values())))}
         elif isinstance(value, dict):
             value = shrink(value)
-        elif size is not None and (value > 0 if type(value) is int else value is None and re.fullmatch(UNSET, key)):
+        elif size is not None and takes_a_size(key, value):
             value = size
         elif isinstance(value, list) and len(value) == layers and not re.search("section|token|out_", key):
             kinds = list({str(kind): kind for kind in value}.values())  # Every kind of layer appears.
@@ -70,13 +77,17 @@ def shrink(settings: dict[str, Any]) -> dict[str, Any]:
         elif isinstance(value, float) and re.search("drop|jitter", key):
             value = 0.0
         small[key] = value
-    small |= {"qk_head_dim": 32} if "qk_head_dim" in small else {}
-    return small | ({"is_decoder": True} if "is_decoder" in small else {})
+    if "qk_head_dim" in small:
+        small["qk_head_dim"] = 32
+    if "is_decoder" in small:
+        small["is_decoder"] = True
+    return small
 
 
 def small_config(model_type: str) -> Any:
     kind = transformers.CONFIG_MAPPING[model_type]
     settings = shrink(kind().to_dict()) | OWN.get(model_type, {})
     for part in (settings, settings.get("text_config") or {}):
-        part |= {"initializer_range": 0.1} if "initializer_range" in part else {}  # At 0.02, every loss is alike.
+        if "initializer_range" in part:
+            part["initializer_range"] = 0.1  # At 0.02, every loss is alike.
     return kind.from_dict(settings)
