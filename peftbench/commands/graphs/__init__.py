@@ -8,20 +8,19 @@ Exit status: 0 done, even if an executor failed on a part; 2 bad options or inpu
 """
 
 import argparse
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
 from loguru import logger
 
-from peftbench.core.command_line import build_parser, parse_options
+from peftbench.core import command_line
 from peftbench.core.compile import thunder_settings
 from peftbench.core.derived import uses_varlen
 from peftbench.core.environment import new_report
 from peftbench.core.failures import log_failure, record_failure
-from peftbench.core.flags import Parser, number
-from peftbench.core.options import Options, altered
-from peftbench.core.output import set_up_logs, stdout_to_stderr, writable_folder
+from peftbench.core.flags import Parser, UsageError, exiting_on_usage_errors, flag_name, number
+from peftbench.core.options import FLAGS, Options, altered
+from peftbench.core.output import print_beside, set_up_logs, stdout_to_stderr, writable_folder
 from peftbench.core.prepare import ready_to_train
 from peftbench.core.resolve import resolve_options
 from peftbench.core.result import Report
@@ -33,47 +32,69 @@ from .text import GROUPS
 
 __all__ = ["Study", "main", "measure"]
 
-ONE_RUN_ONLY = ("check", "profile", "nvtx", "save_dir", "resume", "report_to", "cuda_graphs", "fast", "fp8")
+ONE_RUN_ONLY = tuple(name for name, declared in FLAGS.items() if not declared.in_graphs)
 
 
-def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
-    parser = Parser(
-        "peftbench graphs",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+def build_parser() -> Parser:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = Parser("peftbench graphs", description=__doc__, formatter_class=formatter, allow_abbrev=False)
     add = parser.add_argument
     add("--group-by", type=str.lower, choices=GROUPS, default="part", help="of the table of details (default: part)")
     add("--seconds", type=number(float, 0), default=1, metavar="X", help="for an executor on a part (default: 1)")
     add("--repro", metavar="DIR", help="write a stand-alone script for each part")
     add("--output", metavar="FILE", help="write JSON that pytest-benchmark opens; - is standard output")
-    own, rest = parser.parse_known_args(argv)
-    given = build_parser().parse_args(rest)
-    if unfit := [name for name in ONE_RUN_ONLY if vars(given)[name]]:
-        parser.error(f"--{unfit[0].replace('_', '-')} is not for timing graphs. Drop it.")
-    if given.kernels.lower() == "fused":
-        parser.error("--kernels fused has no graphs. benchmark-peft --profile shows where its time goes.")
-    output = [] if own.output is None else [f"--output={own.output}"]
-    job = parse_options(["--max-steps=12", *rest, "--jit-backend=thunder", *output])
-    own.baseline = (
-        build_parser().parse_args(["--jit-backend=thunder", *rest]).jit_backend.replace("torchjit", "inductor")
-    )
-    refusals = {
-        "thunder+jit does not go through dynamo, so it has no graphs. Use thunder.": own.baseline == "thunder+jit",
-        "graphs are timed on one device; DDP and FSDP2 act outside them. Drop the flags for ranks.": job.strategy
-        != "auto",
-        "--skip-iters must be at least 1, since a backend compiles in its first step.": not job.skip_iters,
-        "--repro cannot be empty. Is a shell variable unset?": own.repro == "",
-        "--packing, --method qlora and --kernels liger bring operators that a stand-alone script lacks. Drop them, or "
-        "--repro.": own.repro and (uses_varlen(job) or job.method == "qlora" or job.kernels == "liger"),
-        "a stand-alone script does not set up Transformer Engine. Drop it from --thunder-executors, or drop --repro.": (
-            own.repro and "transformer_engine" in map(str.lower, job.thunder_executors or ())
-        ),
-    }
-    for message in (message for message, applies in refusals.items() if applies):
-        parser.error(message)
+    return parser
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
+    """This command's own options, and the job. Bad flags end the program."""
+    own, job_argv = build_parser().parse_known_args(argv)
+    given = command_line.build_parser().parse_args(["--jit-backend=thunder", *job_argv])
+    own.baseline = given.jit_backend.replace("torchjit", "inductor")
+    # Whatever the baseline, the graphs are captured as Thunder gets them.
+    job_argv = ["--max-steps=12", *job_argv, "--jit-backend=thunder"]
+    if own.output is not None:  # A run's validation tells whether it can be written.
+        job_argv.append(f"--output={own.output}")
+    with exiting_on_usage_errors():
+        refuse_unfit_flags(given)
+        job = command_line.read_options(job_argv)
+        require_timeable(job, own.baseline)
+        if own.repro is not None:
+            require_stand_alone(job, own.repro)
     return own, job
+
+
+def refuse_unfit_flags(given: argparse.Namespace) -> None:
+    for name in ONE_RUN_ONLY:
+        if getattr(given, name):
+            raise UsageError(f"{flag_name(name)} is not for timing graphs. Drop it.")
+    if given.kernels.lower() == "fused":
+        raise UsageError("--kernels fused has no graphs. benchmark-peft --profile shows where its time goes.")
+
+
+def require_timeable(job: Options, baseline: str) -> None:
+    if baseline == "thunder+jit":
+        raise UsageError("thunder+jit does not go through dynamo, so it has no graphs. Use thunder.")
+    if job.strategy != "auto":
+        raise UsageError("graphs are timed on one device; DDP and FSDP2 act outside them. Drop the flags for ranks.")
+    if job.skip_iters == 0:
+        raise UsageError("--skip-iters must be at least 1, since a backend compiles in its first step.")
+
+
+def require_stand_alone(job: Options, folder: str) -> None:
+    """What --repro needs."""
+    if not folder:
+        raise UsageError("--repro cannot be empty. Is a shell variable unset?")
+    if uses_varlen(job) or job.method == "qlora" or job.kernels == "liger":
+        raise UsageError(
+            "--packing, --method qlora and --kernels liger bring operators that a stand-alone script lacks. Drop them, "
+            "or --repro."
+        )
+    if "transformer_engine" in map(str.lower, job.thunder_executors or ()):
+        raise UsageError(
+            "a stand-alone script does not set up Transformer Engine. Drop it from --thunder-executors, or drop "
+            "--repro."
+        )
 
 
 def study_job(own: argparse.Namespace, job: Options, report: Report) -> Study:
@@ -84,7 +105,8 @@ def study_job(own: argparse.Namespace, job: Options, report: Report) -> Study:
         report.enter("timing the graphs")
         counts = (job.skip_iters, job.max_steps - job.skip_iters)
         study = study_step(lambda: loop.step(0), recorder, own.baseline, own.seconds, counts)
-    return replace(study, result=study.result | {"config": vars(altered(job, jit_backend=own.baseline))})
+    config = vars(altered(job, jit_backend=own.baseline))
+    return replace(study, result=study.result | {"config": config})
 
 
 def main(argv: Sequence[str]) -> int:
@@ -94,14 +116,16 @@ def main(argv: Sequence[str]) -> int:
     try:
         with stdout_to_stderr():
             require_extra()
-            report = new_report(job := resolve_options(job))
-            folder = own.repro and writable_folder(own.repro, "--repro")
+            job = resolve_options(job)
+            report = new_report(job)
+            folder = writable_folder(own.repro, "--repro") if own.repro else None
             study = study_job(own, job, report)
-        print(study.tables(own.group_by), file=sys.stderr if own.output == "-" else sys.stdout, flush=True)
+        print_beside(study.tables(own.group_by), own.output)
         written = own.output is None or study.save(own.output)
         if folder:
             report.enter("writing the scripts")
-            logger.info(f"Wrote {len(study.write_repros(folder))} script(s) to {folder}")
+            scripts = study.write_repros(folder)
+            logger.info(f"Wrote {len(scripts)} script(s) to {folder}")
     except (Exception, KeyboardInterrupt) as error:
         status = record_failure(error, report, None)
         log_failure(error, status, report)

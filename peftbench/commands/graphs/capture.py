@@ -12,21 +12,24 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from peftbench.core.compat.thunder import import_thunder, split_reason_text, thunder_backend
 from peftbench.core.flags import Json
 
+from ..compat.compilers import break_reason, write_count
+from ..compat.pytree import tree_flatten, tree_unflatten
+from ..compat.thunder import Split
 from .timing import Call, Exercise, copy_of
 
 
 def observe(module: Any, inputs: Sequence[Any], device: torch.device) -> tuple[Call, Any]:
     """Call the module, and keep its inputs as they were. Weights are not copied."""
-    versions = {place: x._version for place, x in enumerate(inputs) if isinstance(x, Tensor)}
+    writes = {place: write_count(x) for place, x in enumerate(inputs) if isinstance(x, Tensor)}
     kept = [copy_of(x) if isinstance(x, Tensor) and not isinstance(x, torch.nn.Parameter) else x for x in inputs]
     autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    grad, outputs = torch.is_grad_enabled(), module(*inputs)
-    changed = [place for place, version in versions.items() if inputs[place]._version != version]
+    grad = torch.is_grad_enabled()
+    outputs = module(*inputs)
+    changed = [place for place, before in writes.items() if write_count(inputs[place]) != before]
     return Call(kept, device, grad, autocast, changed), outputs
 
 
@@ -38,17 +41,24 @@ def watched(outputs: Any, written: Sequence[Tensor], places: set[int]) -> Any:
     """
 
     def watch(place: int, x: Tensor) -> Tensor:
-        alias, memory, version = torch.ops.aten.alias(x), x.detach(), x._version
+        alias = torch.ops.aten.alias(x)
+        memory = x.detach()  # The hook must not hold the tensor that it is on.
+        writes = write_count(x)
+
+        def note_if_written(_gradient: Tensor) -> None:
+            if write_count(memory) != writes:
+                places.add(place)
+
         alias.register_hook(lambda _: places.add(place))
-        x.register_hook(lambda _: places.update([place] * (memory._version != version)))
+        x.register_hook(note_if_written)
         return alias
 
     leaves, layout = tree_flatten(outputs)
-    made = [watch(place, x) if isinstance(x, Tensor) and x.grad_fn else x for place, x in enumerate(leaves)]
+    aliases = [watch(place, x) if isinstance(x, Tensor) and x.grad_fn else x for place, x in enumerate(leaves)]
     for place, x in enumerate(written, len(leaves)):
         if x.grad_fn:
             x.register_hook(lambda _, place=place: places.add(place))
-    return tree_unflatten(made, layout)
+    return tree_unflatten(aliases, layout)
 
 
 def attention_kernels_off() -> list[str]:
@@ -61,12 +71,17 @@ def structure(module: GraphModule) -> list[Any]:
     places = {node: place for place, node in enumerate(module.graph.nodes)}
 
     def target(node: torch.fx.Node) -> Any:
+        if node.op == "placeholder":
+            return None
         if node.op not in ("get_attr", "call_module"):
-            return None if node.op == "placeholder" else node.target
-        found = operator.attrgetter(str(node.target))(module)
-        return structure(found) if isinstance(found, GraphModule) else id(found)
+            return node.target
+        member = operator.attrgetter(str(node.target))(module)
+        return structure(member) if isinstance(member, GraphModule) else id(member)
 
-    return [(n.op, target(n), repr(map_arg((n.args, n.kwargs), lambda one: f"%{places[one]}"))) for n in places]
+    def arguments(node: torch.fx.Node) -> str:
+        return repr(map_arg((node.args, node.kwargs), lambda source: f"%{places[source]}"))
+
+    return [(node.op, target(node), arguments(node)) for node in places]
 
 
 def likeness(x: Tensor) -> tuple[Any, ...]:
@@ -99,19 +114,16 @@ class Part:
         return [structure(self.module), inputs, self.call.grad, self.call.autocast, self.differentiated]
 
 
-def break_reason(module: Any) -> str | None:
-    reason = module.compile_subgraph_reason
-    if not reason.graph_break:
-        return None
-    place = "".join(f" at {frame.filename}:{frame.lineno}" for frame in reason.user_stack[-1:])
-    return reason.reason.strip().splitlines()[0] + place
+def all_nodes(module: GraphModule) -> list[torch.fx.Node]:
+    """Also those in the bodies of its higher-order operators."""
+    return [node for inner in module.modules() if isinstance(inner, GraphModule) for node in inner.graph.nodes]
 
 
 def reasons_for(module: GraphModule, reasons: list[Any]) -> list[str]:
     """Thunder lists reasons for a whole graph. Each names its node."""
-    names = {node.name for inner in module.modules() for node in inner.graph.nodes if node.op.startswith("call")}  # type: ignore[union-attr]
-    found = [split_reason_text(r) for r in reasons if names & set(re.findall(r"name:? (\w+)", r.info))]
-    return found or ["Thunder gives no reason."]
+    names = {node.name for node in all_nodes(module) if node.op.startswith("call")}
+    own_reasons = [reason for reason in reasons if names & set(re.findall(r"name:? (\w+)", reason.info))]
+    return [split_reason_text(reason) for reason in own_reasons] or ["Thunder gives no reason."]
 
 
 def main_device(devices: Iterable[torch.device]) -> torch.device:
@@ -122,14 +134,17 @@ class Graph:
     """What dynamo calls in place of a graph. It runs in eager, and counts, until `run` is replaced."""
 
     def __init__(self, number: int, module: GraphModule, inputs: list[Any], settings: Json) -> None:
-        self.number, self.module, self.break_reason = number, module, break_reason(module)
+        self.number = number
+        self.module = module
+        self.break_reason = break_reason(module)
         self.backend = thunder_backend(settings)
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):  # Hidden from a checkpoint.
             self.by_thunder = self.backend(copy.deepcopy(module), inputs)
         self.device = main_device(x.device for x in inputs if isinstance(x, Tensor))
         self.run: Callable[..., Any] = self.count
         self.call: Call | None = None
-        self.calls, self.differentiated = Counter[str](), set[int]()
+        self.calls: Counter[str] = Counter()
+        self.differentiated: set[int] = set()
 
     def __call__(self, *inputs: Any) -> Any:
         return self.run(*inputs)
@@ -140,13 +155,14 @@ class Graph:
             self.call, outputs = observe(self.module, inputs, self.device)
         else:
             outputs = self.module(*inputs)
-        if made := [x for x in self.call.made(outputs, inputs) if isinstance(x, Tensor) and x.grad_fn]:
-            torch.autograd.graph.register_multi_grad_hook(made, lambda _: self.calls.update(["backward"]), mode="any")
+        ends = [x for x in self.call.made(outputs, inputs) if isinstance(x, Tensor) and x.grad_fn]
+        if ends:
+            torch.autograd.graph.register_multi_grad_hook(ends, lambda _: self.calls.update(["backward"]), mode="any")
         return watched(outputs, self.call.written(inputs), self.differentiated)
 
     @property
     def is_split(self) -> bool:
-        return len(list(self.backend.subgraph_infos[0].original_split_graph_module.split_graph_module.children())) > 1
+        return len(list(Split(self.backend).module.children())) > 1
 
     def as_part(self) -> Part:
         assert self.call is not None
@@ -154,27 +170,38 @@ class Graph:
 
     def parts(self) -> list[Part]:
         """Run the split graph once in eager, to see what each part is given in each pass."""
-        info, parts, graph = self.backend.subgraph_infos[0], [], self
-        split = info.original_split_graph_module
-
-        class Watcher(torch.fx.Interpreter):
-            def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-                module, index = self.fetch_attr(target), int(target.removeprefix("submod_"))
-                if index in split.supported_indexes:
-                    name, jitted = f"thunder_{index}", info.submodule_to_compiled_functions[module].compiled_fn
-                    reasons = []
-                else:
-                    name, jitted = f"inductor_{index}", import_thunder().jit(module, **graph.backend.thunder_options)
-                    reasons = reasons_for(module, info.split_reasons)
-                call, outputs = observe(module, args, graph.device)
-                parts.append(part := Part(graph.number, name, module, call, jitted, reasons, Counter(), set()))
-                return watched(outputs, call.written(args), part.differentiated)
-
         assert self.call is not None
-        Exercise.of(self.module, self.call, self.differentiated).run(Watcher(split.split_graph_module).run)
-        for part in parts:
+        watcher = PartWatcher(self, Split(self.backend))
+        Exercise.of(self.module, self.call, self.differentiated).run(watcher.run)
+        for part in watcher.parts:
             part.calls = self.calls.copy() if part.differentiated else Counter(forward=self.calls["forward"])
-        return parts
+        return watcher.parts
+
+
+class PartWatcher(torch.fx.Interpreter):
+    """Runs a split graph in eager, and makes a `Part` of each submodule that it calls."""
+
+    def __init__(self, whole: Graph, split: Split) -> None:
+        super().__init__(split.module)
+        self.whole = whole
+        self.split = split
+        self.parts: list[Part] = []
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        module = self.fetch_attr(target)
+        number = self.split.part_number(target)
+        if self.split.goes_to_thunder(number):
+            name = f"thunder_{number}"
+            jitted = self.split.jitted(module)
+            reasons = []
+        else:
+            name = f"inductor_{number}"
+            jitted = import_thunder().jit(module, **self.whole.backend.thunder_options)
+            reasons = reasons_for(module, self.split.reasons)
+        call, outputs = observe(module, args, self.whole.device)
+        part = Part(self.whole.number, name, module, call, jitted, reasons, Counter(), set())
+        self.parts.append(part)
+        return watched(outputs, call.written(args), part.differentiated)
 
 
 class Recorder:
@@ -201,12 +228,17 @@ class Recorder:
 
 
 def distinct_parts(graphs: list[Graph]) -> list[Part]:
-    found: list[tuple[list[Any], Part]] = []
-    for part in (part for graph in graphs for part in graph.parts()):
-        key = part.signature()
-        if twin := next((other for other_key, other in found if other_key == key), None):
-            twin.calls += part.calls
-            twin.twins.append(part.label)
-        else:
-            found.append((key, part))
-    return [part for _, part in found]
+    """The first of like parts stands for the others, and takes over their calls."""
+    distinct: list[Part] = []
+    signatures: list[Any] = []  # They cannot be hashed.
+    for graph in graphs:
+        for part in graph.parts():
+            signature = part.signature()
+            if signature in signatures:
+                first = distinct[signatures.index(signature)]
+                first.calls += part.calls
+                first.twins.append(part.label)
+            else:
+                distinct.append(part)
+                signatures.append(signature)
+    return distinct

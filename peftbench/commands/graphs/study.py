@@ -4,7 +4,7 @@ import datetime
 import importlib.util
 import math
 import platform
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from loguru import logger
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from peftbench.core.compat.thunder import import_thunder, mend_thunder_cudnn
 from peftbench.core.environment import device_name, versions
@@ -20,8 +19,10 @@ from peftbench.core.errors import CompileError, InputError
 from peftbench.core.flags import Json
 from peftbench.core.output import strict, write_json
 
+from ..compat.compilers import dynamo_for_thunder
+from ..compat.pytree import tree_leaves, tree_map_only
 from . import repro, text
-from .capture import Part, Recorder, distinct_parts, main_device
+from .capture import Graph, Part, Recorder, distinct_parts, main_device
 from .measuring import EXECUTORS, measure_part, measure_step
 
 MEMORY_KEY = "max_allocated_memory_MB"  # Thunder's name. It counts in MiB.
@@ -42,18 +43,12 @@ class Study:
 
     def as_json(self) -> Json:
         """In pytest-benchmark's layout, which has no place for a row that failed."""
-        rows = [
-            benchmark_row(part, executor, direction, figures)
-            for part in self.result["parts"] + self.result["split_graphs"]
-            for executor, result in part["executors"].items()
-            for direction, figures in result["passes"].items()
-        ]
+        rows = [benchmark_row(*measured) for measured in measured_passes(self.result)]
+        ours = strict(self.result)  # A copy.
+        for *_, figures in measured_passes(ours):
+            del figures["stats"]["data"]  # The rows have them.
         machine = {"python_version": platform.python_version(), "system": platform.system()}
         now = datetime.datetime.now(datetime.timezone.utc).isoformat()
-        ours = strict(self.result)  # A copy.
-        for part in ours["parts"] + ours["split_graphs"]:
-            for figures in (one for result in part["executors"].values() for one in result["passes"].values()):
-                del figures["stats"]["data"]  # The rows have them.
         return {"machine_info": machine, "commit_info": {}, "benchmarks": rows, "datetime": now, "peftbench": ours}
 
     def save(self, file: str | Path) -> bool:
@@ -70,18 +65,32 @@ class Study:
         return files
 
 
+def measured_passes(result: Json) -> Iterator[tuple[Json, str, str, Json]]:
+    """Each as its part, its executor, its direction and its figures."""
+    for part in result["parts"] + result["split_graphs"]:
+        for executor, outcome in part["executors"].items():
+            for direction, figures in outcome["passes"].items():
+                yield part, executor, direction, figures
+
+
 def benchmark_row(part: Json, executor: str, direction: str, figures: Json) -> Json:
-    group, peak = f"{direction}-{part['label']}", figures["peak_allocated_bytes"]
+    group = f"{direction}-{part['label']}"
     name = f"{group}-executor[{executor}]"
-    extra = {f"{name}_{MEMORY_KEY}": peak and peak / 2**20, "calls": part["calls"][direction]}
-    extra |= {"compile_seconds": figures["compile_seconds"], "error": figures["error"]}
+    peak = figures["peak_allocated_bytes"]
+    extra_info = {
+        f"{name}_{MEMORY_KEY}": None if peak is None else peak / 2**20,
+        "calls": part["calls"][direction],
+        "compile_seconds": figures["compile_seconds"],
+        "error": figures["error"],
+        "status": part["executors"][executor]["status"],
+    }
     return {
         "group": group,
         "name": name,
         "fullname": name,
         "params": {"pass": direction, "GraphID": part["graph"], "SplitModuleName": part["name"], "executor": executor},
         "param": name,
-        "extra_info": extra | {"status": part["executors"][executor]["status"]},
+        "extra_info": extra_info,
         "options": {},
         "stats": figures["stats"],
     }
@@ -105,7 +114,8 @@ def study_step(
     step: Callable[[], Any], recorder: Recorder, baseline: str, seconds: float, counts: tuple[int, int] = (2, 10)
 ) -> Study:
     """`step` runs code that dynamo hands to `recorder`."""
-    if not (graphs := recorder.record(step)):
+    graphs = recorder.record(step)
+    if not graphs:
         raise CompileError(
             "dynamo captured no graph. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE; TORCH_LOGS=graph_breaks "
             "shows other causes."
@@ -113,17 +123,7 @@ def study_step(
     parts = distinct_parts(graphs)
     measured = [measure_part(part, baseline, seconds) for part in parts]
     wholes = [measure_part(graph.as_part(), baseline, seconds) for graph in graphs if graph.is_split]
-
-    def other_calls() -> int:
-        return sum(graph.calls["forward"] for graph in recorder.graphs if graph not in graphs)
-
-    steps = {}
-    for name in EXECUTORS:
-        before = other_calls()
-        steps[name] = measure_step(step, graphs, name, measured, counts)
-        if other_calls() > before:
-            error = "it needs new graphs, as when a value from .item() changes, so its steps are not alike"
-            steps[name] |= {"seconds": None, "share": None, "error": error}
+    steps = measure_steps(step, recorder, graphs, measured, counts)
     device = main_device(graph.device for graph in graphs)
     result = {
         "graphs_schema_version": 1,
@@ -142,7 +142,26 @@ def study_step(
         "steps": steps,
     }
     executors = recorder.settings.get("executors")
-    return Study(result, parts, executors and [str(one.name) for one in executors])
+    executor_names = None if executors is None else [str(executor.name) for executor in executors]
+    return Study(result, parts, executor_names)
+
+
+def measure_steps(
+    step: Callable[[], Any], recorder: Recorder, graphs: list[Graph], parts: list[Json], counts: tuple[int, int]
+) -> Json:
+    """Under each backend. A step that calls other graphs than the measured ones gets no time."""
+
+    def other_calls() -> int:
+        return sum(graph.calls["forward"] for graph in recorder.graphs if graph not in graphs)
+
+    steps = {}
+    for backend in EXECUTORS:
+        before = other_calls()
+        steps[backend] = measure_step(step, graphs, backend, parts, counts)
+        if other_calls() > before:
+            error = "it needs new graphs, as when a value from .item() changes, so its steps are not alike"
+            steps[backend] |= {"seconds": None, "share": None, "error": error}
+    return steps
 
 
 def pass_back(outputs: Any) -> None:
@@ -151,11 +170,22 @@ def pass_back(outputs: Any) -> None:
     waiting: list[Any] = [x.grad_fn for x in ends]
     seen = set(waiting)
     while waiting:
-        found = {node for node, _ in waiting.pop().next_functions if node is not None} - seen
-        seen |= found
-        waiting += found
+        earlier = {node for node, _ in waiting.pop().next_functions if node is not None} - seen
+        seen |= earlier
+        waiting += earlier
     if leaves := [node.variable for node in seen if hasattr(node, "variable")]:
         torch.autograd.grad(ends, leaves, [torch.ones_like(x) for x in ends], allow_unused=True)
+
+
+def find_executors(executors: Sequence[Any]) -> list[Any]:
+    """Thunder's executors, from their names or themselves."""
+    known = {str(executor.name): executor for executor in import_thunder().get_all_executors()}
+    for executor in executors:
+        if isinstance(executor, str) and executor not in known:
+            raise ValueError(f"Thunder has no executor {executor}. Here it has {', '.join(sorted(known))}.")
+    if "cudnn" in executors:
+        mend_thunder_cudnn()
+    return [known[executor] if isinstance(executor, str) else executor for executor in executors]
 
 
 def measure(
@@ -183,15 +213,10 @@ def measure(
         raise ValueError(f"seconds is {seconds}. Give 0 or more.")
     require_extra()
     args, kwargs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_() if x.grad_fn else x, (args, kwargs))
-    known = {str(executor.name): executor for executor in import_thunder().get_all_executors()}
-    if unknown := [one for one in thunder_executors if isinstance(one, str) and one not in known]:
-        raise ValueError(f"Thunder has no executor {unknown[0]}. Here it has {', '.join(sorted(known))}.")
-    if "cudnn" in thunder_executors:
-        mend_thunder_cudnn()
-    recorder = Recorder({"executors": [known[one] if isinstance(one, str) else one for one in thunder_executors]})
+    recorder = Recorder({"executors": find_executors(thunder_executors)})
     torch.compiler.reset()
     try:
-        with torch._dynamo.config.patch(use_lazy_graph_module=False, fail_on_recompile_limit_hit=True):
+        with dynamo_for_thunder():
             compiled = torch.compile(function, backend=recorder, dynamic=False)
             return study_step(lambda: pass_back(compiled(*args, **kwargs or {})), recorder, baseline, seconds)
     finally:

@@ -1,11 +1,11 @@
 """The tables that `peftbench graphs` prints."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from peftbench.core.flags import Json
 
+from ..columns import text_lines
 from .measuring import EXECUTORS
 
 GROUPS = ("part", "graph", "executor")
@@ -13,6 +13,7 @@ TIMES = ("min", "max", "mean", "stddev", "median", "iqr")
 UNSTEADY = 0.1  # The IQR as a share of the median.
 HOST_BOUND = 0.8  # The host's time as a share of the passes' time.
 OVERFULL = 1.05  # The parts' sum as a share of the step.
+REASONS_SHOWN = 3  # For a split.
 
 
 def ms(seconds: float | None) -> str:
@@ -22,13 +23,24 @@ def ms(seconds: float | None) -> str:
 def aligned(rows: Sequence[Sequence[str]], names: int) -> list[str]:
     """The first `names` columns go to the left. The last cell of a short row may run over the rest."""
     size = len(rows[0])
-    widths = [max(len(row[at]) for row in rows if len(row) == size or at < len(row) - 1) for at in range(size)]
+    table = []
+    for row in rows:
+        in_columns = row if len(row) == size else row[:-1]
+        table.append([*in_columns, *[""] * (size - len(in_columns))])
+    lines = text_lines(table, left=range(names))
+    for number, row in enumerate(rows):
+        if len(row) < size:  # tabulate has no cell that spans columns.
+            start = column_start(table, len(row) - 1)
+            lines[number] = (lines[number].ljust(start) + row[-1]).rstrip()
+    return lines
 
-    def padded(row: Sequence[str], at: int) -> str:
-        spills = len(row) < size and at == len(row) - 1
-        return row[at].ljust(widths[at]) if at < names or spills else row[at].rjust(widths[at])
 
-    return ["  ".join(padded(row, at) for at in range(len(row))).rstrip() for row in rows]
+def column_start(table: list[list[str]], column: int) -> int:
+    """Where it begins in the table's lines."""
+    if column == 0:
+        return 0
+    heading_up_to_it = text_lines([[*row[:column], "|"] for row in table])[0]
+    return len(heading_up_to_it) - 1
 
 
 def short_name(part: Json) -> str:
@@ -36,26 +48,32 @@ def short_name(part: Json) -> str:
 
 
 def ranking(parts: list[Json], title: str) -> list[str]:
+    if not parts:
+        return []
     rows = [[title, "now", "fastest", "calls", *EXECUTORS, "gain"]]
     for part in parts:
         results = [part["executors"][name] for name in EXECUTORS]
-        times = [ms(one["step_seconds"]) if one["status"] == "ok" else one["status"] for one in results]
+        times = [ms(result["step_seconds"]) if result["status"] == "ok" else result["status"] for result in results]
         calls = "+".join(map(str, part["calls"].values()))
         rows.append([short_name(part), part["used"], part["fastest"] or "-", calls, *times, ms(part["gain_seconds"])])
-    return aligned(rows, 3) if parts else []
+    return aligned(rows, 3)
 
 
 def steps(found: Json) -> list[str]:
     rows = [["whole step", "ms", "parts' sum", "share"]]
     for name, step in found.items():
-        share = "-" if step["share"] is None else f"{step['share']:.0%}"
-        figures = [ms(step["seconds"]), ms(step["parts_seconds"]), share]
-        rows.append([name, *([f"failed: {step['error']}"] if step["error"] else figures)])
+        if step["error"]:
+            rows.append([name, f"failed: {step['error']}"])
+        else:
+            share = "-" if step["share"] is None else f"{step['share']:.0%}"
+            rows.append([name, ms(step["seconds"]), ms(step["parts_seconds"]), share])
     return aligned(rows, 1)
 
 
 def cells(figures: Json) -> list[str]:
-    stats, peak, error = figures["stats"], figures["peak_allocated_bytes"], figures["error"]
+    stats = figures["stats"]
+    peak = figures["peak_allocated_bytes"]
+    error = figures["error"]
     return [
         *(ms(stats[key]) for key in TIMES),
         stats["outliers"],
@@ -68,17 +86,22 @@ def cells(figures: Json) -> list[str]:
     ]
 
 
+def pass_rows(part: Json) -> Iterator[tuple[str, list[str]]]:
+    """Each with its executor. One that failed has a single row, among those of the first pass."""
+    for number, (direction, calls) in enumerate(part["calls"].items()):
+        for executor, result in part["executors"].items():
+            if result["passes"]:
+                yield executor, [short_name(part), direction, executor, str(calls), *cells(result["passes"][direction])]
+            elif number == 0:
+                yield executor, [short_name(part), "", executor, f"failed: {result['error']}"]
+
+
 def details(parts: list[Json], group_by: str) -> list[str]:
-    groups: dict[str, list[Any]] = defaultdict(list)
+    groups: dict[str, list[list[str]]] = defaultdict(list)
     for part in parts:
-        for number, (direction, calls) in enumerate(part["calls"].items()):
-            for executor, result in part["executors"].items():
-                title = {"part": short_name(part), "graph": f"graph {part['graph']}", "executor": executor}[group_by]
-                if result["passes"]:
-                    figures = [str(calls), *cells(result["passes"][direction])]
-                    groups[title].append([short_name(part), direction, executor, *figures])
-                elif number == 0:
-                    groups[title].append([short_name(part), "", executor, f"failed: {result['error']}"])
+        for executor, row in pass_rows(part):
+            titles = {"part": short_name(part), "graph": f"graph {part['graph']}", "executor": executor}
+            groups[titles[group_by]].append(row)
     header = ["ms a call", "pass", "executor", "calls", *TIMES, "outliers", "ops/s", "rounds", "host", "peak MiB"]
     rows = [[*header, "compile s", "error"]]
     for group in groups.values():
@@ -87,52 +110,76 @@ def details(parts: list[Json], group_by: str) -> list[str]:
 
 
 def is_unsteady(passes: Json) -> bool:
-    return any(one["stats"]["iqr"] > UNSTEADY * one["stats"]["median"] for one in passes.values())
+    return any(figures["stats"]["iqr"] > UNSTEADY * figures["stats"]["median"] for figures in passes.values())
 
 
 def is_host_bound(passes: Json) -> bool:
-    host = sum(one.get("host_seconds") or 0 for one in passes.values())
-    return host > HOST_BOUND * sum(one["stats"]["median"] for one in passes.values())
+    host = sum(figures.get("host_seconds") or 0 for figures in passes.values())
+    return host > HOST_BOUND * sum(figures["stats"]["median"] for figures in passes.values())
 
 
 def doubts(part: Json) -> list[str]:
     """Why a part's times may not repeat."""
-    kinds = {
-        "is unsteady under {}: its IQR is over a tenth of its median. Raise --seconds, or idle the host.": is_unsteady,
-        "keeps the host about as busy as the GPU under {}, so its time follows the CPU's speed.": is_host_bound,
-    }
-    found = {
-        text: [key for key, one in part["executors"].items() if test(one["passes"])] for text, test in kinds.items()
-    }
-    return [f"{short_name(part)} {text.format(', '.join(names))}" for text, names in found.items() if names]
+    results = part["executors"]
+    unsteady = ", ".join(executor for executor in results if is_unsteady(results[executor]["passes"]))
+    host_bound = ", ".join(executor for executor in results if is_host_bound(results[executor]["passes"]))
+    lines = []
+    if unsteady:
+        lines.append(
+            f"{short_name(part)} is unsteady under {unsteady}: its IQR is over a tenth of its median. "
+            "Raise --seconds, or idle the host."
+        )
+    if host_bound:
+        lines.append(
+            f"{short_name(part)} keeps the host about as busy as the GPU under {host_bound}, "
+            "so its time follows the CPU's speed."
+        )
+    return lines
+
+
+def part_notes(part: Json) -> Iterator[str]:
+    name = short_name(part)
+    reasons = part["split_reasons"]
+    for reason in reasons[:REASONS_SHOWN]:
+        yield f"{name} goes to inductor: {reason}"
+    if len(reasons) > REASONS_SHOWN:
+        yield f"{name} has {len(reasons) - REASONS_SHOWN} more reason(s), in --output."
+    if part["twins"]:
+        yield f"{name} also stands for {len(part['twins'])} like part(s)."
+    if part["draws_random_numbers"]:
+        yield f"{name} draws random numbers, so its error is unknown."
+    for executor, result in part["executors"].items():
+        if result["status"] == "wrong":
+            yield f"{name} is wrong under {executor}: {result['error']}."
+    yield from doubts(part)
 
 
 def notes(result: Json) -> list[str]:
-    found = [f"graph {one['graph']} ends at a graph break: {one['break']}" for one in result["graphs"] if one["break"]]
+    lines = []
+    for graph in result["graphs"]:
+        if graph["break"]:
+            lines.append(f"graph {graph['graph']} ends at a graph break: {graph['break']}")
     for part in result["parts"] + result.get("split_graphs", []):
-        name, results = short_name(part), part["executors"]
-        found += [f"{name} goes to inductor: {reason}" for reason in part["split_reasons"][:3]]
-        found += [f"{name} has {more} more reason(s), in --output."] if (more := len(part["split_reasons"][3:])) else []
-        found += [f"{name} also stands for {len(part['twins'])} like part(s)."] * bool(part["twins"])
-        found += [f"{name} draws random numbers, so its error is unknown."] * part["draws_random_numbers"]
-        found += [
-            f"{name} is wrong under {key}: {one['error']}." for key, one in results.items() if one["status"] == "wrong"
-        ]
-        found += doubts(part)
-    if any(one.get("cache_hits") for part in result["parts"] for one in part["executors"].values()):
-        found.append(
+        lines += part_notes(part)
+    if any(outcome.get("cache_hits") for part in result["parts"] for outcome in part["executors"].values()):
+        lines.append(
             "Inductor's cache shortened some compile times. TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 turns it off."
         )
     if any((step["share"] or 0) > OVERFULL for step in result["steps"].values()):
-        found.append("The parts add up to more than a step. Small ones take longer when timed alone, as do noisy ones.")
-    if (result["config"] or {}).get("var_seq_length"):
-        found.append("Every step here is the first batch, so the figures are for its length alone.")
-    return found
+        lines.append("The parts add up to more than a step. Small ones take longer when timed alone, as do noisy ones.")
+    if result["config"] and result["config"].get("var_seq_length"):
+        lines.append("Every step here is the first batch, so the figures are for its length alone.")
+    return lines
 
 
 def tables(result: Json, group_by: str) -> str:
     if group_by not in GROUPS:
         raise ValueError(f"group_by is {group_by!r}. Choose from {', '.join(GROUPS)}.")
-    blocks = [ranking(result["parts"], "ms a step"), ranking(result.get("split_graphs", []), "split graphs")]
-    blocks += [steps(result["steps"]), details(result["parts"], group_by), notes(result)]
+    blocks = [
+        ranking(result["parts"], "ms a step"),
+        ranking(result.get("split_graphs", []), "split graphs"),
+        steps(result["steps"]),
+        details(result["parts"], group_by),
+        notes(result),
+    ]
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)

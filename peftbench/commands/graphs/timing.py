@@ -1,4 +1,4 @@
-"""Runs and times one part. Repro scripts hold a copy of these functions, so they use nothing else of the project."""
+"""Runs and times one part. Repro scripts hold copies of these, so what they use must be in `repro.COPIED` too."""
 
 import contextlib
 import copy
@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from peftbench.core.clock import mark, seconds_between
+
+from ..compat.compilers import compile_without_dynamo
+from ..compat.pytree import tree_leaves
 
 
 def flat_span(x: Tensor) -> Tensor:
@@ -74,13 +76,15 @@ class Exercise:
 
     @staticmethod
     def of(module: Callable[..., Any], call: Call, places: Iterable[int]) -> "Exercise":
-        arguments, random = call.arguments(), torch.Generator().manual_seed(0)
+        arguments = call.arguments()
         with call.modes():
             outputs = call.made(module(*arguments), arguments)
-        return Exercise(
-            call,
-            {at: torch.randn(outputs[at].shape, generator=random).to(outputs[at].detach()) for at in sorted(places)},
-        )
+        generator = torch.Generator().manual_seed(0)
+        incoming = {}
+        for place in sorted(places):
+            output = outputs[place].detach()
+            incoming[place] = torch.randn(output.shape, generator=generator).to(output)
+        return Exercise(call, incoming)
 
     def reference(self, module: Callable[..., Any]) -> list[list[Any]] | None:
         """What `run` makes, or None if it draws random numbers.
@@ -88,13 +92,17 @@ class Exercise:
         A gradient that is only rounding, such as that of a bias on keys, is `...`. It is known by not following when
         the incoming ones are scaled.
         """
-        before, made = random_state(self.call.device), self.run(module)
+        before = random_state(self.call.device)
+        made = self.run(module)
         if not torch.equal(before, random_state(self.call.device)):
             return None
         if self.incoming:
-            scaled = Exercise(self.call, {place: 3 * x for place, x in self.incoming.items()}).run(module)
-            pairs = zip(made[1], scaled[1], strict=True)
-            made[1] = [... if 0.3 < worst_error([again / 3], [x]) < math.inf else x for x, again in pairs]
+            tripled = Exercise(self.call, {place: 3 * x for place, x in self.incoming.items()})
+            _, gradients = made
+            _, tripled_gradients = tripled.run(module)
+            for place, tripled_gradient in enumerate(tripled_gradients):
+                if 0.3 < relative_error(tripled_gradient / 3, gradients[place]) < math.inf:
+                    gradients[place] = ...
         return made
 
     def run(self, function: Callable[..., Any], note: Callable[[], Any] = lambda: None) -> list[list[Any]]:
@@ -119,30 +127,35 @@ class Exercise:
         for _ in range(rounds):
             self.run(function, lambda: marks.append(mark(self.call.device)))
         synchronize(self.call.device)
-        gaps, size = [seconds_between(*pair) for pair in itertools.pairwise(marks)], len(marks) // rounds
-        return [gaps[start::size] for start in range(size - 1)]
+        gaps = [seconds_between(start, end) for start, end in itertools.pairwise(marks)]
+        marks_a_round = len(marks) // rounds  # The last gap of a round is not a pass.
+        return [gaps[start::marks_a_round] for start in range(marks_a_round - 1)]
 
 
 def worst_error(found: list[Any], wanted: list[Any]) -> float:
-    """The largest relative L2 error of a tensor. It is infinite where only one of the two is finite."""
-    worst = 0.0
-    for one, other in zip(found, wanted, strict=True):
-        if not isinstance(other, Tensor):
-            error = 0.0 if other is ... or one == other else math.inf
-        elif one.shape != other.shape:
-            error = math.inf
-        else:
-            same = (one == other) | (one.isnan() & other.isnan())
-            kind = torch.promote_types(other.dtype, torch.float32)
-            gap = torch.where(same, 0, one.to(kind) - other.to(kind)).norm().item()
-            counts = other.isfinite() & (other.to(kind).abs() < 1e18)  # A mask's values would hide any error.
-            size = torch.where(counts, other.to(kind), 0).norm().item()
-            error = gap / size if size else gap and math.inf
-        worst = max(worst, math.inf if math.isnan(error) else error)
-    return worst
+    """The largest relative L2 error of a tensor."""
+    return max((relative_error(one, other) for one, other in zip(found, wanted, strict=True)), default=0.0)
+
+
+def relative_error(value: Any, wanted: Any) -> float:
+    """It is infinite where only one of the two is finite. Anything matches `...`."""
+    if not isinstance(wanted, Tensor):
+        return 0.0 if wanted is ... or value == wanted else math.inf
+    if value.shape != wanted.shape:
+        return math.inf
+    same = (value == wanted) | (value.isnan() & wanted.isnan())
+    dtype = torch.promote_types(wanted.dtype, torch.float32)
+    gap = torch.where(same, 0, value.to(dtype) - wanted.to(dtype)).norm().item()
+    counts = wanted.isfinite() & (wanted.to(dtype).abs() < 1e18)  # A mask's values would hide any error.
+    size = torch.where(counts, wanted.to(dtype), 0).norm().item()
+    if gap == 0:
+        return 0.0
+    if size == 0 or math.isnan(gap / size):
+        return math.inf
+    return gap / size
 
 
 def by_inductor(module: torch.fx.GraphModule, call: Call) -> Any:
     """As Thunder's backend calls it, with no second trip through dynamo."""
     with call.modes():
-        return torch._inductor.compile(copy.deepcopy(module), call.arguments())
+        return compile_without_dynamo(copy.deepcopy(module), call.arguments())
