@@ -11,7 +11,7 @@ from peftbench.core.model.storage import quantised
 from peftbench.core.options import KERNEL_ADDONS, Options, altered
 
 from .. import plan
-from ..plan_memory import Estimate
+from ..plan.estimate import Estimate
 from .search import Point
 
 TRACED_FLOOR = 0.95  # plan's own target is 5%.
