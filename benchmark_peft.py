@@ -3140,6 +3140,15 @@ def thunder_backend(settings: Json) -> Any:
     return import_thunder().dynamo.ThunderCompiler(**{key: list(value) for key, value in settings.items()})
 
 
+def thunder_jit(function: Callable[..., Any], settings: Json) -> Any:
+    """With one autograd node, as under dynamo.
+
+    By default thunder.jit 0.2.7 makes two, joined by a meta tensor, so its backward pass runs on the CPU's autograd
+    thread. The GPU's thread can then reach FSDP2's reduction before the block's gradients are there.
+    """
+    return import_thunder().jit(function, thunderfx_disable_split_autograd=True, **settings)
+
+
 def split_reason_text(reason: Any) -> str:
     """Why Thunder's splitter gave an operation to inductor."""
     text = re.sub(r" at 0x\w+|, see exception field", "", reason.info)
@@ -3599,7 +3608,7 @@ class Compiler:
         """Returns a compiled `through(function, ...)`. Under dynamo, like blocks share their graphs."""
         plain = functools.partial(through, function)
         if self.backend == "thunder+jit":
-            compiled = import_thunder().jit(lambda *args, **kwargs: function(*args, **kwargs), **self.settings)
+            compiled = thunder_jit(lambda *args, **kwargs: function(*args, **kwargs), self.settings)
             self.jitted.append(compiled)
         else:
             compiled = functools.partial(torch.compile(through, backend=self.compile_graph, dynamic=False), function)

@@ -29,6 +29,7 @@ from .compat.thunder import (
     thunder_backend,
     thunder_cache,
     thunder_executors_of,
+    thunder_jit,
 )
 from .compat.transformers import keep_attention_maskless, skip_hub_kernel_routing
 from .data.load import BUCKETS
@@ -113,7 +114,7 @@ class Compiler:
         """Returns a compiled `through(function, ...)`. Under dynamo, like blocks share their graphs."""
         plain = functools.partial(through, function)
         if self.backend == "thunder+jit":
-            compiled = import_thunder().jit(lambda *args, **kwargs: function(*args, **kwargs), **self.settings)
+            compiled = thunder_jit(lambda *args, **kwargs: function(*args, **kwargs), self.settings)
             self.jitted.append(compiled)
         else:
             compiled = functools.partial(torch.compile(through, backend=self.compile_graph, dynamic=False), function)

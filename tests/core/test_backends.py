@@ -10,6 +10,7 @@ from harness import BACKENDS, SCRIPT, built, codes, first_step, options_for
 from reference import ROWS, assert_matches_stock, padded, small_config
 
 from peftbench.core.compat.thunder import import_thunder, mend_thunder_cudnn
+from peftbench.core.compile import Compiler
 from peftbench.core.errors import InputError
 from peftbench.core.steps import forward_backward
 
@@ -38,6 +39,17 @@ def test_thunder_fuses_with_torch_compile_by_default(backend, job, llama):
     assert_matches_stock(found, llama, targets=["k_proj"])
     assert "torchcompile" in found["compile"]["executors"]
     assert "sdpa" not in found["compile"]["executors"]  # It is on the list, but takes nothing on a CPU.
+
+
+def test_thunder_jit_hands_over_its_gradients_on_the_thread_of_their_device():
+    """A node whose gradient is on the meta device runs on the CPU's thread, and races with FSDP2's hooks."""
+    compiler = Compiler(options_for("--jit-backend thunder+jit --thunder-executors torch"))
+    compiler.active = True
+    nodes = [compiler.compile(torch.sin)(torch.ones(2, requires_grad=True)).grad_fn]
+    for node in nodes:
+        nodes += [later for later, _ in node.next_functions if later]
+    assert any("Thunder" in node.name() for node in nodes)
+    assert {given.device.type for node in nodes for given in node._input_metadata} == {"cpu"}
 
 
 def test_fast_matches_stock(job, llama):

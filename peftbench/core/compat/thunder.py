@@ -7,6 +7,7 @@ import functools
 import importlib
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
@@ -100,6 +101,15 @@ def keep_attention_in_thunder(stack: contextlib.ExitStack) -> None:
 def thunder_backend(settings: Json) -> Any:
     """A dynamo backend with its own copies of the settings' lists."""
     return import_thunder().dynamo.ThunderCompiler(**{key: list(value) for key, value in settings.items()})
+
+
+def thunder_jit(function: Callable[..., Any], settings: Json) -> Any:
+    """With one autograd node, as under dynamo.
+
+    By default thunder.jit 0.2.7 makes two, joined by a meta tensor, so its backward pass runs on the CPU's autograd
+    thread. The GPU's thread can then reach FSDP2's reduction before the block's gradients are there.
+    """
+    return import_thunder().jit(function, thunderfx_disable_split_autograd=True, **settings)
 
 
 def split_reason_text(reason: Any) -> str:
