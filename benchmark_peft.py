@@ -1314,6 +1314,12 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
         for name in names.split():
             if applies and name in changed:
                 report.warn("flag_unused", f"{flag_name(name)} has no effect {when}. Drop it.")
+    if o.kernels == "fused" and o.lora_dropout and o.check:
+        report.warn(
+            "masks_unchecked",
+            "--check runs the fused dropout kernels at a rate of 0, so it does not cover their masks. "
+            "To test those on this GPU, run: scripts/test tests/addons/test_fused_recipes.py",
+        )
     if o.kernels == "fused" and o.adapter_dtype != o.dtype:
         report.warn(
             "adapters_cast",
@@ -2063,7 +2069,7 @@ def load_addon(name: str, flag: str) -> Any:
         return importlib.import_module(f"peftbench.addons.{name}")
     except ImportError as error:
         extra = EXTRAS.get(name.partition(".")[0], "")
-        remedy = f"In peftbench's folder, run: pip install '.{extra}'"
+        remedy = f"In peftbench's folder, run: {shlex.quote(sys.executable)} -m pip install '.{extra}'"
         raise InputError(f"{flag} needs an add-on: {error}. {remedy}") from error
 
 
@@ -2676,12 +2682,17 @@ def use_varlen_attention(model: Any, options: Options) -> None:
     set_attention_function(base, VARLEN, varlen_attention)
 
 
+def needs_window(model: Any, options: Options) -> bool:
+    """Whether the varlen kernel would compute something else if it were not told of a sliding window."""
+    if not uses_varlen(options):
+        return False
+    return any(window and window < options.seq_length for window in attention_windows(model) or ())
+
+
 @contextlib.contextmanager
 def requiring_window(model: Any, options: Options) -> Iterator[None]:
     """Goes around a forward pass, in which a model whose window matters at this length must pass it to attention."""
-    base = base_of(model)
-    windows = [window for window in attention_windows(base) or () if window]
-    if not uses_varlen(options) or min(windows, default=math.inf) >= options.seq_length:
+    if not needs_window(model, options):
         yield
         return
     passed = []
@@ -2696,7 +2707,7 @@ def requiring_window(model: Any, options: Options) -> Iterator[None]:
     finally:
         transformers.AttentionInterface.register(VARLEN, varlen_attention)
     if passed and not any(passed):
-        raise InputError(f"{type(base).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")
+        raise InputError(f"{type(base_of(model)).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")
 
 
 # ---- model/build.py --------------------------------------------------------------------------------------------------
@@ -4010,6 +4021,8 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
         model.eval()
         require_next_token_loss(trainer, world.device)
         model.train(not options.forward_only)
+    if needs_window(model, options):
+        require_window(trainer, options, world.device)
     if options.strategy == "ddp" and not options.forward_only:
         return replace(trainer, root=replicate(trainer.root, options, world))
     return trainer
@@ -4044,6 +4057,14 @@ def require_next_token_loss(trainer: Trainer, device: torch.device) -> None:
     trainer.reshard()
     if not torch.allclose(with_first, without_first, rtol=1e-4):
         raise InputError("This model does not shift its labels, so its loss is not next-token loss. Choose another.")
+
+
+@torch.no_grad()
+def require_window(trainer: Trainer, options: Options, device: torch.device) -> None:
+    ids = torch.tensor([[3, 4]], device=device)
+    with requiring_window(trainer.model, options):
+        trainer.root(ids, ids.clone(), None)
+    trainer.reshard()
 
 
 def require_gradients(trainer: Trainer) -> None:
@@ -4207,8 +4228,7 @@ def require_separate_documents(trainer: Trainer, data: Data, world: World) -> No
     with hook, without_router_loss(model), torch.enable_grad():  # A router's loss joins all tokens.
         model.eval()
         try:
-            with requiring_window(model, data.options):
-                trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
+            trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
         except ValueError as error:
             raise InputError(f"This model cannot run packed rows: {first_line(error)}. Drop --packing.") from error
         with torch.no_grad():
@@ -6637,6 +6657,8 @@ def train_step(
 
 def measure(trainer: Trainer, data: Data, world: World, report: Report) -> InputError | None:
     """Run and record the warm-up steps and the timed steps. A failed save is returned."""
+    if resumed := report.result.get("resumed_from"):
+        data = replace(data, resumed_from=Path(resumed))
     earlier_steps = report.result["steps"]
     measurement = take_steps(trainer, data, world, report)
     report.result["steps"] = earlier_steps + measurement.steps

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import importlib.util
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +23,7 @@ def load_addon(name: str, flag: str) -> Any:
         return importlib.import_module(f"peftbench.addons.{name}")
     except ImportError as error:
         extra = EXTRAS.get(name.partition(".")[0], "")
-        remedy = f"In peftbench's folder, run: pip install '.{extra}'"
+        remedy = f"In peftbench's folder, run: {shlex.quote(sys.executable)} -m pip install '.{extra}'"
         raise InputError(f"{flag} needs an add-on: {error}. {remedy}") from error
 
 

@@ -34,6 +34,12 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
         for name in names.split():
             if applies and name in changed:
                 report.warn("flag_unused", f"{flag_name(name)} has no effect {when}. Drop it.")
+    if o.kernels == "fused" and o.lora_dropout and o.check:
+        report.warn(
+            "masks_unchecked",
+            "--check runs the fused dropout kernels at a rate of 0, so it does not cover their masks. "
+            "To test those on this GPU, run: scripts/test tests/addons/test_fused_recipes.py",
+        )
     if o.kernels == "fused" and o.adapter_dtype != o.dtype:
         report.warn(
             "adapters_cast",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,8 @@ def train_step(
 
 def measure(trainer: Trainer, data: Data, world: World, report: Report) -> InputError | None:
     """Run and record the warm-up steps and the timed steps. A failed save is returned."""
+    if resumed := report.result.get("resumed_from"):
+        data = replace(data, resumed_from=Path(resumed))
     earlier_steps = report.result["steps"]
     measurement = take_steps(trainer, data, world, report)
     report.result["steps"] = earlier_steps + measurement.steps

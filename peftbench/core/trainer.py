@@ -18,6 +18,7 @@ from .data.batches import IGNORED
 from .errors import InputError
 from .loss import ChunkedLoss, StockLoss
 from .model.build import apply_kernels, build_meta_model
+from .model.packed_attention import needs_window, requiring_window
 from .model.structure import base_name, base_of, find_blocks
 from .model.weights import Plan, materialise
 from .options import Options
@@ -58,6 +59,8 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
         model.eval()
         require_next_token_loss(trainer, world.device)
         model.train(not options.forward_only)
+    if needs_window(model, options):
+        require_window(trainer, options, world.device)
     if options.strategy == "ddp" and not options.forward_only:
         return replace(trainer, root=replicate(trainer.root, options, world))
     return trainer
@@ -92,6 +95,14 @@ def require_next_token_loss(trainer: Trainer, device: torch.device) -> None:
     trainer.reshard()
     if not torch.allclose(with_first, without_first, rtol=1e-4):
         raise InputError("This model does not shift its labels, so its loss is not next-token loss. Choose another.")
+
+
+@torch.no_grad()
+def require_window(trainer: Trainer, options: Options, device: torch.device) -> None:
+    ids = torch.tensor([[3, 4]], device=device)
+    with requiring_window(trainer.model, options):
+        trainer.root(ids, ids.clone(), None)
+    trainer.reshard()
 
 
 def require_gradients(trainer: Trainer) -> None:

@@ -17,7 +17,6 @@ from .compat.transformers import without_router_loss
 from .data.batches import Batch, Data
 from .errors import CompileError, InputError, first_line
 from .flags import Json
-from .model.packed_attention import requiring_window
 from .model.structure import base_of, find_blocks
 from .options import KERNEL_ADDONS, Options
 from .parallel.world import World
@@ -45,8 +44,7 @@ def require_separate_documents(trainer: Trainer, data: Data, world: World) -> No
     with hook, without_router_loss(model), torch.enable_grad():  # A router's loss joins all tokens.
         model.eval()
         try:
-            with requiring_window(model, data.options):
-                trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
+            trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
         except ValueError as error:
             raise InputError(f"This model cannot run packed rows: {first_line(error)}. Drop --packing.") from error
         with torch.no_grad():

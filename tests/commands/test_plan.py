@@ -246,6 +246,12 @@ def test_a_model_that_reads_its_tensors_is_refused(capfd):
     assert not torch.distributed.is_initialized()
 
 
+def test_a_window_that_packing_would_lose_is_refused_as_in_a_run(tmp_path, capfd):
+    small_config("phimoe", num_local_experts=4, sliding_window=8).save_pretrained(tmp_path)
+    assert plan.main(f"--model {tmp_path} --packing --seq-length 32".split()) == 2
+    assert "window only as a mask" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from harness import INTERPRETED
+from harness import INTERPRETED, codes
 from reference import small_config
 
 from peftbench.core.command_line import parse_options, recipe_flags
@@ -28,7 +28,8 @@ def test_the_fused_kernels_pass_the_check_and_say_what_ran(more, llama, bench):
 )
 def test_the_check_covers_the_route_that_dropout_takes(flags, kernel, llama, bench, monkeypatch):
     job = f"--model {llama} --kernels fused --lora-dropout 0.1 --check --seq-length 8 --max-steps 3 {flags}"
-    assert bench(job)["exit"] == 0
+    result = bench(job)
+    assert (result["exit"], "masks_unchecked" in codes(result)) == (0, True)
     monkeypatch.setattr(f"peftbench.addons.fused.{kernel}", lambda *_: None)
     assert bench(job)["exit"] == 4
 

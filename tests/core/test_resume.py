@@ -10,9 +10,10 @@ import peft
 import pytest
 import torch
 import transformers
-from harness import ROOT, codes
+from harness import ROOT, codes, options_for
 from reference import ROWS, padded, small_config, write_checkpoint
 
+import benchmark_peft
 from peftbench.addons import checkpoint
 from peftbench.core.steps import update
 
@@ -45,6 +46,18 @@ def test_a_resumed_run_has_the_losses_of_an_unbroken_one(flags, llama, rows_file
     ]
     assert first["saved"] + second["saved"] == [f"{tmp_path}/a/step-{step}" for step in (2, 3, 7)]
     assert (second["resumed_from"], "data_changed" in codes(second)) == (first["saved"][-1], False)
+
+
+def test_the_released_measure_resumes_with_data_that_its_caller_loaded(tmp_path, bench):
+    unbroken = bench("--lr 1e-2 --max-steps 6")
+    bench(f"--lr 1e-2 --max-steps 3 --save-dir {tmp_path}/a")
+    options = options_for(f"--lr 1e-2 --max-steps 6 --resume {tmp_path}/a")
+    report = benchmark_peft.new_report(options)
+    world = benchmark_peft.join_world(options)
+    plan, _, _ = benchmark_peft.prepare(options, world, report)
+    data = benchmark_peft.load_data(plan.config, options, report, 3, 3)
+    benchmark_peft.measure(benchmark_peft.build_trainer(plan, world), data, world, report)
+    assert losses(report.result) == losses(unbroken)[3:]
 
 
 def test_two_ranks_save_an_adapter_that_peft_opens_and_one_rank_resumes(llama, rows_file, tmp_path, bench):

@@ -148,7 +148,9 @@ def warn_about_limits(job: Options, assumes_mfu: bool, report: Report) -> None:
         message = "Every row is taken to be full, so memory is the worst case."
         report.warn("full_rows", f"{message} With shorter rows, the link allows fewer tokens.")
     if job.method == "qlora":
-        message = "The speeds leave out the decoding of NF4, and the memory leaves out one decoded weight."
+        message = "The speeds leave out the decoding of NF4."
+        if job.kernels != "fused":  # The trace sees what the fused kernels decode, but not inside bitsandbytes' call.
+            message += " The memory leaves out one decoded weight."
         report.warn("nf4_not_timed", f"{message} Give --one-gpu-rate.")
     if job.cpu_offload:
         message = "The speeds leave out --cpu-offload's copies and host optimizer, and the fit leaves out host memory."

@@ -16,6 +16,7 @@ from peftbench.core.data.batches import Batch
 from peftbench.core.derived import shard_count
 from peftbench.core.model.build import apply_kernels, build_meta_model
 from peftbench.core.model.config import Config
+from peftbench.core.model.packed_attention import requiring_window
 from peftbench.core.model.structure import find_blocks
 from peftbench.core.options import Options, altered
 from peftbench.core.parallel.world import World, join_world
@@ -44,7 +45,8 @@ def trace(config: Config, options: Options, batches: list[int], edge: int) -> li
         def step(rows: int) -> Peaks:
             ledger.begin(("start", 0))
             batch = full_batch(config, rows, options.seq_length)
-            update(trainer, optimizer, options, [batch] * options.grad_acc_steps, first=True)
+            with requiring_window(model, options):
+                update(trainer, optimizer, options, [batch] * options.grad_acc_steps, first=True)
             if options.strategy == "fsdp2":  # Weights that stay gathered were never resized.
                 ledger.assign((weight for weight in model.parameters() if not isinstance(weight, DTensor)), GATHERED)
             return ledger.take_peaks()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,12 +59,17 @@ def use_varlen_attention(model: Any, options: Options) -> None:
     set_attention_function(base, VARLEN, varlen_attention)
 
 
+def needs_window(model: Any, options: Options) -> bool:
+    """Whether the varlen kernel would compute something else if it were not told of a sliding window."""
+    if not uses_varlen(options):
+        return False
+    return any(window and window < options.seq_length for window in attention_windows(model) or ())
+
+
 @contextlib.contextmanager
 def requiring_window(model: Any, options: Options) -> Iterator[None]:
     """Goes around a forward pass, in which a model whose window matters at this length must pass it to attention."""
-    base = base_of(model)
-    windows = [window for window in attention_windows(base) or () if window]
-    if not uses_varlen(options) or min(windows, default=math.inf) >= options.seq_length:
+    if not needs_window(model, options):
         yield
         return
     passed = []
@@ -80,4 +84,4 @@ def requiring_window(model: Any, options: Options) -> Iterator[None]:
     finally:
         transformers.AttentionInterface.register(VARLEN, varlen_attention)
     if passed and not any(passed):
-        raise InputError(f"{type(base).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")
+        raise InputError(f"{type(base_of(model)).__name__} gives its sliding window only as a mask. {DENSE_REMEDY}")
