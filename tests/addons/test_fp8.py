@@ -57,7 +57,7 @@ def test_the_triton_kernels_lay_out_what_the_torch_ops_do():
 
 
 @pytest.mark.parametrize(
-    ("family", "lora"), [("qwen2", {}), ("phi3", {"target_modules": ["o_proj"]}), ("llama", {"lora_dropout": 0.1})]
+    ("family", "lora"), [("qwen2", {}), ("phi3", {"target_modules": ["o_proj"]}), ("llama", {"r": 65})]
 )
 def test_stock_and_fused_blocks_stay_near_the_unquantised_model(family, lora):
     stock = lora_model(family, lora, hidden_size=64, intermediate_size=80, initializer_range=0.05).to(DTYPE)
@@ -65,7 +65,7 @@ def test_stock_and_fused_blocks_stay_near_the_unquantised_model(family, lora):
     wanted = outcome(stock, batch())
     fp8.apply(find_blocks(model))
     plain = errors(outcome(model, batch()), wanted)
-    assert ("lora_dropout" in lora) != (fused.apply(model) == ALL_FUSED)
+    assert ("r" in lora) != (fused.apply(model) == ALL_FUSED)
     for found in (plain, errors(outcome(model, batch()), wanted)):
         assert found.pop("loss") < 0.01
         assert all(error < 0.2 for error in found.values()) and max(found.values()) > 0.01

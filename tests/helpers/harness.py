@@ -17,6 +17,7 @@ from peftbench.core.command_line import parse_options
 from peftbench.core.measure import merge_ranks
 from peftbench.core.model.build import build_meta_model
 from peftbench.core.model.config import load_config
+from peftbench.core.model.storage import quantised
 from peftbench.core.model.structure import find_blocks, weight_groups
 from peftbench.core.parallel.traffic import bytes_sent, count_traffic
 from peftbench.core.prepare import ready_to_train
@@ -75,7 +76,7 @@ def built(flags, world=None, nonzero_adapters=True):
 
 
 def meta_model_for(options):
-    return build_meta_model(load_config(options)[0], options)
+    return quantised(build_meta_model(load_config(options)[0], options), options)
 
 
 class Collectives(TorchDispatchMode):
