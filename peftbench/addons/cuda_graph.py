@@ -1,6 +1,5 @@
 """A training step as one CUDA graph, so that the host launches it once instead of kernel by kernel."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +8,20 @@ import torch
 from . import base_of
 from .compat import clone_tensors, leaves_of
 
+FIXED_ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "proportional")  # Others read the length back.
+RECORDED_MIXTURES = ("gpt_oss", "mixtral", "qwen2_moe", "qwen3_moe")  # A family's own code routes its tokens.
+
 
 def is_known_to_record(model: Any, length: int) -> bool:
-    """For a Llama-like model. Rotary embeddings that follow the length read it back from the GPU."""
+    """For a model whose blocks are all fused. That holds at any `length`."""
     config = model.config.get_text_config()
+    by_layer_type = [value for value in config.rope_parameters.values() if isinstance(value, dict)]
+    rotary_types = {rotary.get("rope_type") for rotary in by_layer_type or [config.rope_parameters]}
+    is_mixture = any(weight.ndim == 3 for weight in model.parameters())
     return (
         type(base_of(model)).__module__.startswith("transformers.")
-        and config.rope_parameters.get("rope_type") in ("default", "linear", "llama3", "yarn")
-        and length < (getattr(config, "sliding_window", None) or math.inf)
+        and rotary_types <= set(FIXED_ROTARY_TYPES)
+        and (not is_mixture or (config.model_type in RECORDED_MIXTURES and not config.output_router_logits))
     )
 
 

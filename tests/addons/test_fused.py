@@ -149,10 +149,9 @@ def test_checkpointing_by_transformers():
     [
         ("llama", {"hidden_act": "gelu"}),
         ("granite", {"residual_multiplier": 0.9}),
-        ("gemma", {"head_dim": 12, "hidden_act": "silu"}),
+        ("gemma", {"head_dim": 12, "hidden_act": "relu"}),
         ("helium", {"head_dim": 12}),
         ("olmo2", {}),
-        ("mixtral", {"num_local_experts": 2}),
         ("phi3", {"resid_pdrop": 0.001}),
         ("phi3", {"partial_rotary_factor": 0.5}),
     ],

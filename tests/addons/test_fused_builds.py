@@ -20,7 +20,7 @@ def test_every_kernel_builds_and_fits(capability, tmp_path):
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     sizes = [int(line) for line in done.stdout.split()]
-    assert len(sizes) == 18 + 2 * (capability >= 89)
+    assert len(sizes) == 49 + 2 * (capability >= 89)
     assert 0 < max(sizes) <= SHARED_MEMORY_BYTES[capability]
 
 
@@ -30,7 +30,7 @@ def print_shared_memory(capability):
 
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
     from peftbench.addons.fp8 import kernels
-    from peftbench.addons.fused import dropout, low_rank, masks, nf4, pointwise
+    from peftbench.addons.fused import activation, dropout, expert_passes, grouped, low_rank, masks, nf4, pointwise
 
     def build(kernel, *args, warmup, run=JITFunction.run, **kwargs):
         print(run(kernel, *args, warmup=True, **kwargs).metadata.shared)
@@ -60,6 +60,21 @@ def print_shared_memory(capability):
         dropout.shrink_backward(x, a, dropping, term.low, x, sums.down_a)
     low_rank.expand(x, term, x[0], x, add=True)
     nf4.decode(empty(512, 64, dtype=torch.float32), empty(512, 8))
+    pointwise.norm(x, x[0].float(), 1e-6, x.dtype, x)
+    pointwise.cross_entropy_(x, empty(4096, dtype=torch.long), empty(4096, dtype=torch.float32), -100, 30.0)
+    low_rank.swiglu_backward(x, x, x, x, x, term, term, a, term.low, sums, activation=activation.GEGLU)
+
+    grouped.shared_memory_bytes = lambda _: SHARED_MEMORY_BYTES[capability]
+    clamped = activation.Activation(1.702, limit=7.0, shift=1.0)
+    for dtype, rank, gating in [(torch.bfloat16, 16, (clamped, True)), (torch.float32, 64, (activation.SWIGLU, False))]:
+        stacks = []
+        for inputs, outputs in [(2880, 1536), (768, 2880)]:
+            a, b = (empty(4, rank, size, dtype=dtype).requires_grad_() for size in (inputs, outputs))
+            stacks.append(expert_passes.Stack(empty(4, outputs, inputs, dtype=dtype).mT, None, a, b, 2.0))
+        tokens = empty(64, 2880, dtype=dtype).requires_grad_()
+        chosen = torch.zeros(64, 2, dtype=torch.long)
+        weights = empty(64, 2, dtype=dtype)
+        expert_passes.run_experts(tokens, chosen, weights, *stacks, expert_passes.Gating(*gating)).sum().backward()
     if capability >= 89:
         weight, scales = kernels.quantise([x, x])
         kernels.transposed([weight], scales[:, 0], scales[0, 0])

@@ -30,7 +30,7 @@ def test_the_check_covers_the_route_that_dropout_takes(flags, kernel, llama, ben
     job = f"--model {llama} --kernels fused --lora-dropout 0.1 --check --seq-length 8 --max-steps 3 {flags}"
     result = bench(job)
     assert (result["exit"], "masks_unchecked" in codes(result)) == (0, True)
-    monkeypatch.setattr(f"peftbench.addons.fused.{kernel}", lambda *_: None)
+    monkeypatch.setattr(f"peftbench.addons.fused.{kernel}", lambda *_, **__: None)
     assert bench(job)["exit"] == 4
 
 
@@ -84,7 +84,7 @@ COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
         ({"flags": "--devices 2"}, FUSED),
         ({"flags": "--skip-iters 1"}, FUSED),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, FUSED),
-        ({"family": "mistral", "sliding_window": 16}, FUSED),
+        ({"family": "mistral", "sliding_window": 16}, f"{FUSED} --cuda-graphs"),
         ({"flags": "--jit-backend inductor"}, COMPILED),
         ({"flags": "--kernels stock"}, COMPILED),
         ({"flags": "--compile-scope model"}, COMPILED),
@@ -94,7 +94,10 @@ COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
         ({"flags": "--method full"}, COMPILED),
         ({"flags": "--lora-targets q_proj,lm_head"}, COMPILED),
         ({"capability": (7, 5)}, COMPILED),
-        ({"family": "gemma"}, COMPILED),
+        ({"family": "gemma3_text"}, f"{FUSED} --cuda-graphs"),
+        ({"family": "mixtral"}, f"{FUSED} --cuda-graphs"),
+        ({"family": "mixtral", "output_router_logits": True}, FUSED),
+        ({"family": "olmo2"}, COMPILED),
         ({"family": "gpt2"}, COMPILED),
     ],
 )

@@ -1,11 +1,16 @@
-"""Fused LoRA training for Llama-like models: `apply(model)` on a peft model, then train as before."""
+"""Fused LoRA training for Llama-like blocks and for experts: `apply(model)` on a peft model, then train as before."""
 
 import functools
 from collections import defaultdict
 from typing import Any
 
 from .. import base_of
-from . import block, head, recognise, window
+from . import block, experts, head, recognise, sinks, window
+from .compat import set_attention_name
+from .layout import Recognised, find_parts
+from .recognise_experts import recognise_experts
+
+Notes = dict[str, list[int]]  # The blocks that each is about.
 
 
 def apply(model: Any, loss: bool = True) -> list[str]:
@@ -13,31 +18,19 @@ def apply(model: Any, loss: bool = True) -> list[str]:
 
     Call it after peft, and before DDP or FSDP2. The model may be on the meta device. No weight is moved or copied.
     With `loss`, a training pass that is given `labels` returns its loss and no logits.
-    Raises ValueError, and changes nothing, if no block can be fused.
+    Raises ValueError, and changes nothing, if no block and no experts can be fused.
     """
     base = base_of(model)
-    known = []
-    notes = defaultdict(list)  # The blocks that each is about.
-    for index, layer in enumerate(getattr(base.base_model, "layers", ())):
-        try:
-            known.append(recognise.recognise_block(layer, base.base_model))
-        except recognise.Unsupported as reason:
-            notes[f"left alone, because {reason}"].append(index)
-        else:
-            slow = block.why_unfolded(layer)
-            notes[f"fused around the linear layers, because {slow}" if slow else "fused"].append(index)
-    changes = [f"{'block' if len(some) == 1 else 'blocks'} {spans(some)}: {note}" for note, some in notes.items()]
-    if not known:
+    known_blocks, block_notes = survey_blocks(base)
+    known_experts, expert_notes = survey_experts(base)
+    changes = [*worded(block_notes), *(f"experts of {line}" for line in worded(expert_notes))]
+    if not known_blocks and not known_experts:
         reasons = "; ".join(changes) or "it has no list of layers"
         raise ValueError(f"No block of {type(base).__name__} can be fused ({reasons})")
-    for one in known:
-        one.block.forward = functools.partial(block.forward, one)
-    if len(known) == len(base.base_model.layers) and window.install(base.config):
-        changes.append("sliding window: on flash attention where it can be")
-    norm = getattr(base.base_model, "norm", None)
-    if type(norm) is type(known[0].block.input_layernorm) and block.is_plain(norm):
-        vars(norm)["forward"] = functools.partial(block.final_norm, norm)
-        changes.append("final norm: fused")
+    for one in known_experts:
+        one.module.forward = functools.partial(experts.forward, one)
+    if known_blocks:
+        changes += install_blocks(base, known_blocks)
     if loss:
         try:
             recognise.require_plain_head(base)
@@ -53,11 +46,65 @@ def suits(model: Any) -> bool:
     """Whether `apply` would take its fastest route through every block and the head. It changes nothing."""
     base = base_of(model)
     try:
-        known = [recognise.recognise_block(layer, base.base_model) for layer in getattr(base.base_model, "layers", ())]
         recognise.require_plain_head(base)
     except recognise.Unsupported:
         return False
-    return bool(known) and not any(block.why_unfolded(one.block) for one in known)
+    return set(survey_blocks(base)[1]) == {"fused"} and set(survey_experts(base)[1]) <= {"fused"}
+
+
+def blocks_of(base: Any) -> list[Any]:
+    return list(getattr(base.base_model, "layers", ()))
+
+
+def survey_blocks(base: Any) -> tuple[list[Recognised], Notes]:
+    known = []
+    notes = defaultdict(list)
+    for index, layer in enumerate(blocks_of(base)):
+        try:
+            known.append(recognise.recognise_block(layer, base.base_model))
+        except recognise.Unsupported as reason:
+            notes[f"left alone, because {reason}"].append(index)
+        else:
+            slow = block.why_unfolded(layer)
+            notes[f"fused around the linear layers, because {slow}" if slow else "fused"].append(index)
+    return known, notes
+
+
+def survey_experts(base: Any) -> tuple[list[experts.RecognisedExperts], Notes]:
+    """Experts are fused even in a block that is left alone."""
+    known = []
+    notes = defaultdict(list)
+    for index, layer in enumerate(blocks_of(base)):
+        for module in experts.find_experts(layer):
+            try:
+                known.append(recognise_experts(module))
+            except recognise.Unsupported as reason:
+                notes[f"left alone, because {reason}"].append(index)
+            else:
+                notes["fused"].append(index)
+    return known, notes
+
+
+def install_blocks(base: Any, known: list[Recognised]) -> list[str]:
+    """And what goes with them. The model's attention is replaced only if no block has code of its own around it."""
+    changes = []
+    for one in known:
+        one.block.forward = functools.partial(block.forward, one)
+    if len(known) == len(blocks_of(base)):
+        if all(find_parts(one.block).sinks is not None for one in known):
+            set_attention_name(base.config, sinks.NAME)
+            changes.append("attention with sinks: on flash attention where it can be")
+        elif window.install(base.config):
+            changes.append("sliding window: on flash attention where it can be")
+    norm = getattr(base.base_model, "norm", None)
+    if type(norm) is type(known[0].block.input_layernorm) and block.is_plain(norm):
+        vars(norm)["forward"] = functools.partial(block.final_norm, norm, style=known[0].style)
+        changes.append("final norm: fused")
+    return changes
+
+
+def worded(notes: Notes) -> list[str]:
+    return [f"{'block' if len(some) == 1 else 'blocks'} {spans(some)}: {note}" for note, some in notes.items()]
 
 
 def spans(numbers: list[int]) -> str:

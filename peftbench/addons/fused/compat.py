@@ -43,3 +43,38 @@ def windowed_flash_attention(
         query, key, value, None, None, length, length, dropout, True, False,
         scale=scale, window_size_left=window - 1, window_size_right=0,
     )[0]  # fmt: skip
+
+
+def flash_settings(scale: float, window: int | None) -> dict[str, Any]:
+    return {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
+
+
+def flash_forward(
+    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int, scale: float, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """Causal, inside each document. Besides the output, the log-sum-exp as heads x tokens, which SDPA does not give."""
+    out, log_sums, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, starts, starts, longest, longest, 0.0, True, False, **flash_settings(scale, window)
+    )
+    return out, log_sums
+
+
+def flash_backward(
+    d_out: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_sums: Tensor, starts: Tensor,
+    longest: int, scale: float, window: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    no_dropout_state = query.new_empty(2, dtype=torch.uint64)
+    return torch.ops.aten._flash_attention_backward(
+        d_out, query, key, value, out, log_sums, starts, starts, longest, longest, 0.0, True, no_dropout_state,
+        no_dropout_state[0], **flash_settings(scale, window),
+    )  # fmt: skip
+
+
+def use_own_experts_code(experts: Any) -> None:
+    """In place of the grouped matmuls that transformers would choose. It changes the module's config."""
+    experts.config._experts_implementation = "eager"
+
+
+def is_expert_parallel(experts: Any) -> bool:
+    """Then a token's expert may be one that is not here. transformers 5.17 shows that only by its hooks."""
+    return getattr(experts, "_is_expert_parallel", False) or has_hooks(experts)

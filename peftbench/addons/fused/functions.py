@@ -1,4 +1,4 @@
-"""The parts of a block as autograd functions. The MLP's are in mlp.py."""
+"""The parts of a block as autograd functions. The MLP's are in mlp.py, and the norms' in norms.py."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import low_rank, pointwise
+from .activation import SWIGLU, Activation
 from .layers import (
     Linear,
     adapter_backward,
@@ -26,6 +27,7 @@ from .layers import (
     through_norm,
 )
 from .mlp import GateAndUp, SwiGluAndDown, gate_and_up_terms, halves  # noqa: F401
+from .norms import Norm  # noqa: F401
 
 
 class NormAndProject(torch.autograd.Function):
@@ -34,7 +36,7 @@ class NormAndProject(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, *arguments: Any) -> tuple[Tensor, ...]:
         layers = from_arguments(arguments)
-        normed = pointwise.norm(x, gain, eps)
+        normed = pointwise.norm(x, gain, eps, x.dtype)
         stacked, low = shrink(normed, layers)
         ctx.eps = eps
         save(ctx, (x, gain, stacked, low), layers)
@@ -51,10 +53,10 @@ class NormAndProject(torch.autograd.Function):
 
 
 class ProjectAndAdd(torch.autograd.Function):
-    """`skip + layer(x)`."""
+    """`skip + layer(x)`. `skip` may be None."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, skip: Tensor, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, skip: Tensor | None, *arguments: Any) -> Tensor:
         layers = from_arguments(arguments)
         _, low = shrink(x, layers)
         save(ctx, (None if low is None else x, low), layers)
@@ -71,24 +73,8 @@ class ProjectAndAdd(torch.autograd.Function):
         else:
             d_a = None if d_low is None else d_low.T @ x
             d_x = input_gradient([d_out], layers, d_low, layers[0].a) if ctx.needs_input_grad[0] else None
-        return d_x, d_out, *layer_gradients([d_a], [d_b])
-
-
-class Norm(torch.autograd.Function):
-    """An RMS norm with a frozen gain, over the last dimension of any shape."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        rows = x.contiguous().view(-1, x.shape[-1])
-        ctx.eps = eps
-        ctx.save_for_backward(rows, gain)
-        return pointwise.norm(rows, gain, eps).view(x.shape)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
-        rows, gain = ctx.saved_tensors
-        return pointwise.norm_backward(rows, gain, ctx.eps, d_out.contiguous()).view(d_out.shape), None, None
+        d_skip = d_out if ctx.needs_input_grad[1] else None
+        return d_x, d_skip, *layer_gradients([d_a], [d_b])
 
 
 class Rotate(torch.autograd.Function):
@@ -106,14 +92,16 @@ class Rotate(torch.autograd.Function):
         return pointwise.rotate(d_out, cos, sin, backward=True), None, None
 
 
-class SwiGlu(torch.autograd.Function):
-    """`silu(gate) * up`, from two matrices or from the halves of one."""
+class Gated(torch.autograd.Function):
+    """`activation(gate, up)`, from two matrices or from the halves of one."""
 
     @staticmethod
-    def forward(ctx: Any, *outs: Tensor) -> Tensor:
+    def forward(ctx: Any, activation: Activation, *outs: Tensor) -> Tensor:
         outs = tuple(out.contiguous() for out in outs)
+        ctx.activation = activation
         ctx.save_for_backward(*outs)
-        return low_rank.swiglu(*halves(outs, 1))[0]
+        gate, up = halves(outs, 1)
+        return low_rank.swiglu(gate, up, activation=activation)[0]
 
     @staticmethod
     @once_differentiable
@@ -122,11 +110,23 @@ class SwiGlu(torch.autograd.Function):
         d_outs = tuple(torch.empty_like(out) for out in outs)
         gate, up = halves(outs, 1)
         d_gate, d_up = halves(d_outs, 1)
-        low_rank.swiglu_backward(gate, up, d_gate, d_up, d_hidden.contiguous())
-        return d_outs
+        low_rank.swiglu_backward(gate, up, d_gate, d_up, d_hidden.contiguous(), activation=ctx.activation)
+        return None, *d_outs
 
 
 # Released names. The imports above that this module does not use are released names too.
+
+
+class SwiGlu(torch.autograd.Function):
+    """`Gated` with Llama's activation."""
+
+    @staticmethod
+    def forward(ctx: Any, *outs: Tensor) -> Tensor:
+        return Gated.forward(ctx, SWIGLU, *outs)
+
+    @staticmethod
+    def backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
+        return Gated.backward(ctx, d_hidden)[1:]
 
 
 class Mlp(torch.autograd.Function):
@@ -134,13 +134,13 @@ class Mlp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, *arguments: Any) -> Tensor:
-        _, low, *outs = GateAndUp.forward(ctx, x, gain, eps, *arguments)
+        _, _, low, *outs = GateAndUp.forward(ctx, x, gain, eps, SWIGLU, *arguments)
         layers = from_arguments(arguments)
-        return SwiGluAndDown.forward(ctx, x, layers[-1].b, low, outs, layers)
+        return SwiGluAndDown.forward(ctx, x, x, layers[-1].b, low, outs, layers, SWIGLU)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
-        _, d_down_b, *_ = SwiGluAndDown.backward(ctx, d_out)
-        gradients = list(GateAndUp.backward(ctx, d_out))
-        gradients[Linear._fields.index("b") - len(Linear._fields)] = d_down_b  # Down is the last layer.
-        return tuple(gradients)
+        _, _, d_down_b, *_ = SwiGluAndDown.backward(ctx, d_out)
+        d_x, _, _, _, *of_layers = GateAndUp.backward(ctx, d_out, d_out)
+        of_layers[Linear._fields.index("b") - len(Linear._fields)] = d_down_b  # Down is the last layer.
+        return d_x, None, None, *of_layers

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import types
 from typing import Any
 
@@ -10,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from transformers.loss.loss_utils import ForCausalLMLoss
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
 
 from . import pointwise
-from .block import is_frozen_linear
+from .reading import is_frozen_linear
 
 CHUNK_TOKENS = 2048
 
@@ -22,7 +23,10 @@ class SummedLoss(torch.autograd.Function):
     """The gradient is made with the loss, in place of the logits, so no logits are kept or redone."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignored: int) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignored: int,
+        cap: float | None = None,
+    ) -> Tensor:  # fmt: skip
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden)
         chunks = math.ceil(len(hidden) / CHUNK_TOKENS)
@@ -30,7 +34,7 @@ class SummedLoss(torch.autograd.Function):
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             logits = F.linear(hidden[rows], weight, bias)
-            pointwise.cross_entropy_(logits, targets[rows], losses[rows], ignored)
+            pointwise.cross_entropy_(logits, targets[rows], losses[rows], ignored, cap)
             d_hidden[rows] = logits @ weight
             del logits
         ctx.save_for_backward(d_hidden, (targets != ignored).any())
@@ -41,10 +45,10 @@ class SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Any, ...]:
         d_hidden, has_targets = ctx.saved_tensors
         d_loss = d_loss.where(has_targets, torch.zeros_like(d_loss))  # The mean of no targets sends infinity back.
-        return (d_hidden.float() * d_loss).to(d_hidden.dtype), None, None, None, None
+        return (d_hidden.float() * d_loss).to(d_hidden.dtype), None, None, None, None, None
 
 
-def loss(head: Any, hidden: Tensor, labels: Tensor, inputs: dict[str, Any]) -> Tensor:
+def loss(head: Any, hidden: Tensor, labels: Tensor, inputs: dict[str, Any], cap: float | None = None) -> Tensor:
     """What transformers' causal loss gives, with the same three optional inputs."""
     ignored = inputs.get("ignore_index", -100)
     targets = inputs.get("shift_labels")
@@ -55,11 +59,23 @@ def loss(head: Any, hidden: Tensor, labels: Tensor, inputs: dict[str, Any]) -> T
     if len(targets) != len(hidden):
         raise ValueError(f"There are {len(targets)} labels for {len(hidden)} tokens. Give one for each.")
     with torch.cuda.device_of(hidden):
-        total = SummedLoss.apply(hidden, head.weight, head.bias, targets, ignored)
+        total = SummedLoss.apply(hidden, head.weight, head.bias, targets, ignored, cap)
     count = inputs.get("num_items_in_batch")
     if count is None:
         count = (targets != ignored).sum()
     return total / torch.as_tensor(count, device=total.device)
+
+
+def cap_of(model: Any) -> float | None:
+    """Gemma's soft cap on the logits."""
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    return None if cap is None else float(cap)
+
+
+def router_loss(model: Any, router_logits: Any, mask: Tensor | None) -> Tensor:
+    """By the family's own function, and before its coefficient."""
+    balancing_loss = sys.modules[type(model).__module__].load_balancing_loss_func
+    return balancing_loss(router_logits, model.num_experts, model.num_experts_per_tok, mask)
 
 
 def install(model: Any) -> None:
@@ -75,8 +91,13 @@ def install(model: Any) -> None:
             return stock(self, *args, **inputs)
         labels = inputs.pop("labels")
         output = self.base_model(*args, **inputs | {"return_dict": True})
-        rest = {name: value for name, value in output.items() if name != "last_hidden_state"}
-        mean: Any = loss(head, output.last_hidden_state, labels, inputs)
-        return CausalLMOutputWithPast(loss=mean, **rest)
+        mean: Any = loss(head, output.last_hidden_state, labels, inputs, cap_of(self))
+        rest = {name: value for name, value in output.items() if name not in ("last_hidden_state", "shared_kv_states")}
+        if not hasattr(output, "router_logits"):
+            return CausalLMOutputWithPast(loss=mean, **rest)
+        if output.router_logits is not None:
+            rest["aux_loss"] = router_loss(self, output.router_logits, inputs.get("attention_mask"))
+            mean = mean + self.router_aux_loss_coef * rest["aux_loss"].to(mean.device)
+        return MoeCausalLMOutputWithPast(loss=mean, **rest)
 
     model.forward = types.MethodType(forward, model)

@@ -114,8 +114,10 @@ def term_of(layer: Linear, low: Tensor | None) -> Term | None:
     return None if low is None else Term(low, layer.b, layer.scale)
 
 
-def project(x: Tensor, layer: Linear, low: Tensor | None, skip: Tensor) -> Tensor:
+def project(x: Tensor, layer: Linear, low: Tensor | None, skip: Tensor | None) -> Tensor:
     """The matmul comes first: a small term that is added to the residual alone is rounded away."""
+    if skip is None:
+        return project_each(x, [layer], low)[0]
     return low_rank.expand(frozen(x, [layer])[0], term_of(layer, low), None, skip, add=True)
 
 
@@ -171,9 +173,11 @@ def through_norm(
     stacked: Any,
 ) -> tuple[Tensor | None, list[Any]]:  # fmt: skip
     """The gradients of `x` and of each `a`, for layers that read the norm of `x`. That norm is redone, not kept."""
+    normed: Any
     if has_dropout(layers):
         needs_d_x = ctx.needs_input_grad[0]
-        d_normed, d_as = through_dropout(pointwise.norm(x, gain, ctx.eps), d_outs, layers, d_low, needs_d_x)
+        normed = pointwise.norm(x, gain, ctx.eps, x.dtype)
+        d_normed, d_as = through_dropout(normed, d_outs, layers, d_low, needs_d_x)
         d_x = pointwise.norm_backward(x, gain, ctx.eps, d_normed, d_skip.contiguous()) if needs_d_x else None
         return d_x, d_as
     if ctx.needs_input_grad[0]:
@@ -182,6 +186,6 @@ def through_norm(
         d_x = pointwise.norm_backward(x, gain, ctx.eps, d_normed, d_skip.contiguous(), normed)
     else:
         d_x = None
-        normed = pointwise.norm(x, gain, ctx.eps)
+        normed = pointwise.norm(x, gain, ctx.eps, x.dtype)
     d_stacked = None if d_low is None else d_low.T @ normed
     return d_x, by_layer(d_stacked, layers, 0)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activation import SWIGLU, Activation, activate
 from .masks import Dropout, kept, mask_arguments
 
 MAX_RANK = 64  # Beyond it the backward kernel's sums no longer fit in registers.
@@ -118,7 +119,7 @@ def swiglu_kernel(
     up_low: tl.tensor, up_stride: tl.tensor, up_b: tl.tensor, up_scale: tl.tensor, UP_RANK: tl.constexpr,
     down_a: tl.tensor, down_parts: tl.tensor, DOWN_RANK: tl.constexpr, seed: tl.tensor, threshold: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     if GATE_RANK:
@@ -138,7 +139,7 @@ def swiglu_kernel(
             g += gate_scale * dot(gate_low_tile, tl.trans(thin(gate_b, columns, WIDTH, GATE_RANK, GATE_RANK, PAD)))
         if UP_RANK:
             u += up_scale * dot(up_low_tile, tl.trans(thin(up_b, columns, WIDTH, UP_RANK, UP_RANK, PAD)))
-        hidden = (g * tl.sigmoid(g) * u).to(out.dtype.element_ty)
+        hidden = activate(g, u, SLOPE, CUBIC, LIMIT, SHIFT)[0].to(out.dtype.element_ty)
         tl.store(out + rows[:, None] * WIDTH + columns[None, :], hidden, inside)
         if seed is not None:
             hidden = tl.where(kept(down_seed, threshold, rows, columns), hidden, 0.0)
@@ -157,8 +158,9 @@ def swiglu(
     up_term: Term | None = None,
     down_a: Tensor | None = None,
     dropout: Dropout | None = None,
+    activation: Activation = SWIGLU,
 ) -> tuple[Tensor, Tensor | None]:
-    """`hidden = silu(gate + gate_term) * (up + up_term)`, and `dropout(hidden) @ down_a.T`."""
+    """`hidden = activation(gate + gate_term, up + up_term)`, and `dropout(hidden) @ down_a.T`."""
     count, width = gate.shape
     rank = 0 if down_a is None else len(down_a)
     gate_arguments = term_arguments(gate_term)
@@ -181,7 +183,7 @@ def swiglu(
         rank,
         *mask_arguments(dropout),
         width,
-        **launch,
+        **launch | activation.constants(),
     )
     return hidden, None if parts is None else parts.sum(0).to(gate.dtype)
 
@@ -195,7 +197,7 @@ def swiglu_backward_kernel(
     down_a: tl.tensor, d_down_low: tl.tensor, DOWN_RANK: tl.constexpr, seed: tl.tensor, threshold: tl.tensor,
     d_gate_low: tl.tensor, d_gate_b: tl.tensor, d_up_low: tl.tensor, d_up_b: tl.tensor, d_down_a: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, PAD: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     if GATE_RANK:
@@ -229,10 +231,9 @@ def swiglu_backward_kernel(
             else:
                 mask = kept(down_seed, threshold, rows, columns)
                 d_h += tl.where(mask, dot(d_down_low_tile, down_a_tile), 0.0)
-        sigmoid = tl.sigmoid(g)
-        silu = g * sigmoid
-        d_g = (d_h * u * (sigmoid + silu * (1 - sigmoid))).to(d_gate.dtype.element_ty)
-        d_u = (d_h * silu).to(d_up.dtype.element_ty)
+        hidden, by_gate, by_up = activate(g, u, SLOPE, CUBIC, LIMIT, SHIFT)
+        d_g = (d_h * by_gate).to(d_gate.dtype.element_ty)
+        d_u = (d_h * by_up).to(d_up.dtype.element_ty)
         tl.store(d_gate + at, d_g, inside)
         tl.store(d_up + at, d_u, inside)
         if GATE_RANK:
@@ -242,7 +243,6 @@ def swiglu_backward_kernel(
             up_sum = dot(tl.trans(d_u), up_low_tile, up_sum)
             add_thin(d_up_low, up_scale * dot(d_u, up_b_tile), rows, count, up_stride, UP_RANK)
         if DOWN_RANK:
-            hidden = silu * u
             if seed is not None:
                 hidden = tl.where(mask, hidden, 0.0)
             down_sum = dot(tl.trans(hidden.to(d_g.dtype)), d_down_low_tile, down_sum)
@@ -278,6 +278,7 @@ def swiglu_backward(
     d_down_low: Tensor | None = None,
     sums: Sums | None = None,
     dropout: Dropout | None = None,
+    activation: Activation = SWIGLU,
 ) -> None:
     """Fill `d_gate` and `d_up`, which have the strides of `gate`, from the gradients of both results of `swiglu`."""
     count, width = gate.shape
@@ -289,5 +290,5 @@ def swiglu_backward(
     grid = triton.cdiv(width, launch["COLUMNS"]), triton.cdiv(count, launch["ROWS"] * launch["TILES"])
     swiglu_backward_kernel[grid](
         gate, up, d_gate, d_up, gate.stride(0), d_hidden, count, *gate_arguments, *up_arguments,
-        down_a, d_down_low, rank, *mask_arguments(dropout), *(sums or Sums()), width, **launch,
+        down_a, d_down_low, rank, *mask_arguments(dropout), *(sums or Sums()), width, **launch | activation.constants(),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""`x + down(silu(gate(norm(x))) * up(norm(x)))`. Only `x` and the frozen parts of gate and up are kept.
+"""`x + down(activation(gate(norm(x)), up(norm(x))))`. Only `x` and the frozen parts of gate and up are kept.
 
 It is two autograd functions, of which only the first saves anything. A checkpoint stops its second forward pass at the
 last tensor that is saved, so it redoes neither SwiGLU nor the down projection, which the backward pass does not read.
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import low_rank, pointwise
+from .activation import SWIGLU, Activation
 from .layers import (
     Linear,
     as_arguments,
@@ -27,12 +28,19 @@ from .layers import (
     through_norm,
 )
 from .low_rank import Term
+from .norms import AddNorm
 
 
-def mlp(x: Tensor, gain: Tensor, eps: float, layers: list[Linear]) -> Tensor:
-    """`layers` are gate and up, or the one layer that is both, and then down."""
-    skip, low, *outs = GateAndUp.apply(x, gain, eps, *as_arguments(layers))
-    return SwiGluAndDown.apply(skip, layers[-1].b, low, outs, layers)
+def mlp(
+    x: Tensor, gain: Tensor, eps: float, layers: list[Linear], activation: Activation = SWIGLU,
+    output_norm: tuple[Tensor, float] | None = None,
+) -> Tensor:  # fmt: skip
+    """`layers` are gate and up, or the one layer that is both, and then down. An `output_norm` follows down."""
+    skip, promise, low, *outs = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
+    if output_norm is None:
+        return SwiGluAndDown.apply(skip, promise, layers[-1].b, low, outs, layers, activation)
+    out = SwiGluAndDown.apply(None, promise, layers[-1].b, low, outs, layers, activation)
+    return AddNorm.apply(skip, out, *output_norm)
 
 
 def halves(tensors: Sequence[Any], dim: int) -> Sequence[Any]:
@@ -55,26 +63,27 @@ def views_like(buffer: Tensor, tensors: Sequence[Tensor | None]) -> list[Any]:
 
 
 class GateAndUp(torch.autograd.Function):
-    """Returns `x` again, the adapters' thin product, and the frozen parts of gate and up.
+    """Returns `x` twice, the adapters' thin product, and the frozen parts of gate and up.
 
-    The first result stands for the whole MLP: its gradient is the MLP's, and gives all but that of down's `b`.
+    The first is the residual. The second stands for down's output: its gradient gives all but that of down's `b`.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, *arguments: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, activation: Activation, *arguments: Any) -> Any:
         *layers, down = from_arguments(arguments)
-        normed = pointwise.norm(x, gain, eps)
+        normed = pointwise.norm(x, gain, eps, x.dtype)
         stacked, low = shrink(normed, layers)
         outs = frozen(normed, layers)
         ctx.eps = eps
+        ctx.activation = activation
         save(ctx, (x, gain, stacked, low, *outs), [*layers, down])
         ctx.mark_non_differentiable(*(tensor for tensor in (low, *outs) if tensor is not None))
         ctx.set_materialize_grads(False)
-        return x.view_as(x), low, *outs
+        return x.view_as(x), x.view_as(x), low, *outs
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor, *_: None) -> tuple[Any, ...]:
+    def backward(ctx: Any, d_skip: Tensor, d_out: Tensor, *_: None) -> tuple[Any, ...]:
         (x, gain, stacked, low, *outs), (*layers, down) = restore(ctx)
         d_down_low = None
         if down.a is not None:
@@ -92,23 +101,26 @@ class GateAndUp(torch.autograd.Function):
         gate_term, up_term = gate_and_up_terms(layers, low)
         d_hidden = input_gradient([d_out], [down], None, None)
         low_rank.swiglu_backward(
-            gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums, down.dropout
+            gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums, down.dropout, ctx.activation
         )
         del d_hidden
         d_low, d_down_a, *d_bs = views_like(buffer.to(x.dtype), summed)
-        d_x, d_as = through_norm(ctx, x, gain, d_out, d_outs, layers, d_low, stacked)
-        return d_x, None, None, *layer_gradients([*d_as, d_down_a], [*d_bs, None])
+        d_x, d_as = through_norm(ctx, x, gain, d_skip, d_outs, layers, d_low, stacked)
+        return d_x, None, None, None, *layer_gradients([*d_as, d_down_a], [*d_bs, None])
 
 
 class SwiGluAndDown(torch.autograd.Function):
     """The rest of the forward pass, from the results of `GateAndUp`. It hands its gradient on to that."""
 
     @staticmethod
-    def forward(ctx: Any, skip: Tensor, _down_b: Any, low: Any, outs: list[Tensor], all_layers: list[Linear]) -> Tensor:
+    def forward(
+        ctx: Any, skip: Tensor | None, _promise: Tensor, _down_b: Any, low: Any, outs: list[Tensor],
+        all_layers: list[Linear], activation: Activation,
+    ) -> Tensor:  # fmt: skip
         *layers, down = all_layers
         gate, up = halves(outs, 1)
         gate_term, up_term = gate_and_up_terms(layers, low)
-        hidden, down_low = low_rank.swiglu(gate, up, gate_term, up_term, down.a, down.dropout)
+        hidden, down_low = low_rank.swiglu(gate, up, gate_term, up_term, down.a, down.dropout, activation)
         ctx.down_low = down_low  # Not saved, or a checkpoint would come this far for it. It has only `rank` columns.
         ctx.down_scale = down.scale
         return project(hidden, down, down_low, skip)
@@ -120,4 +132,5 @@ class SwiGluAndDown(torch.autograd.Function):
         if ctx.down_low is not None:
             d_b = d_out.new_empty(d_out.shape[1], ctx.down_low.shape[1])
             d_b.addmm_(d_out.T, ctx.down_low, beta=0, alpha=ctx.down_scale)
-        return d_out, d_b, None, None, None
+        d_skip = d_out if ctx.needs_input_grad[0] else None
+        return d_skip, d_out, d_b, None, None, None, None

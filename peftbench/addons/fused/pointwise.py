@@ -5,7 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import DryRun
+
 INTERPRETED = triton.knobs.runtime.interpret  # TRITON_INTERPRET=1 runs the kernels on a CPU, slowly.
+
+
+def can_launch_on(x: Tensor) -> bool:
+    return x.is_cuda or INTERPRETED or DryRun.active
 
 
 def row_tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
@@ -17,8 +23,8 @@ def row_tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
 
 @triton.jit(do_not_specialize=["count"])
 def norm_kernel(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, d_out: tl.tensor, d_skip: tl.tensor, d_x: tl.tensor,
-    count: tl.tensor, eps: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, skip: tl.tensor, out: tl.tensor, d_out: tl.tensor, d_skip: tl.tensor,
+    d_x: tl.tensor, count: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -33,7 +39,9 @@ def norm_kernel(
         skipped = tl.load(d_skip + at, inside, 0.0).to(tl.float32)
     inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / WIDTH + eps)
     unit = values * inverse
-    if out is not None:
+    if skip is not None:
+        tl.store(out + at, unit * gain + tl.load(skip + at, inside, 0.0), inside)
+    elif out is not None:
         tl.store(out + at, unit * gain, inside)
     if d_out is not None:
         gradient = (d_unit - unit * (tl.sum(d_unit * unit, 1)[:, None] / WIDTH)) * inverse
@@ -42,10 +50,11 @@ def norm_kernel(
         tl.store(d_x + at, gradient, inside)
 
 
-def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, weight.dtype))
+def norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype | None = None, skip: Tensor | None = None) -> Tensor:
+    """The norm of `x`, plus `skip`."""
+    out = torch.empty_like(x, dtype=dtype or torch.promote_types(x.dtype, weight.dtype))
     grid, tiling = row_tiling(x)
-    norm_kernel[grid](x, weight, out, None, None, None, len(x), eps, **tiling)
+    norm_kernel[grid](x, weight, skip, out, None, None, None, len(x), eps, **tiling)
     return out
 
 
@@ -55,7 +64,7 @@ def norm_backward(
     """The input's gradient, plus `d_skip` from the residual path. The norm's output is redone into `out`."""
     d_x = torch.empty_like(x)
     grid, tiling = row_tiling(x)
-    norm_kernel[grid](x, weight, out, d_out, d_skip, d_x, len(x), eps, **tiling)
+    norm_kernel[grid](x, weight, None, out, d_out, d_skip, d_x, len(x), eps, **tiling)
     return d_x
 
 
@@ -103,19 +112,30 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tenso
 
 
 @triton.jit
+def capped(logits: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """`CAP * tanh(logits / CAP)`, in float32."""
+    logits = logits.to(tl.float32)
+    if CAP is not None:
+        logits = 2 * CAP * tl.sigmoid(logits * (2 / CAP)) - CAP
+    return logits
+
+
+@triton.jit
 def cross_entropy_kernel(
     logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, ignored: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     logits += row * WIDTH
     target = tl.load(targets + row)
-    chosen = tl.load(logits + target, (target >= 0) & (target < WIDTH), float("nan")).to(tl.float32)
+    chosen = capped(tl.load(logits + target, (target >= 0) & (target < WIDTH), float("nan")), CAP)
     top = -float("inf")
     total = 0.0
     for start in range(0, WIDTH, BLOCK):
-        values = tl.load(logits + start + columns, start + columns < WIDTH, -float("inf")).to(tl.float32)
+        values = capped(tl.load(logits + start + columns, start + columns < WIDTH, -float("inf")), CAP)
+        if CAP is not None:
+            values = tl.where(start + columns < WIDTH, values, -float("inf"))
         new_top = tl.maximum(top, tl.max(values))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
         top = new_top
@@ -124,12 +144,15 @@ def cross_entropy_kernel(
     tl.debug_barrier()  # Every thread has read `chosen` before any overwrites it.
     for done in range(0, WIDTH, BLOCK):  # Backwards, since the end of the row is still in the cache.
         at = (WIDTH - 1) // BLOCK * BLOCK - done + columns
-        gradient = tl.exp(tl.load(logits + at, at < WIDTH, 0.0).to(tl.float32) - log_total) - (at == target)
+        again = capped(tl.load(logits + at, at < WIDTH, 0.0), CAP)
+        gradient = tl.exp(again - log_total) - (at == target)
+        if CAP is not None:
+            gradient *= 1 - again * again * (1 / CAP / CAP)
         tl.store(logits + at, tl.where(target == ignored, 0.0, gradient), at < WIDTH)
 
 
-def cross_entropy_(logits: Tensor, targets: Tensor, losses: Tensor, ignored: int) -> None:
+def cross_entropy_(logits: Tensor, targets: Tensor, losses: Tensor, ignored: int, cap: float | None = None) -> None:
     """Write each row's loss, and replace its logits by their gradient. A target outside the row has a NaN loss."""
     block = min(16384, triton.next_power_of_2(logits.shape[1]))
     warps = max(1, block // 1024)
-    cross_entropy_kernel[len(logits),](logits, targets, losses, ignored, logits.shape[1], block, num_warps=warps)
+    cross_entropy_kernel[len(logits),](logits, targets, losses, ignored, logits.shape[1], block, cap, num_warps=warps)

@@ -1,0 +1,107 @@
+"""The description of a block: which parts it has, by their names, and what they compute, by a probe."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .activation import SWIGLU, Activation
+from .compat import children_of, parameters_of
+from .experts import find_experts
+
+
+@dataclass(frozen=True)
+class Style:
+    """What families with the same parts do differently. The defaults are Llama's."""
+
+    activation: Activation = SWIGLU
+    gain_offset: float = 0.0  # Gemma's norms multiply by 1 + weight.
+    norms_widen: bool = True  # Whether a float32 weight makes a norm's output float32.
+    half_angles: bool = False  # gpt-oss gives the rotary angles once, for both halves of a head.
+
+
+LLAMA = Style()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A block's parts, by their jobs."""
+
+    block: Any
+    attention: Any
+    norms: list[Any]  # Before attention and before the MLP; then those of the query, key and value heads, if any.
+    qkv: list[Any]  # Three layers; two, where the keys' layer also gives the values; or one that does the work of all.
+    out: Any
+    gate_up: list[Any]  # Two layers, or one. A mixture of experts has none, and no `down`: the block calls its `mlp`.
+    down: Any
+    output_norms: list[Any] = field(default_factory=list)  # After attention and after the MLP, if any.
+    style: Style = LLAMA
+
+    @property
+    def is_mixture(self) -> bool:
+        return self.down is None
+
+    @property
+    def sinks(self) -> Any:
+        return parameters_of(self.attention).get("sinks")
+
+    @property
+    def output_scale(self) -> Any:
+        return getattr(self.block, "layer_scalar", None)
+
+    def linears(self) -> list[Any]:
+        mlp = [] if self.is_mixture else [*self.gate_up, self.down]
+        return [*self.qkv, self.out, *mlp]
+
+    def called(self) -> list[Any]:
+        """The modules that the fused code may call."""
+        return [*self.linears(), self.block.mlp] if self.is_mixture else self.linears()
+
+    def bypassed(self) -> list[Any]:
+        """The modules that the fused code never calls."""
+        called = self.called()
+        parents = [parent for parent in (self.block, self.attention, self.block.mlp) if parent not in called]
+        return [child for parent in parents for child in children_of(parent).values() if child not in called]
+
+    def all_norms(self) -> list[Any]:
+        return [*self.norms, *self.output_norms]
+
+    def gains(self) -> list[Any]:
+        """The weights of the norms that have one."""
+        return [norm.weight for norm in self.all_norms() if hasattr(norm, "weight")]
+
+
+@dataclass(frozen=True)
+class Recognised:
+    """A block as it was when it was found to compute what the fused code does."""
+
+    block: Any
+    bypassed: list[Any]
+    eager_attention: Any  # Its family's own function for attention without a kernel.
+    attention_options: dict[str, Any]  # What its own code hands to attention, dropout and sinks aside.
+    style: Style = LLAMA
+
+
+def present(parent: Any, *names: str) -> list[Any]:
+    children = children_of(parent)
+    return [children[name] for name in names if children.get(name) is not None]
+
+
+def find_parts(block: Any, style: Style = LLAMA) -> Layout:
+    attention = block.self_attn
+    mlp = block.mlp
+    if "pre_feedforward_layernorm" in children_of(block):
+        norms = [block.input_layernorm, block.pre_feedforward_layernorm]
+        output_norms = [block.post_attention_layernorm, block.post_feedforward_layernorm]
+    else:
+        norms = [block.input_layernorm, block.post_attention_layernorm]
+        output_norms = []
+    if "q_norm" in children_of(attention):
+        norms += [attention.q_norm, attention.k_norm, *present(attention, "v_norm")]
+    qkv = present(attention, "qkv_proj") or [attention.q_proj, attention.k_proj, *present(attention, "v_proj")]
+    if "down_proj" not in children_of(mlp) and any(map(find_experts, present(mlp, "experts"))):
+        return Layout(block, attention, norms, qkv, attention.o_proj, [], None, output_norms, style)
+    gate_up = present(mlp, "gate_up_proj") or [mlp.gate_proj, mlp.up_proj]
+    return Layout(block, attention, norms, qkv, attention.o_proj, gate_up, mlp.down_proj, output_norms, style)
+
+
+def epsilon_of(norm: Any) -> float:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
