@@ -42,6 +42,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   data/batches.py            The rows of each step, collated into micro-batches.
 #   parallel/shards.py         Tensors that FSDP2 may have cut into a shard of rows for each rank.
 #   memory.py                  Free memory, peaks, and whether the weights can fit at all.
+#   model/shapes.py            The built-in shapes: configs that need no network, token or licence.
 #   model/config.py            The model's config: built in, from a folder or from the hub.
 #   addon_loader.py            Add-ons and the user's own kernels, which are imported only when a flag asks for them.
 #   compat/peft.py             Work-arounds for peft 0.21 and 0.22, and the layers on which its all-linear would put a useless adapter.
@@ -49,6 +50,8 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   model/structure.py         What is read off a model: its blocks, its vision and audio towers, and the names of its tensors.
 #   model/storage.py           Ways to store a frozen weight in fewer bits. Each is an add-on that follows one protocol.
 #   compat/conversions.py      From a checkpoint's keys to a model's, by the machinery inside `from_pretrained` of transformers 5.17 to 5.27.
+#   model/experts.py           The routed experts of a mixture, and their routers.
+#   model/targets.py           From --lora-targets to the modules and parameters that peft is asked to adapt.
 #   model/lora.py              LoRA adapters: where they go, and their first values.
 #   compat/varlen.py           Causal attention inside each document of a packed row, as one operator that every backend can trace.
 #   model/packed_attention.py  Attention for --packing: transformers' blocks call the varlen operator, and need no mask.
@@ -490,7 +493,7 @@ class Options(argparse.Namespace):
         0, "dropout on the adapters' input",
         Affects.MODEL | Affects.UPDATE, number(float, 0, 1), "P", in_peers=True)
     lora_targets: list[str] = declare(
-        "all-linear", "module names, such as q_proj,v_proj",
+        "all-linear", "names such as q_proj,v_proj; also experts, and dense-linear for all but experts and routers",
         Affects.MODEL | Affects.WORK, name_list, "NAMES", in_peers=True)
     adapter_dtype: str = declare(
         "auto", "auto follows --dtype",
@@ -768,7 +771,7 @@ def training_faults(options: Options) -> Iterator[str]:
     if options.forward_only and options.activation_offload:
         yield "--activation-offload acts on the backward pass, and --forward-only has none. Drop one."
     if len(options.lora_targets) > 1 and "all-linear" in map(str.lower, options.lora_targets):
-        yield "--lora-targets takes all-linear or a list of module names, not both."
+        yield "--lora-targets takes all-linear or a list of module names, not both. In a list, use dense-linear."
     if options.fp8 and options.method != "lora":
         yield "--fp8 needs frozen bfloat16 weights. Drop it, or use --method lora."
 
@@ -1014,6 +1017,7 @@ class ModelSection(TypedDict, total=False):
     parameters_quantised: int
     flops_per_token: int | None
     adapted_layers: dict[str, int]
+    adapter_ranks: dict[str, int]
     unadapted_parameters: dict[str, int]
     idle_parameters: dict[str, int]
     kernel_changes: list[str]
@@ -1947,17 +1951,15 @@ def require_room(weights: list[Tensor], options: Options, world: World) -> None:
             raise MemoryError(f"--cpu-offload takes {size_text(needed)} a rank, and the host has {size_text(free)}")
 
 
-# ---- model/config.py -------------------------------------------------------------------------------------------------
-# The model's config: built in, from a folder or from the hub.
+# ---- model/shapes.py -------------------------------------------------------------------------------------------------
+# The built-in shapes: configs that need no network, token or licence.
 
-
-Config = transformers.PreTrainedConfig
 
 SHAPE_KEYS = (
     "model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
     "vocab_size", "max_position_embeddings", "tie_word_embeddings", "sliding_window",
 )  # fmt: skip
-SHAPES: dict[str, tuple[Any, ...]] = {
+SHAPES: dict[str, tuple[Any, ...]] = {  # Those that SHAPE_KEYS describes in full.
     "tiny": ("llama", 64, 128, 2, 4, 2, 256, 131072, False),
     "meta-llama/Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 128256, 131072, True),
     "microsoft/Phi-3-mini-4k-instruct": ("phi3", 3072, 8192, 32, 32, 32, 32064, 4096, False, 2047),
@@ -1966,7 +1968,90 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "lmsys/vicuna-13b-v1.5": ("llama", 5120, 13824, 40, 40, 40, 32000, 4096, False),
     "meta-llama/CodeLlama-34b-Instruct-hf": ("llama", 8192, 22016, 48, 64, 8, 32000, 16384, False),
     "meta-llama/Llama-2-70b-hf": ("llama", 8192, 28672, 80, 64, 8, 32000, 4096, False),
+    "meta-llama/Llama-3.3-70B-Instruct": ("llama", 8192, 28672, 80, 64, 8, 128256, 131072, False),
 }
+
+# fmt: off
+QWEN3: Json = {
+    "vocab_size": 151936, "max_position_embeddings": 40960, "num_attention_heads": 32, "head_dim": 128,
+    "rope_theta": 1e6,
+}
+QWEN3_5: Json = {
+    "vocab_size": 248320, "max_position_embeddings": 262144, "head_dim": 256, "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4, "linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
+GEMMA4: Json = {
+    "model_type": "gemma4_text", "vocab_size": 262144, "max_position_embeddings": 262144, "head_dim": 256,
+    "global_head_dim": 512, "sliding_window": 1024, "attention_k_eq_v": True, "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision",
+}
+DETAILED_SHAPES: dict[str, Json] = {  # Those that need more settings. What is left out has the family's default.
+    "Qwen/Qwen3-8B": QWEN3 | {
+        "model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36,
+        "num_key_value_heads": 8,
+    },
+    "Qwen/Qwen3-30B-A3B": QWEN3 | {
+        "model_type": "qwen3_moe", "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48,
+        "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "Qwen/Qwen3.5-9B": QWEN3_5 | {
+        "model_type": "qwen3_5_text", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32,
+        "num_attention_heads": 16, "num_key_value_heads": 4, "linear_num_value_heads": 32,
+    },
+    "Qwen/Qwen3.5-27B": QWEN3_5 | {
+        "model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64,
+        "num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48,
+    },
+    "Qwen/Qwen3.5-35B-A3B": QWEN3_5 | {
+        "model_type": "qwen3_5_moe_text", "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16,
+        "num_key_value_heads": 2, "linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+    },
+    "openai/gpt-oss-20b": {
+        "model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 24,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "vocab_size": 201088,
+        "max_position_embeddings": 131072, "sliding_window": 128, "num_local_experts": 32, "num_experts_per_tok": 4,
+        "router_aux_loss_coef": 0.9,
+        "rope_parameters": {
+            "rope_type": "yarn", "rope_theta": 150000.0, "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0,
+            "original_max_position_embeddings": 4096, "truncate": False,
+        },
+    },
+    "google/gemma-3-4b-it": {
+        "model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "vocab_size": 262208,
+        "sliding_window": 1024,
+    },
+    "google/gemma-4-26B-A4B": GEMMA4 | {
+        "hidden_size": 2816, "intermediate_size": 2112, "num_hidden_layers": 30, "num_attention_heads": 16,
+        "num_key_value_heads": 8, "num_global_key_value_heads": 2, "enable_moe_block": True, "num_experts": 128,
+        "top_k_experts": 8, "moe_intermediate_size": 704,
+    },
+    "google/gemma-4-31B-it": GEMMA4 | {
+        "hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 60, "num_attention_heads": 32,
+        "num_key_value_heads": 16, "num_global_key_value_heads": 4,
+    },
+}
+# fmt: on
+
+
+def built_in_shapes() -> dict[str, Json]:
+    """The arguments of `AutoConfig.for_model` by the model's name. They are copies, since a config edits its own."""
+    plain = {name: dict(zip(SHAPE_KEYS, values, strict=False)) for name, values in SHAPES.items()}
+    return copy.deepcopy(DETAILED_SHAPES) | plain
+
+
+# ---- model/config.py -------------------------------------------------------------------------------------------------
+# The model's config: built in, from a folder or from the hub.
+
+
+Config = transformers.PreTrainedConfig
+
 UNSHIFTED_FAMILIES = ("cpmant", "trocr", "xlnet")  # They do not shift their labels, and their configs do not show it.
 
 
@@ -1980,7 +2065,7 @@ def config_source(options: Options) -> str:
         raise InputError(
             "`tiny` is a shape and has no weights. Drop --load-weights, or name a checkpoint with --model."
         )
-    if name in SHAPES and not options.load_weights:
+    if name in built_in_shapes() and not options.load_weights:
         return "built-in"
     if (path / "adapter_config.json").is_file():
         raise InputError(f"--model {name} is an adapter. Name its base model, and give a saved step to --resume.")
@@ -1994,7 +2079,7 @@ def load_config(options: Options) -> tuple[Config, str]:
     name = options.model
     source = config_source(options)
     if source == "built-in":
-        config = transformers.AutoConfig.for_model(**dict(zip(SHAPE_KEYS, SHAPES[name], strict=False)))
+        config = transformers.AutoConfig.for_model(**built_in_shapes()[name])
     else:
         try:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
@@ -2041,11 +2126,36 @@ def with_layers(config: Config, layers: int | None) -> Config:
     if layers is None:
         return config
     text = config.get_text_config()
+    overrides = layer_overrides(text)
+    kinds = getattr(text, "layer_types", None)
     for key, value in list(vars(text).items()):
         if isinstance(value, list) and len(value) == text.num_hidden_layers and re.search("layer|block", key):
             setattr(text, key, list(itertools.islice(itertools.cycle(value), layers)))
     text.num_hidden_layers = layers
+    if any(overrides):
+        repeat_overrides(text, overrides, kinds)
     return config
+
+
+def layer_overrides(text: Config) -> list[Json]:
+    """For each layer, its values of the settings that differ between layers, such as Gemma 4's head size."""
+    names = text.per_layer_attributes
+    if not names:
+        return []
+    return [{name: getattr(layer, name) for name in names} for layer in text.per_layer_config]
+
+
+def repeat_overrides(text: Config, overrides: list[Json], kinds: list[str] | None) -> None:
+    """Spread the overrides of the original layers, which were of those kinds, over the config's new depth."""
+    sources = [index % len(overrides) for index in range(text.num_hidden_layers)]
+    text.per_layer_config = None
+    if kinds:
+        # The config's class has the last word on the kinds. Gemma 4's always ends with full attention.
+        text.layer_types = type(text).from_dict(text.to_dict()).layer_types
+        for index, kind in enumerate(text.layer_types):
+            if kinds[sources[index]] != kind:
+                sources[index] = kinds.index(kind)
+    text.per_layer_config = {index: overrides[source] for index, source in enumerate(sources)}
 
 
 def without_dropout(config: Config) -> Config:
@@ -2132,6 +2242,25 @@ def import_bitsandbytes_offline() -> None:
         return
     with patch("kernels.get_kernel", return_value=argparse.Namespace(gemm_4bit_forward=None)), torch.device("cpu"):
         importlib.import_module("bitsandbytes")
+
+
+@contextlib.contextmanager
+def without_pattern_warnings() -> Iterator[None]:
+    """peft warns of patterns that it wrote itself, or that we did. The user's names are tested before it sees them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The following (rank|alpha)_pattern keys did not match")
+        warnings.filterwarnings("ignore", "You have passed exclude_modules=")
+        warnings.filterwarnings("ignore", "target_(modules|parameters)=.* were set but no")
+        yield
+
+
+def fused_name(model: Any, name: str) -> str | None:
+    """The parameter for which peft takes a target such as `w1`, in the families whose experts were once layers."""
+    conversion = importlib.import_module("peft.utils.transformers_weight_conversion")
+    family = conversion._MODEL_TO_CONVERSION_PATTERN.get(model.config.model_type)
+    parent, dot, leaf = name.rpartition(".")
+    fused = conversion._MOE_TARGET_MODULE_MAPPING.get(family, {}).get(leaf)
+    return parent + dot + fused if fused else None
 
 
 @functools.cache
@@ -2241,6 +2370,35 @@ def calls_shared_loss(base: Any) -> bool:
     return bool(calls)
 
 
+def windows_of_masks(base: Any, blocks: list[nn.Module]) -> list[int | None] | None:
+    """The sliding window of the mask that a meta model hands to each block. Stand-ins take the blocks' places.
+
+    None if the model cannot run on those, or does not take its masks from transformers.
+    """
+    probe = "peftbench_mask_probe"
+    made: dict[Tensor, int | None] = {}
+    handed: list[int | None] = []
+
+    def make_mask(*_: Any, local_size: int | None = None, **__: Any) -> Tensor:
+        mask = torch.empty(1, 1, 2, 2, device="meta")
+        made[mask] = local_size
+        return mask
+
+    def block_forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        handed.extend(made[value] for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value in made)
+        return hidden_states
+
+    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patch.dict(transformers.AttentionMaskInterface._global_mapping, {probe: make_mask}))
+        stack.enter_context(patch.dict(vars(base.config.get_text_config()), _attn_implementation_internal=probe))
+        for block in blocks:
+            stack.enter_context(patch.object(block, "forward", block_forward))
+        with contextlib.suppress(Exception):  # Each family asks other things of its blocks.
+            base.get_decoder()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    return handed if len(handed) == len(blocks) else None
+
+
 def keep_attention_maskless(stack: contextlib.ExitStack) -> None:
     """When traced or recorded, transformers 5.17 to 5.27 assume packed rows and build a dense mask.
 
@@ -2270,6 +2428,9 @@ def skip_hub_kernel_routing(model: nn.Module) -> None:
 # What is read off a model: its blocks, its vision and audio towers, and the names of its tensors.
 
 
+SOFTMAX_KINDS = ("full_attention", "sliding_attention")  # Of a config's `layer_types`.
+
+
 def base_of(model: Any) -> Any:
     """The transformers model inside a peft model, or the model itself."""
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
@@ -2292,6 +2453,11 @@ def short_name(name: str) -> str:
 
 def has_attention(module: nn.Module) -> bool:
     return any(re.search("Attention|MLA$", type(part).__name__) for part in module.modules())
+
+
+def delta_rule_layers(module: nn.Module) -> list[nn.Module]:
+    """Its layers of linear attention by the gated delta rule, as in Qwen3.5."""
+    return [part for part in module.modules() if type(part).__name__.endswith("GatedDeltaNet")]
 
 
 def idle_towers(model: Any) -> dict[str, nn.Module]:
@@ -2354,14 +2520,32 @@ def weight_groups(model: Any) -> list[list[Tensor]]:
     return [[parameter for parameter in model.parameters() if parameter not in in_blocks], *blocks]
 
 
+def layer_kinds(text: Any) -> list[str]:
+    """By the config. Without `layer_types`, a window that it names is for every layer."""
+    return getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+
+
+def configured_windows(text: Any) -> list[int | None]:
+    layers = zip(layer_kinds(text), text.per_layer_config, strict=False)
+    return [getattr(layer, "sliding_window", None) if kind == "sliding_attention" else None for kind, layer in layers]
+
+
+def observe_windows(base: Any) -> None:
+    """Note on a meta model which windows it really applies. Llama, for one, ignores a window in its config."""
+    if any(configured_windows(base.config.get_text_config())):
+        base.observed_windows = windows_of_masks(base, find_blocks(base))
+
+
+def layer_windows(model: Any) -> list[int | None]:
+    """Each layer's sliding window: as observed, or by the config where the model could not be observed."""
+    return getattr(base_of(model), "observed_windows", None) or configured_windows(model.config.get_text_config())
+
+
 def attention_windows(model: Any) -> list[int | None] | None:
     """Each layer's sliding window, if the config gives every layer plain or sliding attention."""
-    text = model.config.get_text_config()
-    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
-    windows = {"full_attention": None, "sliding_attention": getattr(text, "sliding_window", None)}
-    if not set(kinds) <= set(windows):
+    if not set(layer_kinds(model.config.get_text_config())) <= set(SOFTMAX_KINDS):
         return None
-    return [windows[kind] for kind in kinds]
+    return layer_windows(model)
 
 
 # ---- model/storage.py ------------------------------------------------------------------------------------------------
@@ -2481,8 +2665,54 @@ def follow_conversions(plain: Any, stored: StoredTensors) -> dict[str, tuple[Ten
     return found
 
 
-# ---- model/lora.py ---------------------------------------------------------------------------------------------------
-# LoRA adapters: where they go, and their first values.
+# ---- model/experts.py ------------------------------------------------------------------------------------------------
+# The routed experts of a mixture, and their routers.
+
+
+def routed_experts(model: Any) -> dict[str, nn.Module]:
+    """By path, the module that holds each layer's experts. A shared expert is an ordinary MLP, and is not one."""
+    idle = idle_modules(model)
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        holds_stack = "Experts" in type(module).__name__ and any(weight.ndim == 3 for weight in module.parameters())
+        is_inside_found = path.startswith(tuple(f"{outer}." for outer in found))
+        if (path.endswith(".experts") or holds_stack) and module not in idle and not is_inside_found:
+            found[path] = module
+    return found
+
+
+def expert_routers(model: Any) -> dict[str, nn.Module]:
+    """By path. A router stands beside the experts that it chooses from."""
+    found = {}
+    for parent in dict.fromkeys(path.rpartition(".")[0] for path in routed_experts(model)):
+        for name, child in model.get_submodule(parent).named_children():
+            if name in ("gate", "router") or re.search("Router|Gating", type(child).__name__):
+                found[f"{parent}.{name}"] = child
+    return found
+
+
+# ---- model/targets.py ------------------------------------------------------------------------------------------------
+# From --lora-targets to the modules and parameters that peft is asked to adapt.
+
+
+@dataclass
+class Targets:
+    """In the terms of peft's config."""
+
+    modules: str | list[str]
+    parameters: list[str] = field(default_factory=list)
+    spared: list[str] = field(default_factory=list)  # Patterns of the modules to leave out.
+    promised: list[str] = field(default_factory=list)  # Paths of layers that must come out with an adapter.
+
+
+def paths_named(name: str, paths: list[str]) -> list[str]:
+    """peft takes a name for the end of a path."""
+    return [path for path in paths if f".{path}".endswith(f".{name}")]
+
+
+def in_block(path: str) -> str:
+    """The end of a path that names its like in every block."""
+    return re.sub(r"^.*?\.\d+\.", "", path)
 
 
 def layers_to_spare(model: Any, linears: list[str]) -> list[str]:
@@ -2491,40 +2721,131 @@ def layers_to_spare(model: Any, linears: list[str]) -> list[str]:
     return [re.sub(r"\b\d+\b", r"\\d+", path) for path in unfit]
 
 
-def lora_config(model: Any, options: Options) -> Any:
-    idle = idle_modules(model)
-    modules = {path: module for path, module in model.named_modules() if module not in idle}
-    linears = [path for path, module in modules.items() if isinstance(module, (nn.Linear, Conv1D))]
+class Adaptable:
+    """The paths in a model that a target can name. Idle towers have none."""
+
+    def __init__(self, model: Any) -> None:
+        idle = idle_modules(model)
+        modules = {path: module for path, module in model.named_modules() if module not in idle}
+        self.model = model
+        self.modules = list(modules)
+        self.linears = [path for path, module in modules.items() if isinstance(module, (nn.Linear, Conv1D))]
+        self.experts = tuple(f"{path}." for path in routed_experts(model))  # Prefixes.
+        self.weights = []
+        self.stacks = []  # The fused experts' weights.
+        for path, module in modules.items():
+            for name, weight in module.named_parameters(prefix=path, recurse=False):
+                if weight.ndim in (2, 3):
+                    self.weights.append(name)
+                if weight.ndim == 3 and name.startswith(self.experts):
+                    self.stacks.append(name)
+
+    def dense_linears(self) -> list[str]:
+        routed = (*self.experts, *(f"{path}." for path in expert_routers(self.model)))
+        head = self.model.get_output_embeddings()
+        dense = [path for path in self.linears if not f"{path}.".startswith(routed)]
+        inner = [path for path in dense if self.model.get_submodule(path) is not head]
+        return [path for path in inner if not takes_no_adapter(self.model, path)]
+
+    def expert_linears(self) -> list[str]:
+        """Those of a model that keeps each expert as a module."""
+        return [path for path in self.linears if path.startswith(self.experts)]
+
+    def fused_weights(self, name: str) -> list[str]:
+        """Those that peft adapts for the name that a layer had before transformers fused the experts."""
+        fused = fused_name(self.model, name)
+        return paths_named(fused, self.weights) if fused else []
+
+    def require_matches(self, names: list[str]) -> None:
+        paths = self.modules + self.weights
+        unmatched = [name for name in names if not paths_named(name, paths) and not self.fused_weights(name)]
+        if not unmatched:
+            return
+        known = sorted({path.rpartition(".")[2] for path in self.linears})
+        hint = " For its experts, give the target `experts`." if self.stacks else ""
+        raise InputError(f"--lora-targets {','.join(unmatched)} matches nothing. This model has {known}.{hint}")
+
+
+def find_targets(model: Any, names: list[str]) -> Targets:
+    """Raises InputError for a name that would adapt nothing."""
+    adaptable = Adaptable(model)
     spared = [re.escape(path) + r"(\..*)?" for path in idle_towers(model)]
-    targets: str | list[str] = options.lora_targets
-    if [name.lower() for name in targets] == ["all-linear"]:
-        targets = "all-linear"
-        spared += layers_to_spare(model, linears)
-    else:
-        unmatched = [name for name in targets if not any(f".{path}".endswith(f".{name}") for path in modules)]
-        if unmatched:
-            names = sorted({path.rpartition(".")[2] for path in linears})
-            raise InputError(f"--lora-targets {','.join(unmatched)} matches nothing. This model has {names}.")
+    if [name.lower() for name in names] == ["all-linear"]:
+        return Targets("all-linear", spared=spared + layers_to_spare(model, adaptable.linears))
+    groups = {name.lower() for name in names} & {"dense-linear", "experts"}
+    names = [name for name in names if name.lower() not in groups]
+    adaptable.require_matches(names)
+    modules = []
+    parameters: list[str] = []
+    promised = adaptable.dense_linears() if "dense-linear" in groups else []
+    if "experts" in groups:
+        if not adaptable.stacks and not adaptable.expert_linears():
+            raise InputError(
+                "--lora-targets experts matches nothing: this model has no routed experts to adapt. Drop it."
+            )
+        parameters += map(in_block, adaptable.stacks)
+        promised += adaptable.expert_linears()
+    for name in names:
+        layers = paths_named(name, adaptable.modules)
+        fused = adaptable.fused_weights(name)
+        if "experts" in groups and set(fused) & set(adaptable.stacks):
+            promised += layers  # By the name alone, peft would also take the experts, and double their rank.
+        elif layers or fused:
+            modules.append(name)
+        else:
+            parameters.append(name)
+    modules += map(in_block, promised)
+    return Targets(sorted(set(modules)), sorted(set(parameters)), spared, promised)
+
+
+# ---- model/lora.py ---------------------------------------------------------------------------------------------------
+# LoRA adapters: where they go, and their first values.
+
+
+def lora_config(model: Any, targets: Targets, options: Options) -> Any:
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,  # type: ignore[arg-type]
         lora_dropout=options.lora_dropout,
-        target_modules=targets,
-        exclude_modules="|".join(dict.fromkeys(spared)) or None,
+        target_modules=targets.modules,
+        target_parameters=targets.parameters or None,
+        exclude_modules="|".join(dict.fromkeys(targets.spared)) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
 
 
+def why_peft_refused(error: ValueError) -> str:
+    """With the remedy."""
+    cause = first_line(error).rstrip(".")
+    if unknown_module := re.match(r"Target module (\w+)\(", cause):
+        return f"it has no adapter for a {unknown_module[1]}. Name linear layers in --lora-targets."
+    if "lora_dropout" in cause:
+        return "its adapters on fused experts have no dropout. Drop --lora-dropout, or use --lora-targets dense-linear."
+    if "are fused" in cause:
+        return f"{cause}. Name both in --lora-targets, or use the target `experts`."
+    return f"{cause}. Name linear layers in --lora-targets."
+
+
+def require_adapted(base: Any, paths: list[str]) -> None:
+    """peft 0.21 takes a dense layer that is named like an expert's projection for the fused experts."""
+    for path in paths:
+        if not isinstance(base.get_submodule(path), peft.tuners.lora.LoraLayer):
+            raise InputError(
+                f"peft {peft.__version__} takes {path} for the fused experts, and puts no adapter on it. "
+                "Install peft 0.22, or name other layers in --lora-targets."
+            )
+
+
 def add_lora(model: Any, options: Options) -> Any:
     import_bitsandbytes_offline()
-    config = lora_config(model, options)
+    targets = find_targets(model, options.lora_targets)
     try:
-        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        with without_pattern_warnings():
+            model = peft.get_peft_model(model, lora_config(model, targets, options), autocast_adapter_dtype=False)
     except ValueError as error:
-        unknown_module = re.match(r"Target module (\w+)\(", str(error))
-        cause = f"it has no adapter for a {unknown_module[1]}" if unknown_module else first_line(error)
-        raise InputError(f"peft cannot adapt this model: {cause}. Name linear layers in --lora-targets.") from error
+        raise InputError(f"peft cannot adapt this model: {why_peft_refused(error)}") from error
+    require_adapted(model.get_base_model(), targets.promised)
     model.peft_config["default"].base_model_name_or_path = model_home(options)
     for name, parameter in model.named_parameters():
         if is_adapter(name):
@@ -2746,6 +3067,7 @@ def build_meta_model(config: Config, options: Options) -> Any:
     """The model with its adapters. Its frozen layers are still floats, and its kernels stock."""
     with torch.device("meta"):
         model = construct(config, options).to("meta")  # Some factories, such as torch.normal, ignore the context.
+        observe_windows(model.eval())
         for tower in idle_towers(model).values():
             tower.requires_grad_(False)
         if options.method != "full":
@@ -4904,6 +5226,15 @@ def job_rows(result: Result, options: Options) -> Rows:
     yield "data", DATA_TEXT.format(**result["data"]) if result["data"] else "random tokens"
 
 
+def adapters_text(model: ModelSection) -> str:
+    """The adapted layers, by their rank. A result of an earlier release has no ranks."""
+    by_rank: dict[int | None, list[str]] = {}
+    for name, count in model.get("adapted_layers", {}).items():
+        rank = model.get("adapter_ranks", {}).get(name)
+        by_rank.setdefault(rank, []).append(f"{count} x {name}")
+    return "; ".join(", ".join(layers) + (f" at rank {rank}" if rank else "") for rank, layers in by_rank.items())
+
+
 def model_rows(model: ModelSection) -> list[tuple[str, str]]:
     base = model["parameters_base"] or 1
 
@@ -4914,7 +5245,7 @@ def model_rows(model: ModelSection) -> list[tuple[str, str]]:
     if model.get("parameters_quantised"):
         counts += f", {model['parameters_quantised']:,} in NF4"
     rows = [
-        ("LoRA on", ", ".join(f"{count} x {name}" for name, count in model.get("adapted_layers", {}).items())),
+        ("LoRA on", adapters_text(model)),
         ("not on", shares(model.get("unadapted_parameters", {}))),
         ("idle towers", shares(model.get("idle_parameters", {}))),
         ("parameters", counts + "\n"),  # The figures follow, after an empty line.
@@ -5515,12 +5846,19 @@ class Flops:
 
     matmuls: float
     attention: int  # For one layer and one position of context.
-    windows: list[int | None]  # For each layer.
+    windows: list[int | None]  # For each layer that has softmax attention.
+    attention_by_layer: list[int] | None = None  # In place of `attention`, where those layers differ in their heads.
+    recurrence: int = 0  # Of all layers of linear attention, at any length.
 
     def per_token(self, length: int) -> float:
-        beyond_windows = (max(0, length - (window or length)) for window in self.windows)
-        spans = (length - beyond**2 / length for beyond in beyond_windows)
-        return self.matmuls + self.attention * sum(spans)
+        total = self.matmuls + self.recurrence
+        for cost, window in zip(self.layer_costs(), self.windows, strict=True):
+            beyond_window = max(0, length - (window or length))
+            total += cost * (length - beyond_window**2 / length)
+        return total
+
+    def layer_costs(self) -> list[int]:
+        return self.attention_by_layer or [self.attention] * len(self.windows)
 
 
 def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
@@ -5532,20 +5870,25 @@ def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
 
 def active_expert_share(text: Any) -> float | None:
     experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
-    active = getattr(text, "num_experts_per_tok", None)
+    active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
     return active / experts if isinstance(experts, int) and isinstance(active, int) else None
 
 
 def matmul_flops(model: Any, forward_only: bool) -> float | str:
-    """Those of the products with weights, or the reason why they are not known."""
+    """Those of the products with weights, or the reason why they are not known.
+
+    An adapter on experts counts as two thin products on the routed tokens, however it is computed.
+    """
     idle = idle_modules(model)
+    convolutions = {
+        part for layer in delta_rule_layers(model) for part in layer.modules() if isinstance(part, nn.Conv1d)
+    }
     total = 0.0
     for path, module in model.named_modules():
         if module in idle or isinstance(module, nn.Embedding):
             continue
         kind = type(module).__name__
-        if kind == "ParamWrapper":
-            return "adapters on fused expert weights have no FLOP formula here"
+        multiplies = isinstance(module, (nn.Linear, Conv1D)) or module in convolutions or re.search("Router|Gate", kind)
         for name, weight in module.named_parameters(recurse=False):
             if weight.ndim < 2:
                 continue
@@ -5555,10 +5898,23 @@ def matmul_flops(model: Any, forward_only: bool) -> float | str:
                 if active is None:
                     return "the config does not say how many experts are active"
                 share = 0 if name.endswith("bias") else active
-            elif not (isinstance(module, (nn.Linear, Conv1D)) or re.search("Router|Gate", kind)):
+            elif not multiplies:
                 return f"{base_name(path)}.{name} is not a matmul weight with a known cost"
             total += share * weight.numel() * flops_per_weight(weight, forward_only)
     return total
+
+
+def attention_flops(layer: Any, forward_only: bool) -> int:
+    """For one position of context, by that layer's config."""
+    heads = layer.num_attention_heads
+    head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return (2 if forward_only else 6) * heads * head_size
+
+
+def delta_rule_flops(layer: Any, forward_only: bool) -> int:
+    """A token makes three products with each head's state: it reads by its key, writes, and reads by its query."""
+    state_size = layer.num_v_heads * layer.head_k_dim * layer.head_v_dim
+    return 3 * (2 if forward_only else 6) * state_size
 
 
 def count_flops(model: Any, forward_only: bool) -> Flops | str:
@@ -5566,19 +5922,29 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
     matmuls = matmul_flops(model, forward_only)
     if isinstance(matmuls, str):
         return matmuls
+    unknown = "not every layer has plain causal, sliding-window or gated delta attention, run once"
     text = model.config.get_text_config()
-    windows = attention_windows(model)
     blocks = find_blocks(model)
-    if (
-        windows is None
-        or any(getattr(text, key, None) for key in OTHER_ATTENTION)
-        or not len(windows) == len(blocks) == text.num_hidden_layers
-        or not all(map(has_attention, blocks))
-    ):
-        return "not every layer has plain causal or sliding-window attention, run once"
-    heads = text.num_attention_heads
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return Flops(matmuls, (2 if forward_only else 6) * heads * head_size, windows)
+    kinds = layer_kinds(text)
+    if not len(kinds) == len(blocks) == text.num_hidden_layers:
+        return unknown
+    costs = []
+    windows = []
+    recurrence = 0
+    for block, kind, layer, window in zip(blocks, kinds, text.per_layer_config, layer_windows(model), strict=True):
+        if linear := delta_rule_layers(block):
+            recurrence += sum(delta_rule_flops(part, forward_only) for part in linear)
+            continue
+        if (
+            kind not in SOFTMAX_KINDS
+            or not has_attention(block)
+            or any(getattr(layer, key, None) for key in OTHER_ATTENTION)
+        ):
+            return unknown
+        costs.append(attention_flops(layer, forward_only))
+        windows.append(window)
+    by_layer = costs if len(set(costs)) > 1 else None
+    return Flops(matmuls, max(costs, default=0), windows, by_layer, recurrence)
 
 
 # ---- parallel/traffic.py ---------------------------------------------------------------------------------------------
@@ -5762,14 +6128,17 @@ def model_section(model: Any, flops: Flops | str, options: Options) -> ModelSect
 
 
 def lora_reach(model: Any) -> ModelSection:
-    """How many layers of each name have an adapter, and the weights of those without that hold 1% of the model."""
+    """By name, how many layers have an adapter and of which rank, and the weights without that hold 1% of the model."""
+    ranks = {}
     adapted: Counter[str] = Counter()
     accounted_for = {model.get_input_embeddings().weight}
     for path, module in model.named_modules():
-        if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
+        if isinstance(module, peft.tuners.lora.LoraLayer):
             name = getattr(module, "parameter_name", "weight")
             accounted_for.add(getattr(module.get_base_layer(), name, None))
-            adapted[short_name(f"{base_name(path)}.{name}")] += 1
+            layer = short_name(f"{base_name(path)}.{name}")
+            adapted[layer] += 1
+            ranks[layer] = max(module.r.values())
     idle = idle_modules(model)
     unadapted: Counter[str] = Counter()
     for name, weight in model.named_parameters():
@@ -5779,6 +6148,7 @@ def lora_reach(model: Any) -> ModelSection:
     total = parameter_count(model)
     return {
         "adapted_layers": dict(adapted),
+        "adapter_ranks": ranks,
         "unadapted_parameters": {name: count for name, count in unadapted.most_common() if count >= total / 100},
         "idle_parameters": {path: parameter_count(tower) for path, tower in idle_towers(model).items()},
     }

@@ -57,7 +57,7 @@ class Options(argparse.Namespace):
         0, "dropout on the adapters' input",
         Affects.MODEL | Affects.UPDATE, number(float, 0, 1), "P", in_peers=True)
     lora_targets: list[str] = declare(
-        "all-linear", "module names, such as q_proj,v_proj",
+        "all-linear", "names such as q_proj,v_proj; also experts, and dense-linear for all but experts and routers",
         Affects.MODEL | Affects.WORK, name_list, "NAMES", in_peers=True)
     adapter_dtype: str = declare(
         "auto", "auto follows --dtype",

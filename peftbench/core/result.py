@@ -28,6 +28,7 @@ class ModelSection(TypedDict, total=False):
     parameters_quantised: int
     flops_per_token: int | None
     adapted_layers: dict[str, int]
+    adapter_ranks: dict[str, int]
     unadapted_parameters: dict[str, int]
     idle_parameters: dict[str, int]
     kernel_changes: list[str]

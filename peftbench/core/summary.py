@@ -57,6 +57,15 @@ def job_rows(result: Result, options: Options) -> Rows:
     yield "data", DATA_TEXT.format(**result["data"]) if result["data"] else "random tokens"
 
 
+def adapters_text(model: ModelSection) -> str:
+    """The adapted layers, by their rank. A result of an earlier release has no ranks."""
+    by_rank: dict[int | None, list[str]] = {}
+    for name, count in model.get("adapted_layers", {}).items():
+        rank = model.get("adapter_ranks", {}).get(name)
+        by_rank.setdefault(rank, []).append(f"{count} x {name}")
+    return "; ".join(", ".join(layers) + (f" at rank {rank}" if rank else "") for rank, layers in by_rank.items())
+
+
 def model_rows(model: ModelSection) -> list[tuple[str, str]]:
     base = model["parameters_base"] or 1
 
@@ -67,7 +76,7 @@ def model_rows(model: ModelSection) -> list[tuple[str, str]]:
     if model.get("parameters_quantised"):
         counts += f", {model['parameters_quantised']:,} in NF4"
     rows = [
-        ("LoRA on", ", ".join(f"{count} x {name}" for name, count in model.get("adapted_layers", {}).items())),
+        ("LoRA on", adapters_text(model)),
         ("not on", shares(model.get("unadapted_parameters", {}))),
         ("idle towers", shares(model.get("idle_parameters", {}))),
         ("parameters", counts + "\n"),  # The figures follow, after an empty line.

@@ -2,6 +2,7 @@
 
 from peftbench.core.flags import Json
 from peftbench.core.options import Options
+from peftbench.core.summary import model_rows
 from peftbench.core.text import Rows, labelled, recipe_text, size_text
 
 from ..columns import text_lines
@@ -32,6 +33,8 @@ def job_rows(plan: Json) -> Rows:
     if plan["not_traced"]:
         lacking = " and ".join(plan["not_traced"])
         yield "NOT TRACED", f"{lacking}. The memory figures are those of the same job without that."
+    for label, text in model_rows(plan["model"]):
+        yield label, text.rstrip()
     job = plan["job"]
     assumed = plan["assumptions"]
     yield "devices", f"{job['gpus']} x {assumed['gpu']} of {size_text(assumed['memory_bytes'])}, {job['strategy']}"

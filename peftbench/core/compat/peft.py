@@ -10,6 +10,8 @@ import importlib.util
 import inspect
 import re
 import sys
+import warnings
+from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -25,6 +27,25 @@ def import_bitsandbytes_offline() -> None:
         return
     with patch("kernels.get_kernel", return_value=argparse.Namespace(gemm_4bit_forward=None)), torch.device("cpu"):
         importlib.import_module("bitsandbytes")
+
+
+@contextlib.contextmanager
+def without_pattern_warnings() -> Iterator[None]:
+    """peft warns of patterns that it wrote itself, or that we did. The user's names are tested before it sees them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The following (rank|alpha)_pattern keys did not match")
+        warnings.filterwarnings("ignore", "You have passed exclude_modules=")
+        warnings.filterwarnings("ignore", "target_(modules|parameters)=.* were set but no")
+        yield
+
+
+def fused_name(model: Any, name: str) -> str | None:
+    """The parameter for which peft takes a target such as `w1`, in the families whose experts were once layers."""
+    conversion = importlib.import_module("peft.utils.transformers_weight_conversion")
+    family = conversion._MODEL_TO_CONVERSION_PATTERN.get(model.config.model_type)
+    parent, dot, leaf = name.rpartition(".")
+    fused = conversion._MOE_TARGET_MODULE_MAPPING.get(family, {}).get(leaf)
+    return parent + dot + fused if fused else None
 
 
 @functools.cache

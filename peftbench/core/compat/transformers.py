@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 
@@ -67,6 +67,35 @@ def calls_shared_loss(base: Any) -> bool:
     ):
         base(input_ids=ids, labels=ids, use_cache=False)
     return bool(calls)
+
+
+def windows_of_masks(base: Any, blocks: list[nn.Module]) -> list[int | None] | None:
+    """The sliding window of the mask that a meta model hands to each block. Stand-ins take the blocks' places.
+
+    None if the model cannot run on those, or does not take its masks from transformers.
+    """
+    probe = "peftbench_mask_probe"
+    made: dict[Tensor, int | None] = {}
+    handed: list[int | None] = []
+
+    def make_mask(*_: Any, local_size: int | None = None, **__: Any) -> Tensor:
+        mask = torch.empty(1, 1, 2, 2, device="meta")
+        made[mask] = local_size
+        return mask
+
+    def block_forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        handed.extend(made[value] for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value in made)
+        return hidden_states
+
+    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patch.dict(transformers.AttentionMaskInterface._global_mapping, {probe: make_mask}))
+        stack.enter_context(patch.dict(vars(base.config.get_text_config()), _attn_implementation_internal=probe))
+        for block in blocks:
+            stack.enter_context(patch.object(block, "forward", block_forward))
+        with contextlib.suppress(Exception):  # Each family asks other things of its blocks.
+            base.get_decoder()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    return handed if len(handed) == len(blocks) else None
 
 
 def keep_attention_maskless(stack: contextlib.ExitStack) -> None:

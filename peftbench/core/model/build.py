@@ -17,7 +17,7 @@ from .config import Config
 from .lora import add_lora
 from .packed_attention import use_varlen_attention
 from .storage import quantised
-from .structure import has_attention, idle_towers, is_adapter
+from .structure import has_attention, idle_towers, is_adapter, observe_windows
 
 BUILD_ERRORS = (ValueError, ImportError, KeyError)
 
@@ -51,6 +51,7 @@ def build_meta_model(config: Config, options: Options) -> Any:
     """The model with its adapters. Its frozen layers are still floats, and its kernels stock."""
     with torch.device("meta"):
         model = construct(config, options).to("meta")  # Some factories, such as torch.normal, ignore the context.
+        observe_windows(model.eval())
         for tower in idle_towers(model).values():
             tower.requires_grad_(False)
         if options.method != "full":

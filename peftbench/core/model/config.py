@@ -6,29 +6,16 @@ import copy
 import itertools
 import re
 from pathlib import Path
-from typing import Any
 
 import transformers
 
 from ..errors import InputError, explain_source_error
+from ..flags import Json
 from ..options import Options
+from .shapes import built_in_shapes
 
 Config = transformers.PreTrainedConfig
 
-SHAPE_KEYS = (
-    "model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
-    "vocab_size", "max_position_embeddings", "tie_word_embeddings", "sliding_window",
-)  # fmt: skip
-SHAPES: dict[str, tuple[Any, ...]] = {
-    "tiny": ("llama", 64, 128, 2, 4, 2, 256, 131072, False),
-    "meta-llama/Llama-3.2-1B": ("llama", 2048, 8192, 16, 32, 8, 128256, 131072, True),
-    "microsoft/Phi-3-mini-4k-instruct": ("phi3", 3072, 8192, 32, 32, 32, 32064, 4096, False, 2047),
-    "deepseek-ai/DeepSeek-R1-Distill-Qwen-7B": ("qwen2", 3584, 18944, 28, 28, 4, 152064, 131072, False),
-    "meta-llama/Llama-3.1-8B": ("llama", 4096, 14336, 32, 32, 8, 128256, 131072, False),
-    "lmsys/vicuna-13b-v1.5": ("llama", 5120, 13824, 40, 40, 40, 32000, 4096, False),
-    "meta-llama/CodeLlama-34b-Instruct-hf": ("llama", 8192, 22016, 48, 64, 8, 32000, 16384, False),
-    "meta-llama/Llama-2-70b-hf": ("llama", 8192, 28672, 80, 64, 8, 32000, 4096, False),
-}
 UNSHIFTED_FAMILIES = ("cpmant", "trocr", "xlnet")  # They do not shift their labels, and their configs do not show it.
 
 
@@ -42,7 +29,7 @@ def config_source(options: Options) -> str:
         raise InputError(
             "`tiny` is a shape and has no weights. Drop --load-weights, or name a checkpoint with --model."
         )
-    if name in SHAPES and not options.load_weights:
+    if name in built_in_shapes() and not options.load_weights:
         return "built-in"
     if (path / "adapter_config.json").is_file():
         raise InputError(f"--model {name} is an adapter. Name its base model, and give a saved step to --resume.")
@@ -56,7 +43,7 @@ def load_config(options: Options) -> tuple[Config, str]:
     name = options.model
     source = config_source(options)
     if source == "built-in":
-        config = transformers.AutoConfig.for_model(**dict(zip(SHAPE_KEYS, SHAPES[name], strict=False)))
+        config = transformers.AutoConfig.for_model(**built_in_shapes()[name])
     else:
         try:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
@@ -103,11 +90,36 @@ def with_layers(config: Config, layers: int | None) -> Config:
     if layers is None:
         return config
     text = config.get_text_config()
+    overrides = layer_overrides(text)
+    kinds = getattr(text, "layer_types", None)
     for key, value in list(vars(text).items()):
         if isinstance(value, list) and len(value) == text.num_hidden_layers and re.search("layer|block", key):
             setattr(text, key, list(itertools.islice(itertools.cycle(value), layers)))
     text.num_hidden_layers = layers
+    if any(overrides):
+        repeat_overrides(text, overrides, kinds)
     return config
+
+
+def layer_overrides(text: Config) -> list[Json]:
+    """For each layer, its values of the settings that differ between layers, such as Gemma 4's head size."""
+    names = text.per_layer_attributes
+    if not names:
+        return []
+    return [{name: getattr(layer, name) for name in names} for layer in text.per_layer_config]
+
+
+def repeat_overrides(text: Config, overrides: list[Json], kinds: list[str] | None) -> None:
+    """Spread the overrides of the original layers, which were of those kinds, over the config's new depth."""
+    sources = [index % len(overrides) for index in range(text.num_hidden_layers)]
+    text.per_layer_config = None
+    if kinds:
+        # The config's class has the last word on the kinds. Gemma 4's always ends with full attention.
+        text.layer_types = type(text).from_dict(text.to_dict()).layer_types
+        for index, kind in enumerate(text.layer_types):
+            if kinds[sources[index]] != kind:
+                sources[index] = kinds.index(kind)
+    text.per_layer_config = {index: overrides[source] for index, source in enumerate(sources)}
 
 
 def without_dropout(config: Config) -> Config:

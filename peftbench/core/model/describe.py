@@ -60,14 +60,17 @@ def model_section(model: Any, flops: Flops | str, options: Options) -> ModelSect
 
 
 def lora_reach(model: Any) -> ModelSection:
-    """How many layers of each name have an adapter, and the weights of those without that hold 1% of the model."""
+    """By name, how many layers have an adapter and of which rank, and the weights without that hold 1% of the model."""
+    ranks = {}
     adapted: Counter[str] = Counter()
     accounted_for = {model.get_input_embeddings().weight}
     for path, module in model.named_modules():
-        if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
+        if isinstance(module, peft.tuners.lora.LoraLayer):
             name = getattr(module, "parameter_name", "weight")
             accounted_for.add(getattr(module.get_base_layer(), name, None))
-            adapted[short_name(f"{base_name(path)}.{name}")] += 1
+            layer = short_name(f"{base_name(path)}.{name}")
+            adapted[layer] += 1
+            ranks[layer] = max(module.r.values())
     idle = idle_modules(model)
     unadapted: Counter[str] = Counter()
     for name, weight in model.named_parameters():
@@ -77,6 +80,7 @@ def lora_reach(model: Any) -> ModelSection:
     total = parameter_count(model)
     return {
         "adapted_layers": dict(adapted),
+        "adapter_ranks": ranks,
         "unadapted_parameters": {name: count for name, count in unadapted.most_common() if count >= total / 100},
         "idle_parameters": {path: parameter_count(tower) for path, tower in idle_towers(model).items()},
     }

@@ -9,7 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .structure import attention_windows, base_name, find_blocks, has_attention, idle_modules
+from .structure import (
+    SOFTMAX_KINDS,
+    base_name,
+    delta_rule_layers,
+    find_blocks,
+    has_attention,
+    idle_modules,
+    layer_kinds,
+    layer_windows,
+)
 
 # Config keys of layers whose cost the formula does not describe. Their attention is latent, local, chunked, sparse,
 # differential, across to images, or uneven in its heads; or they run more than once, or on several streams.
@@ -26,12 +35,19 @@ class Flops:
 
     matmuls: float
     attention: int  # For one layer and one position of context.
-    windows: list[int | None]  # For each layer.
+    windows: list[int | None]  # For each layer that has softmax attention.
+    attention_by_layer: list[int] | None = None  # In place of `attention`, where those layers differ in their heads.
+    recurrence: int = 0  # Of all layers of linear attention, at any length.
 
     def per_token(self, length: int) -> float:
-        beyond_windows = (max(0, length - (window or length)) for window in self.windows)
-        spans = (length - beyond**2 / length for beyond in beyond_windows)
-        return self.matmuls + self.attention * sum(spans)
+        total = self.matmuls + self.recurrence
+        for cost, window in zip(self.layer_costs(), self.windows, strict=True):
+            beyond_window = max(0, length - (window or length))
+            total += cost * (length - beyond_window**2 / length)
+        return total
+
+    def layer_costs(self) -> list[int]:
+        return self.attention_by_layer or [self.attention] * len(self.windows)
 
 
 def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
@@ -43,20 +59,25 @@ def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
 
 def active_expert_share(text: Any) -> float | None:
     experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
-    active = getattr(text, "num_experts_per_tok", None)
+    active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
     return active / experts if isinstance(experts, int) and isinstance(active, int) else None
 
 
 def matmul_flops(model: Any, forward_only: bool) -> float | str:
-    """Those of the products with weights, or the reason why they are not known."""
+    """Those of the products with weights, or the reason why they are not known.
+
+    An adapter on experts counts as two thin products on the routed tokens, however it is computed.
+    """
     idle = idle_modules(model)
+    convolutions = {
+        part for layer in delta_rule_layers(model) for part in layer.modules() if isinstance(part, nn.Conv1d)
+    }
     total = 0.0
     for path, module in model.named_modules():
         if module in idle or isinstance(module, nn.Embedding):
             continue
         kind = type(module).__name__
-        if kind == "ParamWrapper":
-            return "adapters on fused expert weights have no FLOP formula here"
+        multiplies = isinstance(module, (nn.Linear, Conv1D)) or module in convolutions or re.search("Router|Gate", kind)
         for name, weight in module.named_parameters(recurse=False):
             if weight.ndim < 2:
                 continue
@@ -66,10 +87,23 @@ def matmul_flops(model: Any, forward_only: bool) -> float | str:
                 if active is None:
                     return "the config does not say how many experts are active"
                 share = 0 if name.endswith("bias") else active
-            elif not (isinstance(module, (nn.Linear, Conv1D)) or re.search("Router|Gate", kind)):
+            elif not multiplies:
                 return f"{base_name(path)}.{name} is not a matmul weight with a known cost"
             total += share * weight.numel() * flops_per_weight(weight, forward_only)
     return total
+
+
+def attention_flops(layer: Any, forward_only: bool) -> int:
+    """For one position of context, by that layer's config."""
+    heads = layer.num_attention_heads
+    head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return (2 if forward_only else 6) * heads * head_size
+
+
+def delta_rule_flops(layer: Any, forward_only: bool) -> int:
+    """A token makes three products with each head's state: it reads by its key, writes, and reads by its query."""
+    state_size = layer.num_v_heads * layer.head_k_dim * layer.head_v_dim
+    return 3 * (2 if forward_only else 6) * state_size
 
 
 def count_flops(model: Any, forward_only: bool) -> Flops | str:
@@ -77,16 +111,26 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
     matmuls = matmul_flops(model, forward_only)
     if isinstance(matmuls, str):
         return matmuls
+    unknown = "not every layer has plain causal, sliding-window or gated delta attention, run once"
     text = model.config.get_text_config()
-    windows = attention_windows(model)
     blocks = find_blocks(model)
-    if (
-        windows is None
-        or any(getattr(text, key, None) for key in OTHER_ATTENTION)
-        or not len(windows) == len(blocks) == text.num_hidden_layers
-        or not all(map(has_attention, blocks))
-    ):
-        return "not every layer has plain causal or sliding-window attention, run once"
-    heads = text.num_attention_heads
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return Flops(matmuls, (2 if forward_only else 6) * heads * head_size, windows)
+    kinds = layer_kinds(text)
+    if not len(kinds) == len(blocks) == text.num_hidden_layers:
+        return unknown
+    costs = []
+    windows = []
+    recurrence = 0
+    for block, kind, layer, window in zip(blocks, kinds, text.per_layer_config, layer_windows(model), strict=True):
+        if linear := delta_rule_layers(block):
+            recurrence += sum(delta_rule_flops(part, forward_only) for part in linear)
+            continue
+        if (
+            kind not in SOFTMAX_KINDS
+            or not has_attention(block)
+            or any(getattr(layer, key, None) for key in OTHER_ATTENTION)
+        ):
+            return unknown
+        costs.append(attention_flops(layer, forward_only))
+        windows.append(window)
+    by_layer = costs if len(set(costs)) > 1 else None
+    return Flops(matmuls, max(costs, default=0), windows, by_layer, recurrence)

@@ -11,54 +11,59 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..compat.peft import import_bitsandbytes_offline, takes_no_adapter
+from ..compat.peft import import_bitsandbytes_offline, without_pattern_warnings
 from ..derived import seed_for
 from ..errors import InputError, first_line
 from ..options import Options
 from .config import model_home
-from .structure import idle_modules, idle_towers, is_adapter
+from .structure import is_adapter
+from .targets import Targets, find_targets
 
 
-def layers_to_spare(model: Any, linears: list[str]) -> list[str]:
-    """Patterns for the layers that all-linear must leave out, in whichever block they are."""
-    unfit = [re.escape(path) for path in linears if takes_no_adapter(model, path)]
-    return [re.sub(r"\b\d+\b", r"\\d+", path) for path in unfit]
-
-
-def lora_config(model: Any, options: Options) -> Any:
-    idle = idle_modules(model)
-    modules = {path: module for path, module in model.named_modules() if module not in idle}
-    linears = [path for path, module in modules.items() if isinstance(module, (nn.Linear, Conv1D))]
-    spared = [re.escape(path) + r"(\..*)?" for path in idle_towers(model)]
-    targets: str | list[str] = options.lora_targets
-    if [name.lower() for name in targets] == ["all-linear"]:
-        targets = "all-linear"
-        spared += layers_to_spare(model, linears)
-    else:
-        unmatched = [name for name in targets if not any(f".{path}".endswith(f".{name}") for path in modules)]
-        if unmatched:
-            names = sorted({path.rpartition(".")[2] for path in linears})
-            raise InputError(f"--lora-targets {','.join(unmatched)} matches nothing. This model has {names}.")
+def lora_config(model: Any, targets: Targets, options: Options) -> Any:
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,  # type: ignore[arg-type]
         lora_dropout=options.lora_dropout,
-        target_modules=targets,
-        exclude_modules="|".join(dict.fromkeys(spared)) or None,
+        target_modules=targets.modules,
+        target_parameters=targets.parameters or None,
+        exclude_modules="|".join(dict.fromkeys(targets.spared)) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
 
 
+def why_peft_refused(error: ValueError) -> str:
+    """With the remedy."""
+    cause = first_line(error).rstrip(".")
+    if unknown_module := re.match(r"Target module (\w+)\(", cause):
+        return f"it has no adapter for a {unknown_module[1]}. Name linear layers in --lora-targets."
+    if "lora_dropout" in cause:
+        return "its adapters on fused experts have no dropout. Drop --lora-dropout, or use --lora-targets dense-linear."
+    if "are fused" in cause:
+        return f"{cause}. Name both in --lora-targets, or use the target `experts`."
+    return f"{cause}. Name linear layers in --lora-targets."
+
+
+def require_adapted(base: Any, paths: list[str]) -> None:
+    """peft 0.21 takes a dense layer that is named like an expert's projection for the fused experts."""
+    for path in paths:
+        if not isinstance(base.get_submodule(path), peft.tuners.lora.LoraLayer):
+            raise InputError(
+                f"peft {peft.__version__} takes {path} for the fused experts, and puts no adapter on it. "
+                "Install peft 0.22, or name other layers in --lora-targets."
+            )
+
+
 def add_lora(model: Any, options: Options) -> Any:
     import_bitsandbytes_offline()
-    config = lora_config(model, options)
+    targets = find_targets(model, options.lora_targets)
     try:
-        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        with without_pattern_warnings():
+            model = peft.get_peft_model(model, lora_config(model, targets, options), autocast_adapter_dtype=False)
     except ValueError as error:
-        unknown_module = re.match(r"Target module (\w+)\(", str(error))
-        cause = f"it has no adapter for a {unknown_module[1]}" if unknown_module else first_line(error)
-        raise InputError(f"peft cannot adapt this model: {cause}. Name linear layers in --lora-targets.") from error
+        raise InputError(f"peft cannot adapt this model: {why_peft_refused(error)}") from error
+    require_adapted(model.get_base_model(), targets.promised)
     model.peft_config["default"].base_model_name_or_path = model_home(options)
     for name, parameter in model.named_parameters():
         if is_adapter(name):

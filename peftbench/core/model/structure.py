@@ -10,9 +10,11 @@ import peft
 import transformers
 from torch import Tensor, nn
 
-from ..compat.transformers import unsplit_module_names
+from ..compat.transformers import unsplit_module_names, windows_of_masks
 from ..errors import InputError
 from .config import layer_count
+
+SOFTMAX_KINDS = ("full_attention", "sliding_attention")  # Of a config's `layer_types`.
 
 
 def base_of(model: Any) -> Any:
@@ -37,6 +39,11 @@ def short_name(name: str) -> str:
 
 def has_attention(module: nn.Module) -> bool:
     return any(re.search("Attention|MLA$", type(part).__name__) for part in module.modules())
+
+
+def delta_rule_layers(module: nn.Module) -> list[nn.Module]:
+    """Its layers of linear attention by the gated delta rule, as in Qwen3.5."""
+    return [part for part in module.modules() if type(part).__name__.endswith("GatedDeltaNet")]
 
 
 def idle_towers(model: Any) -> dict[str, nn.Module]:
@@ -99,11 +106,29 @@ def weight_groups(model: Any) -> list[list[Tensor]]:
     return [[parameter for parameter in model.parameters() if parameter not in in_blocks], *blocks]
 
 
+def layer_kinds(text: Any) -> list[str]:
+    """By the config. Without `layer_types`, a window that it names is for every layer."""
+    return getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
+
+
+def configured_windows(text: Any) -> list[int | None]:
+    layers = zip(layer_kinds(text), text.per_layer_config, strict=False)
+    return [getattr(layer, "sliding_window", None) if kind == "sliding_attention" else None for kind, layer in layers]
+
+
+def observe_windows(base: Any) -> None:
+    """Note on a meta model which windows it really applies. Llama, for one, ignores a window in its config."""
+    if any(configured_windows(base.config.get_text_config())):
+        base.observed_windows = windows_of_masks(base, find_blocks(base))
+
+
+def layer_windows(model: Any) -> list[int | None]:
+    """Each layer's sliding window: as observed, or by the config where the model could not be observed."""
+    return getattr(base_of(model), "observed_windows", None) or configured_windows(model.config.get_text_config())
+
+
 def attention_windows(model: Any) -> list[int | None] | None:
     """Each layer's sliding window, if the config gives every layer plain or sliding attention."""
-    text = model.config.get_text_config()
-    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
-    windows = {"full_attention": None, "sliding_attention": getattr(text, "sliding_window", None)}
-    if not set(kinds) <= set(windows):
+    if not set(layer_kinds(model.config.get_text_config())) <= set(SOFTMAX_KINDS):
         return None
-    return [windows[kind] for kind in kinds]
+    return layer_windows(model)

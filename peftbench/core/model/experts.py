@@ -1,0 +1,32 @@
+"""The routed experts of a mixture, and their routers."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from torch import nn
+
+from .structure import idle_modules
+
+
+def routed_experts(model: Any) -> dict[str, nn.Module]:
+    """By path, the module that holds each layer's experts. A shared expert is an ordinary MLP, and is not one."""
+    idle = idle_modules(model)
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        holds_stack = "Experts" in type(module).__name__ and any(weight.ndim == 3 for weight in module.parameters())
+        is_inside_found = path.startswith(tuple(f"{outer}." for outer in found))
+        if (path.endswith(".experts") or holds_stack) and module not in idle and not is_inside_found:
+            found[path] = module
+    return found
+
+
+def expert_routers(model: Any) -> dict[str, nn.Module]:
+    """By path. A router stands beside the experts that it chooses from."""
+    found = {}
+    for parent in dict.fromkeys(path.rpartition(".")[0] for path in routed_experts(model)):
+        for name, child in model.get_submodule(parent).named_children():
+            if name in ("gate", "router") or re.search("Router|Gating", type(child).__name__):
+                found[f"{parent}.{name}"] = child
+    return found
