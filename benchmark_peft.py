@@ -93,7 +93,8 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   prepare.py                 Reads and tests every input before any weight takes memory, and then makes the trainer ready.
 #   figures.py                 From a measurement to the result's figures.
 #   gpu_watch.py               Warns when the GPU was shared or throttled while it was timed.
-#   resolve.py                 The choices that depend on the machine: `auto`, the default model, and --fast.
+#   model/attention_choice.py  The attention of a model that has no SDPA, where --attn-implementation does not name one.
+#   resolve.py                 The choices that depend on the machine: `auto`, the default model, its attention, and --fast.
 #   parallel/launch.py         Starts the ranks of --devices under torchrun.
 #   parallel/links.py          Measures the links between the ranks, before the model is built.
 #   parallel/watchdog.py       Ends every rank, with one report, when any rank fails, dies or stalls.
@@ -368,6 +369,15 @@ class Heading(str):
     """In `Options`, the title under which --help lists the flags that follow."""
 
 
+class NotGiven(str):
+    """A default that can be told from the same text on a command line, until the options are resolved."""
+
+
+def as_it_is(text: str) -> str:
+    """A parser that lets a `NotGiven` through, where `str` would make plain text of it."""
+    return text
+
+
 def declare(*arguments: Any, **settings: Any) -> Any:
     """A `Flag`, typed so that it can stand for a field of any type."""
     return Flag(*arguments, **settings)
@@ -470,8 +480,8 @@ class Options(argparse.Namespace):
         None, "use this many layers",
         Affects.SHAPE | Affects.MODEL | Affects.WORK, COUNT, "N", in_peers=True)
     attn_implementation: str = declare(
-        "sdpa", "any that transformers accepts",
-        Affects.MODEL, metavar="NAME")
+        NotGiven("sdpa"), "any that transformers accepts; if not given, a model with no SDPA gets the best that it has",
+        Affects.MODEL, as_it_is, "NAME")
     trust_remote_code: bool = declare(
         False, "allow code from the model's repository to run",
         Affects.MODEL)
@@ -899,8 +909,9 @@ def normalise(options: Options) -> None:
     if options.jit_backend == "torchjit":
         options.jit_backend = "inductor"
     for name in ("attn_implementation", "kernels"):
-        if re.fullmatch(r"\w+", getattr(options, name)):  # A hub id or an import path keeps its case.
-            setattr(options, name, getattr(options, name).lower())
+        value = getattr(options, name)
+        if re.fullmatch(r"\w+", value) and not value.islower():  # A hub id or an import path keeps its case.
+            setattr(options, name, value.lower())
     if options.report_to:
         options.report_to = list(dict.fromkeys(map(str.lower, options.report_to)))
     options.devices = options.devices or launched_ranks() or 1
@@ -1255,6 +1266,7 @@ def recipe_text(o: Options) -> str:
     methods = {"lora": f"LoRA rank {o.lora_rank}", "qlora": f"QLoRA (NF4) rank {o.lora_rank}", "full": "full fine-tune"}
     extras = {
         "forward only": o.forward_only,
+        f"attention by {o.attn_implementation}": o.attn_implementation != "sdpa" and o.kernels != "fused",
         "checkpointing": o.gradient_checkpointing,
         "chunked loss": o.loss == "chunked",
         f"kernels {o.kernels}": o.kernels != "stock",
@@ -6425,8 +6437,63 @@ def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None
         report.warn(code, message)
 
 
+# ---- model/attention_choice.py ---------------------------------------------------------------------------------------
+# The attention of a model that has no SDPA, where --attn-implementation does not name one.
+
+
+FLEX_HEAD_SIZES = range(16, 256 + 1)  # Triton's products need 16, and torch has tuned no tiles beyond 256.
+
+
+def builds_with(attention: str, config: Config, options: Options) -> bool:
+    try:
+        with torch.device("meta"):
+            construct(config, altered(options, attn_implementation=attention))
+    except InputError:
+        return False
+    return True
+
+
+def why_not_flex(config: Config, options: Options) -> str | None:
+    """Why flex_attention cannot run this job. It completes "flex_attention"."""
+    text = config.get_text_config()
+    if options.device != "cuda":
+        return "trains only on a GPU"
+    if not builds_with("flex_attention", config, options):
+        return "does not support this model"
+    if importlib.util.find_spec("triton") is None:
+        return "needs Triton"
+    if "thunder" in options.jit_backend:
+        return "cannot be traced by Thunder"
+    if options.cuda_graphs:
+        return "builds masks that --cuda-graphs is not known to record"
+    if getattr(text, "attention_dropout", 0) and not options.forward_only:
+        return "has no dropout"
+    for layer in text.per_layer_config:
+        head_size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+        if head_size not in FLEX_HEAD_SIZES:
+            return f"does not suit heads of size {head_size}"
+    return None
+
+
+def choose_attention(options: Options) -> str:
+    """SDPA if the model has it, or else the fastest that is right for the job."""
+    if options.sdpa_backend != "auto":  # That asks for SDPA.
+        return "sdpa"
+    try:
+        config, _ = load_config(options)
+    except InputError:  # The run meets this again and reports it, once all its ranks can hear.
+        return "sdpa"
+    if builds_with("sdpa", config, options) or not builds_with("eager", config, options):
+        return "sdpa"
+    reason = why_not_flex(config, options)
+    attention = "eager" if reason else "flex_attention"
+    causes = f"has no SDPA, and flex_attention {reason}" if reason else "has no SDPA"
+    logger.info(f"Taking --attn-implementation {attention}: {options.model} {causes}.")
+    return attention
+
+
 # ---- resolve.py ------------------------------------------------------------------------------------------------------
-# The choices that depend on the machine: `auto`, the default model, and --fast.
+# The choices that depend on the machine: `auto`, the default model, its attention, and --fast.
 
 
 def resolve_options(options: Options, any_gpu: bool = False) -> Options:
@@ -6451,6 +6518,8 @@ def resolve_options(options: Options, any_gpu: bool = False) -> Options:
         require_possible_on_cpu(options)
     elif not any_gpu:
         require_gpus(options)
+    if isinstance(options.attn_implementation, NotGiven):
+        options.attn_implementation = choose_attention(options)
     return options
 
 

@@ -64,8 +64,9 @@ def normalise(options: Options) -> None:
     if options.jit_backend == "torchjit":
         options.jit_backend = "inductor"
     for name in ("attn_implementation", "kernels"):
-        if re.fullmatch(r"\w+", getattr(options, name)):  # A hub id or an import path keeps its case.
-            setattr(options, name, getattr(options, name).lower())
+        value = getattr(options, name)
+        if re.fullmatch(r"\w+", value) and not value.islower():  # A hub id or an import path keeps its case.
+            setattr(options, name, value.lower())
     if options.report_to:
         options.report_to = list(dict.fromkeys(map(str.lower, options.report_to)))
     options.devices = options.devices or launched_ranks() or 1

@@ -70,6 +70,15 @@ class Heading(str):
     """In `Options`, the title under which --help lists the flags that follow."""
 
 
+class NotGiven(str):
+    """A default that can be told from the same text on a command line, until the options are resolved."""
+
+
+def as_it_is(text: str) -> str:
+    """A parser that lets a `NotGiven` through, where `str` would make plain text of it."""
+    return text
+
+
 def declare(*arguments: Any, **settings: Any) -> Any:
     """A `Flag`, typed so that it can stand for a field of any type."""
     return Flag(*arguments, **settings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .flags import Affects, Flag, Heading, Json, declare, name_list, number
+from .flags import Affects, Flag, Heading, Json, NotGiven, as_it_is, declare, name_list, number
 
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
@@ -34,8 +34,8 @@ class Options(argparse.Namespace):
         None, "use this many layers",
         Affects.SHAPE | Affects.MODEL | Affects.WORK, COUNT, "N", in_peers=True)
     attn_implementation: str = declare(
-        "sdpa", "any that transformers accepts",
-        Affects.MODEL, metavar="NAME")
+        NotGiven("sdpa"), "any that transformers accepts; if not given, a model with no SDPA gets the best that it has",
+        Affects.MODEL, as_it_is, "NAME")
     trust_remote_code: bool = declare(
         False, "allow code from the model's repository to run",
         Affects.MODEL)

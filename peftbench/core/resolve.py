@@ -1,4 +1,4 @@
-"""The choices that depend on the machine: `auto`, the default model, and --fast."""
+"""The choices that depend on the machine: `auto`, the default model, its attention, and --fast."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from .addon_loader import load_addon
 from .command_line import build_parser
 from .derived import local_rank, ranks_here, under_launcher, why_no_graph
 from .errors import InputError
+from .flags import NotGiven
+from .model.attention_choice import choose_attention
 from .model.build import build_meta_model
 from .model.config import load_config
 from .model.storage import quantised
@@ -42,6 +44,8 @@ def resolve_options(options: Options, any_gpu: bool = False) -> Options:
         require_possible_on_cpu(options)
     elif not any_gpu:
         require_gpus(options)
+    if isinstance(options.attn_implementation, NotGiven):
+        options.attn_implementation = choose_attention(options)
     return options
 
 

@@ -27,6 +27,7 @@ def recipe_text(o: Options) -> str:
     methods = {"lora": f"LoRA rank {o.lora_rank}", "qlora": f"QLoRA (NF4) rank {o.lora_rank}", "full": "full fine-tune"}
     extras = {
         "forward only": o.forward_only,
+        f"attention by {o.attn_implementation}": o.attn_implementation != "sdpa" and o.kernels != "fused",
         "checkpointing": o.gradient_checkpointing,
         "chunked loss": o.loss == "chunked",
         f"kernels {o.kernels}": o.kernels != "stock",

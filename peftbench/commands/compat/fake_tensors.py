@@ -1,7 +1,11 @@
 """Fake tensors and dispatch modes, which torch 2.10 to 2.14 keep private, and what a step needs to run on them."""
 
+import contextlib
+import functools
+import inspect
 import logging
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
@@ -9,6 +13,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
@@ -16,6 +21,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 Patch = AbstractContextManager[Any]
+DELTA_RULE = "torch_chunk_gated_delta_rule"
+DELTA_RULE_ROW = 2 * 64  # Tokens.
 
 
 def do_nothing(*_: Any, **__: Any) -> None:
@@ -79,6 +86,67 @@ def attention_as_on_a_gpu(math_only: bool) -> Patch:
         return stock_attention(query, *args, **kwargs)
 
     return patch.object(F, "scaled_dot_product_attention", attention)
+
+
+class FlexMemory(torch.autograd.Function):
+    """Allocates and keeps what flex_attention does, and computes nothing."""
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        out = query.new_empty(*query.shape[:-1], value.shape[-1])
+        log_sum_exp = query.new_empty(query.shape[:-1], dtype=torch.float32)
+        context.save_for_backward(query, key, value, out, log_sum_exp)
+        return out, log_sum_exp
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.empty_like(tensor) for tensor in context.saved_tensors[:3])
+
+
+@contextlib.contextmanager
+def flex_attention_as_on_a_gpu() -> Iterator[None]:
+    """On a CPU it has neither a backward pass nor sinks. Its masks have a value for a tile, and count for nothing."""
+
+    def attention(_module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **settings: Any) -> Any:
+        out, log_sum_exp = FlexMemory.apply(query, key, value)
+        if (sinks := settings.get("s_aux")) is not None:  # transformers rescales the output for them.
+            out = out * torch.sigmoid(log_sum_exp.to(out.dtype) - sinks[:, None])[..., None]
+        return out.transpose(1, 2).contiguous(), None
+
+    with (
+        patch.dict(transformers.AttentionInterface._global_mapping, flex_attention=attention),
+        patch.dict(transformers.AttentionMaskInterface._global_mapping, flex_attention=do_nothing),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def delta_rule_in_two_chunks(layers: list[nn.Module]) -> Iterator[None]:
+    """transformers 5.17 to 5.27 loop over a row's chunks in Python, which takes minutes on fake tensors.
+
+    Rows of two chunks, and as many more of them, keep tensors of the same sizes. A kernel could not run here at all.
+    """
+
+    def in_short_rows(stock: Callable[..., Any], *inputs: Tensor, g: Tensor, beta: Tensor, **settings: Any) -> Any:
+        rows, length = g.shape[:2]
+        padding = -length % DELTA_RULE_ROW if length > DELTA_RULE_ROW else 0
+
+        def cut(tensor: Tensor) -> Tensor:
+            if padding:
+                tensor = torch.cat([tensor, tensor[:, :padding]], 1)
+            return tensor.reshape(-1, min(length, DELTA_RULE_ROW), *tensor.shape[2:])
+
+        out, _ = stock(*map(cut, inputs), g=cut(g), beta=cut(beta), **settings)
+        out = out.view(rows, -1, *out.shape[2:])
+        return out[:, :length] if padding else out, None
+
+    with contextlib.ExitStack() as stack:
+        for module in {sys.modules[type(layer).__module__] for layer in layers}:
+            if stock := getattr(module, DELTA_RULE, None):
+                stack.enter_context(
+                    patch.object(module, DELTA_RULE, functools.partial(in_short_rows, inspect.unwrap(stock)))
+                )
+        yield
 
 
 def without_triton_launches() -> Patch:

@@ -111,7 +111,7 @@ def traceable(job: Options) -> tuple[Options, list[str]]:
     stand_ins: Json = {"jit_backend": "eager", "cuda_graphs": False, "activation_offload": False}
     if job.kernels == "liger":
         stand_ins["kernels"] = "stock"
-    if job.attn_implementation not in ("sdpa", "eager"):
+    if job.attn_implementation not in ("sdpa", "flex_attention", "eager"):
         stand_ins["attn_implementation"] = "sdpa"
     lacking = []
     for name, stand_in in stand_ins.items():

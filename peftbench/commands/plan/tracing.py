@@ -17,7 +17,7 @@ from peftbench.core.derived import shard_count
 from peftbench.core.model.build import apply_kernels, build_meta_model
 from peftbench.core.model.config import Config
 from peftbench.core.model.packed_attention import requiring_window
-from peftbench.core.model.structure import find_blocks
+from peftbench.core.model.structure import delta_rule_layers, find_blocks
 from peftbench.core.options import Options, altered
 from peftbench.core.parallel.world import World, join_world
 from peftbench.core.steps import new_optimizer, update
@@ -34,7 +34,8 @@ def trace(config: Config, options: Options, batches: list[int], edge: int) -> li
     model = build_meta_model(config, options)
     kernel_changes = apply_kernels(model, options)
     ledger = Ledger(logits_width(config, options))
-    with fake_world(options) as world, as_on_a_gpu(options), fake_tensors.fake_tensor_mode():
+    quick_delta_rule = fake_tensors.delta_rule_in_two_chunks(delta_rule_layers(model))
+    with fake_world(options) as world, as_on_a_gpu(options), quick_delta_rule, fake_tensors.fake_tensor_mode():
         fake_tensors.make_fake(model)
         trainer = assemble(model, kernel_changes, options, world)
         optimizer = logged_optimizer(trainer, options, ledger)
@@ -93,6 +94,7 @@ def as_on_a_gpu(options: Options) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(fake_tensors.dropout_as_on_a_gpu())
         stack.enter_context(fake_tensors.attention_as_on_a_gpu(math_only=options.sdpa_backend == "math"))
+        stack.enter_context(fake_tensors.flex_attention_as_on_a_gpu())
         keep_attention_maskless(stack)
         if options.kernels == "fused" or options.fp8:  # torch allocates for these kernels, so they need not run.
             stack.enter_context(fake_tensors.without_triton_launches())
