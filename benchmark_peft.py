@@ -1789,7 +1789,7 @@ class Data:
         packing = {}
         if self.packs:
             packing["position_ids"] = positions
-            if uses_varlen(self.options):
+            if uses_varlen(self.options) or self.options.kernels == "fused":  # Those have attention with sinks.
                 packing["cu_seq_lens_q"] = self.closed_starts(starts, len(rows), width)
         documents = list(itertools.chain(*packs))
         targets = sum(map(count_targets, documents))
@@ -6574,8 +6574,9 @@ def suits_fused_kernels(options: Options, any_gpu: bool) -> bool:
 
 
 def suits_cuda_graph(model: Any, options: Options) -> bool:
-    default_attention = options.attn_implementation == "sdpa" and options.sdpa_backend == "auto"
-    if not default_attention or why_no_graph(options):
+    """For a model that the fused kernels suit."""
+    known_attention = options.attn_implementation == "sdpa" or load_addon("fused", "--fast").has_sinks(model)
+    if not known_attention or options.sdpa_backend != "auto" or why_no_graph(options):
         return False
     return load_addon("cuda_graph", "--cuda-graphs").is_known_to_record(model, options.seq_length)
 
@@ -6591,10 +6592,12 @@ def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) ->
         return options
     config, _ = load_config(options)
     model = quantised(build_meta_model(config, options), options)
-    if not fused.suits(model):
-        logger.info("The fused kernels cannot take their fastest route through this job. --kernels fused says why.")
-        return options
-    return altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or suits_cuda_graph(model, options))
+    if fused.suits(model):
+        return altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or suits_cuda_graph(model, options))
+    if fused.spares_a_merge(model):
+        return altered(options, **FUSED_RECIPE)
+    logger.info("The fused kernels cannot take their fastest route through this job. --kernels fused says why.")
+    return options
 
 
 # ---- parallel/launch.py ----------------------------------------------------------------------------------------------

@@ -24,6 +24,9 @@ PROFILED = 4
 TRITON_PARTS = {
     "swiglu_backward": "SwiGLU backward",
     "swiglu": "SwiGLU",
+    "matmul": "experts' grouped matmuls",
+    "outer": "gradients of the experts' adapters",
+    "gating": "experts' activation",
     "norm": "norms",
     "rotate": "rotary embedding",
     "expand": "adapters' terms and residuals",

@@ -188,23 +188,29 @@ def flash_backward(d_out, query, key, value, out, log_sums, starts, _longest, sc
 
 
 def packed(inputs):
-    rows, length = inputs["input_ids"].shape
-    positions = (torch.arange(length) % (length // 2 + 1)).expand(rows, -1).to(DEVICE)
-    starts = [*(positions.flatten() == 0).nonzero()[:, 0].tolist(), rows * length]
-    starts = torch.tensor(starts, dtype=torch.int32, device=DEVICE)
-    return inputs | {"position_ids": positions, "cu_seq_lens_q": starts, "use_cache": False}
+    """The same documents, two to a row."""
+    documents, length = inputs["input_ids"].shape
+    labels = inputs["labels"].clone()
+    labels[:, 0] = -100
+    positions = torch.arange(length, device=DEVICE).repeat(documents, 1)
+    planes = {"input_ids": inputs["input_ids"], "labels": labels, "position_ids": positions}
+    starts = torch.arange(documents + 1, dtype=torch.int32, device=DEVICE) * length
+    rows = {name: plane.view(-1, 2 * length) for name, plane in planes.items()}
+    return rows | {"cu_seq_lens_q": starts, "use_cache": False}
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU has the real kernel")
-@pytest.mark.parametrize("arrange", [dict, packed])
-def test_sinks_are_added_to_flash_attentions_results(arrange, monkeypatch):
-    monkeypatch.setattr(window, "suits_flash", lambda *_: True)
-    monkeypatch.setattr(sinks, "flash_forward", flash_forward)
-    monkeypatch.setattr(sinks, "flash_backward", flash_backward)
+@pytest.mark.parametrize(("arrange", "on_flash"), [(dict, True), (packed, True), (packed, False)])
+def test_sinks_are_added_to_flash_attentions_results(arrange, on_flash, monkeypatch):
+    if on_flash:
+        monkeypatch.setattr(window, "suits_flash", lambda *_: True)
+        monkeypatch.setattr(sinks, "flash_forward", flash_forward)
+        monkeypatch.setattr(sinks, "flash_backward", flash_backward)
+        monkeypatch.delattr(sinks, "as_additive")  # No mask is built.
     model = model_of("gpt_oss", {"target_modules": ATTENTION}, **GPT_OSS | {"initializer_range": 0.2})
-    assert_like_stock(model, arrange(batch()))
-    monkeypatch.delattr(sinks, "as_additive")  # No mask is built.
-    outcome(model, arrange(batch()))
+    wanted = outcome(copy.deepcopy(model), batch(4, 6))
+    fused.apply(model)
+    assert max(errors(outcome(model, arrange(batch(4, 6))), wanted).values()) < 2e-4
 
 
 def test_sinks_with_left_padding_keep_the_mask():
@@ -230,10 +236,10 @@ ALL_CHOSEN = {"num_experts_per_tok": 5}  # Otherwise rounding changes some token
 def test_bfloat16_is_within_twice_the_error_of_stock_bfloat16(family, lora, changes, arrange):
     sizes = {"hidden_size": 1152, "initializer_range": 0.03, "sliding_window": 100}
     model = model_of(family, lora | {"r": 16}, **changes | sizes).bfloat16()
-    inputs = arrange(batch(2, 333))
+    inputs = batch(4, 333)
     wanted = outcome(copy.deepcopy(model).float(), inputs)
     allowed = errors(outcome(copy.deepcopy(model), inputs), wanted)
     assert fused.suits(model)
     fused.apply(model)
-    for name, error in errors(outcome(model, inputs), wanted).items():
+    for name, error in errors(outcome(model, arrange(inputs)), wanted).items():
         assert error < (2e-3 if name == "loss" else 2 * allowed[name]), name

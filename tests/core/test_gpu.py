@@ -244,3 +244,25 @@ def test_the_probe_times_nccl_at_the_wanted_size(kind):
         found = time_collective(Collective(kind, 1, 2**27), None, torch.bfloat16, world)
     assert found["probe_bytes"] == 2**27
     assert found["seconds"] > 0
+
+
+WINDOWS = {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+TODAYS_FAMILIES = {
+    "qwen3_moe": EXPERTS,
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64},
+    "mixtral": {"num_local_experts": 4},
+    "gpt_oss": WINDOWS | {"num_local_experts": 8},
+    "gemma3_text": WINDOWS,
+    "gemma4_text": WINDOWS | {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
+}
+
+
+@pytest.mark.parametrize("more", ["", "--packing --gradient-checkpointing", "--strategy fsdp2"])
+@pytest.mark.parametrize("family", TODAYS_FAMILIES)
+def test_fast_fuses_experts_sinks_and_gemma_and_passes_the_check(family, more, tmp_path, bench):
+    small_config(family, **TODAYS_FAMILIES[family], initializer_range=0.02).save_pretrained(tmp_path)
+    targets = "--lora-targets q_proj,v_proj,experts" if "gemma" not in family else ""
+    result = bench(f"--device cuda --model {tmp_path} --seq-length 128 --mbs 2 --fast --check {targets} {more}")
+    assert result["exit"] == 0, result["error"]
+    assert (result["config"]["kernels"], result["config"]["cuda_graphs"]) == ("fused", "fsdp2" not in more)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import base_of
 from . import block, experts, head, recognise, sinks, window
-from .compat import set_attention_name
+from .compat import attention_name, set_attention_name
 from .layout import Recognised, find_parts
 from .recognise_experts import recognise_experts
 
@@ -45,11 +45,30 @@ def apply(model: Any, loss: bool = True) -> list[str]:
 def suits(model: Any) -> bool:
     """Whether `apply` would take its fastest route through every block and the head. It changes nothing."""
     base = base_of(model)
+    return (
+        has_plain_head(base) and set(survey_blocks(base)[1]) == {"fused"} and set(survey_experts(base)[1]) <= {"fused"}
+    )
+
+
+def spares_a_merge(model: Any) -> bool:
+    """Whether `apply` would fuse the head, and experts whose adapters peft would merge in every pass."""
+    base = base_of(model)
+    known, notes = survey_experts(base)
+    has_adapters = any(experts.unwrap(one.module)[0] for one in known)
+    return has_adapters and set(notes) == {"fused"} and has_plain_head(base)
+
+
+def has_sinks(model: Any) -> bool:
+    """For a model whose blocks can all be fused. If so, `apply` replaces whichever attention it has."""
+    return all(find_parts(layer).sinks is not None for layer in blocks_of(base_of(model)))
+
+
+def has_plain_head(base: Any) -> bool:
     try:
         recognise.require_plain_head(base)
     except recognise.Unsupported:
         return False
-    return set(survey_blocks(base)[1]) == {"fused"} and set(survey_experts(base)[1]) <= {"fused"}
+    return True
 
 
 def blocks_of(base: Any) -> list[Any]:
@@ -91,9 +110,10 @@ def install_blocks(base: Any, known: list[Recognised]) -> list[str]:
     for one in known:
         one.block.forward = functools.partial(block.forward, one)
     if len(known) == len(blocks_of(base)):
-        if all(find_parts(one.block).sinks is not None for one in known):
+        if has_sinks(base):
+            replaced = attention_name(base.config)
             set_attention_name(base.config, sinks.NAME)
-            changes.append("attention with sinks: on flash attention where it can be")
+            changes.append(f"attention with sinks: on flash attention where it can be, in place of {replaced}")
         elif window.install(base.config):
             changes.append("sliding window: on flash attention where it can be")
     norm = getattr(base.base_model, "norm", None)

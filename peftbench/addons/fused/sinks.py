@@ -38,9 +38,9 @@ class SinkAttention(torch.autograd.Function):
         return *flash_backward(d_out.contiguous(), *ctx.saved_tensors, *ctx.sizes), None, None, None, None, None
 
 
-def as_additive(mask: Tensor | int | None, query: Tensor, key: Tensor) -> Tensor | None:
+def as_additive(mask: Any, query: Tensor, key: Tensor, starts: Tensor | None) -> Tensor | None:
     """From what `window.make_mask` returns, the mask that eager attention takes."""
-    length = query.shape[2]
+    rows, _, length, _ = query.shape
     if mask is None and length == 1:
         return None
     if not isinstance(mask, Tensor):
@@ -48,6 +48,10 @@ def as_additive(mask: Tensor | int | None, query: Tensor, key: Tensor) -> Tensor
         mask = query.new_ones(1, 1, length, key.shape[2], dtype=torch.bool).tril_().triu_(1 - size)
     if mask.dtype != torch.bool:
         return mask
+    if starts is not None:
+        tokens = torch.arange(rows * length, dtype=starts.dtype, device=starts.device)
+        documents = torch.bucketize(tokens, starts, right=True).view(rows, 1, length, 1)
+        mask = mask & (documents == documents.mT)
     return query.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(query.dtype).min)
 
 
@@ -60,7 +64,7 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
     is_unusual = key.shape[2] != length or settings.get("dropout") or (sinks.requires_grad and torch.is_grad_enabled())
     if needs_mask or is_unusual or not window.suits_flash(query, key, value):
         eager = sys.modules[type(module).__module__].eager_attention_forward
-        return eager(module, query, key, value, as_additive(mask, query, key), **settings)
+        return eager(module, query, key, value, as_additive(mask, query, key, starts), **settings)
     if starts is None:
         starts = torch.arange(0, (rows + 1) * length, length, dtype=torch.int32, device=query.device)
     by_token = [heads.transpose(1, 2).flatten(0, 1) for heads in (query, key, value)]

@@ -147,7 +147,7 @@ class Data:
         packing = {}
         if self.packs:
             packing["position_ids"] = positions
-            if uses_varlen(self.options):
+            if uses_varlen(self.options) or self.options.kernels == "fused":  # Those have attention with sinks.
                 packing["cu_seq_lens_q"] = self.closed_starts(starts, len(rows), width)
         documents = list(itertools.chain(*packs))
         targets = sum(map(count_targets, documents))
