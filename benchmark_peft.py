@@ -57,6 +57,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   model/packed_attention.py  Attention for --packing: transformers' blocks call the varlen operator, and need no mask.
 #   model/build.py             From a config to a model on the meta device, with its adapters and kernels.
 #   model/pretrained.py        --load-weights: finds each of the model's tensors in a checkpoint's files, and reads only what is asked for.
+#   model/skew.py              The hook of --routing-skew, which acts on random weights as they are drawn.
 #   model/weights.py           Gives the meta model its memory and its values, random or loaded, after it is sharded.
 #   compat/dynamo.py           dynamo's settings, counters and errors, all of which are private.
 #   compat/thunder.py          Work-arounds for lightning-thunder 0.2.7, and what is read off its internals.
@@ -78,6 +79,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   check/verdict.py           Runs --check, on models of its own that are gone before the timing.
 #   provenance.py              Which of our code runs: where the single file is, and the hashes that a result records.
 #   environment.py             The machine and the software that a result records.
+#   expert_load.py             How unevenly the routers of a mixture spread their tokens, from one pass before the steps.
 #   output.py                  Files, logs and standard output.
 #   stats.py                   The 95% interval of one run's speed.
 #   summary.py                 The summary that a run prints. It reads only the result, so a stored one can be summarised too.
@@ -119,6 +121,7 @@ import itertools
 import json
 import logging
 import math
+import operator
 import os
 import platform
 import re
@@ -131,6 +134,7 @@ import sys
 import tempfile
 import threading
 import time
+import types
 import warnings
 import zipfile
 from collections import Counter
@@ -166,6 +170,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
     with ready_trainer(job, world, report) as trainer:
         if world.on_gpu and not job.data.widths:
             result["timing"]["length_warmup_seconds"] = warm_lengths(trainer, job.data, world)
+        result["expert_load"] = measure_expert_load(trainer, job.data, world)
         release_memory()
 
         # The warm-up steps and the timed steps.
@@ -313,6 +318,7 @@ with contextlib.suppress(ImportError):
 
 
 Json = dict[str, Any]
+ANY_VALUE = ...  # In a flag's `addons`, for the add-on that every value but None turns on.
 
 
 class UsageError(InputError):
@@ -485,6 +491,9 @@ class Options(argparse.Namespace):
     trust_remote_code: bool = declare(
         False, "allow code from the model's repository to run",
         Affects.MODEL)
+    routing_skew: float | None = declare(
+        None, "make random routers give their busiest expert about X times the mean number of tokens",
+        Affects.MODEL | Affects.WORK, number(float, 1), "X", release=2, addons={ANY_VALUE: "routing_skew"})
     dtype: str = declare(
         "auto", "auto is bfloat16 on a GPU and float32 on a CPU",
         Affects.MODEL | Affects.UPDATE, DTYPES, in_peers=True)
@@ -782,6 +791,8 @@ def training_faults(options: Options) -> Iterator[str]:
         yield "--activation-offload acts on the backward pass, and --forward-only has none. Drop one."
     if len(options.lora_targets) > 1 and "all-linear" in map(str.lower, options.lora_targets):
         yield "--lora-targets takes all-linear or a list of module names, not both. In a list, use dense-linear."
+    if options.routing_skew and options.load_weights:
+        yield "--routing-skew is for random weights, and a checkpoint's routers have their own. Drop one."
     if options.fp8 and options.method != "lora":
         yield "--fp8 needs frozen bfloat16 weights. Drop it, or use --method lora."
 
@@ -999,6 +1010,7 @@ with importing_libraries(as_program=__name__ == "__main__"):
     from torch import Tensor, nn
     from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import DTensor
+    from torch.multiprocessing.reductions import StorageWeakRef
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.parallel import DistributedDataParallel
     from torch.utils.checkpoint import checkpoint
@@ -1032,6 +1044,14 @@ class ModelSection(TypedDict, total=False):
     unadapted_parameters: dict[str, int]
     idle_parameters: dict[str, int]
     kernel_changes: list[str]
+
+
+class ExpertLoadSection(TypedDict):
+    """The tokens of a layer's busiest expert, over the mean of its experts."""
+
+    median: float
+    worst: float
+    by_layer: list[float]
 
 
 class DataSection(TypedDict):
@@ -1153,6 +1173,7 @@ class Result(TypedDict):
     config: Json  # The fields of `Options`.
     environment: Json  # Its keys depend on the add-ons that ran.
     model: ModelSection
+    expert_load: ExpertLoadSection | None
     data: DataSection | None
     steps: list[StepRecord]
     throughput: ThroughputSection
@@ -1179,6 +1200,7 @@ def empty_result(options: Options, environment: Json) -> Result:
         "config": vars(options),
         "environment": environment,
         "model": {"parameters_base": None, "parameters_trainable": None, "flops_per_token": None},
+        "expert_load": None,
         "data": None,
         "steps": [],
         "throughput": {
@@ -2200,8 +2222,10 @@ def addons_in_use(options: Options) -> dict[str, str]:
     found = {}
     for name, declared in FLAGS.items():
         value = getattr(options, name)
-        if declared.addons and value in declared.addons:
-            found[declared.addons[value]] = " ".join(as_flags({name: value}))
+        if not declared.addons or value is None:
+            continue
+        if addon := declared.addons.get(value) or declared.addons.get(ANY_VALUE):
+            found[addon] = " ".join(as_flags({name: value}))
     return found
 
 
@@ -2275,6 +2299,23 @@ def fused_name(model: Any, name: str) -> str | None:
     return parent + dot + fused if fused else None
 
 
+def forward_with_merged_weights(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """What a nest of peft's ParamWrappers computes: the module inside, with each adapter added to its weight."""
+    merged = {}
+    layer = wrapper
+    while isinstance(layer, peft.tuners.lora.ParamWrapper):
+        merged[layer.parameter_name] = layer.get_param() + layer.get_delta_weight("default")
+        layer = layer.base_layer
+    return torch.func.functional_call(layer, merged, args, kwargs, tie_weights=False)
+
+
+def make_parameter_adapters_traceable(model: nn.Module) -> None:
+    """peft 0.21 and 0.22 give an adapted module a new class in each pass, so dynamo compiles it anew each time."""
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.ParamWrapper):
+            vars(module)["forward"] = types.MethodType(forward_with_merged_weights, module)
+
+
 @functools.cache
 def code_of(kind: type) -> str:
     """The source of a module's methods, less torch's and those that initialise."""
@@ -2335,6 +2376,11 @@ def unsplit_module_names(model: Any) -> Collection[str]:
 def takes_attention_functions(model: Any) -> bool:
     """Whether the model calls a registered attention function, and can do without a mask there."""
     return model._supports_flash_attn and model._can_set_attn_implementation()
+
+
+def takes_experts_functions(module: nn.Module) -> bool:
+    """Whether it is fused experts that run on a registered function, which by default is a grouped matmul."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
 
 
 def set_attention_function(model: Any, name: str, function: Callable[..., Any]) -> None:
@@ -2446,6 +2492,11 @@ SOFTMAX_KINDS = ("full_attention", "sliding_attention")  # Of a config's `layer_
 def base_of(model: Any) -> Any:
     """The transformers model inside a peft model, or the model itself."""
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The layer inside peft's wrappers, or the module itself."""
+    return module.get_base_layer() if isinstance(module, peft.tuners.lora.LoraLayer) else module
 
 
 def is_adapter(name: str) -> bool:
@@ -2700,6 +2751,30 @@ def expert_routers(model: Any) -> dict[str, nn.Module]:
         for name, child in model.get_submodule(parent).named_children():
             if name in ("gate", "router") or re.search("Router|Gating", type(child).__name__):
                 found[f"{parent}.{name}"] = child
+    return found
+
+
+def expert_count(experts: nn.Module) -> int | None:
+    """In one of `routed_experts`. None if its weights do not tell."""
+    if isinstance(experts, (nn.ModuleList, nn.ModuleDict)):
+        return len(experts)
+    return next((len(weight) for weight in experts.parameters() if weight.ndim == 3), None)
+
+
+def active_experts(text: Any) -> int | None:
+    """How many a token goes to, by the config."""
+    active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
+    return active if isinstance(active, int) else None
+
+
+def router_weights(model: Any) -> dict[str, Tensor]:
+    """By name, the routers' matrices that have a row for each expert."""
+    counts = {expert_count(experts) for experts in routed_experts(model).values()}
+    found: dict[str, Tensor] = {}
+    for path, router in expert_routers(model).items():
+        for name, weight in router.named_parameters(prefix=path):
+            if weight.ndim == 2 and len(weight) in counts and not is_adapter(name):
+                found[name] = weight
     return found
 
 
@@ -3220,6 +3295,31 @@ def find_checkpoint(model: Any, options: Options) -> dict[str, TensorSource]:
     return found
 
 
+# ---- model/skew.py ---------------------------------------------------------------------------------------------------
+# The hook of --routing-skew, which acts on random weights as they are drawn.
+
+
+def require_skew_in_reach(model: Any, options: Options) -> None:
+    """For the meta model."""
+    routers = router_weights(base_of(model))
+    active = active_experts(model.config.get_text_config())
+    if not routers or not active:
+        raise InputError(f"--routing-skew finds no router with a row for each expert in {options.model}. Drop it.")
+    addon = load_addon("routing_skew", "--routing-skew")
+    with addon_errors(addon.SkewError):
+        for weight in routers.values():
+            addon.scales_for(options.routing_skew, len(weight), active)
+
+
+def with_skewed_routers(
+    weights: Iterator[tuple[str, Tensor]], plain: Any, options: Options
+) -> Iterator[tuple[str, Tensor]]:
+    """`weights` are the named weights of `plain`, a model without adapters."""
+    seeds = {name: seed_for(options.seed, f"skew {name}") for name in router_weights(plain)}
+    active = active_experts(plain.config.get_text_config())
+    return load_addon("routing_skew", "--routing-skew").skewed(weights, seeds, active, options.routing_skew)
+
+
 # ---- model/weights.py ------------------------------------------------------------------------------------------------
 # Gives the meta model its memory and its values, random or loaded, after it is sharded.
 
@@ -3342,6 +3442,8 @@ def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: 
     storage = storage_for(options)
     converted = converted_layers(model, storage) if storage else {}
     weights = stored_weights(plan.checkpoint) if plan.checkpoint else random_weights(plain, options.seed, device)
+    if options.routing_skew:
+        weights = with_skewed_routers(weights, plain, options)
     for name, whole in weights:
         if storage and name in converted:
             for leaf in fill_converted(converted[name], whole, storage, device):
@@ -3408,6 +3510,12 @@ THUNDER_EXECUTOR_PACKAGES = {
 }
 
 
+OUT_OF_PLACE: dict[Any, Any] = {  # Targets of fx nodes.
+    operator.iadd: operator.add, operator.isub: operator.sub, operator.imul: operator.mul,
+    operator.itruediv: operator.truediv, "add_": "add", "sub_": "sub", "mul_": "mul", "div_": "div",
+}  # fmt: skip
+
+
 def import_thunder() -> Any:
     """Import Thunder, with stand-ins for what lightning-thunder 0.2.7 looks up and newer torch lacks."""
     try:
@@ -3442,8 +3550,8 @@ def mend_thunder_cudnn() -> None:
     def backward(gradient: Tensor, *args: Any, **kwargs: Any) -> Any:
         return sdpa._cudnn_sdpa_bwd_impl(gradient.contiguous(), *args, **kwargs)
 
-    operator = sdpa.cudnn_ex.register_operator("cudnn_sdpa_bwd", meta=sdpa._cudnn_sdpa_bwd_meta, fn=backward)
-    vars(sdpa)["cudnn_sdpa_bwd"] = operator
+    registered = sdpa.cudnn_ex.register_operator("cudnn_sdpa_bwd", meta=sdpa._cudnn_sdpa_bwd_meta, fn=backward)
+    vars(sdpa)["cudnn_sdpa_bwd"] = registered
 
 
 def teach_thunder_varlen() -> None:
@@ -3478,6 +3586,37 @@ def keep_attention_in_thunder(stack: contextlib.ExitStack) -> None:
     extend = import_thunder().extend
     others = [executor for executor in extend.get_default_executors() if executor.name != "cudnn"]
     stack.enter_context(patch.object(extend, "_default_executors", others))
+
+
+def make_arithmetic_out_of_place(graph: torch.fx.GraphModule) -> None:
+    """lightning-thunder 0.2.7 gives wrong gradients for an update in place at the edge of a graph that it has split.
+
+    A router's `weights /= total` and the experts' `out.add_(bias)` are such. A tensor that is an input, or that shares
+    its memory with another, is left as it is.
+    """
+    users_of_memory: Counter[Any] = Counter()
+    for node in list(graph.graph.nodes):
+        value = node.meta.get("example_value")
+        if not isinstance(value, Tensor):
+            continue
+        memory = StorageWeakRef(value.untyped_storage())
+        if (
+            node.target not in OUT_OF_PLACE
+            or users_of_memory[memory] != 1
+            or node.args[0].op in ("placeholder", "get_attr")
+        ):
+            users_of_memory[memory] += 1
+            continue
+        updated = node.args[0]
+        node.target = OUT_OF_PLACE[node.target]
+        with graph.graph.inserting_after(node):
+            cast = graph.graph.call_method("to", (node, value.dtype))  # An update in place never widens the dtype.
+        cast.meta = dict(node.meta)
+        for user in [*node.users, *updated.users]:
+            if user > cast:
+                user.replace_input_with(node, cast)
+                user.replace_input_with(updated, cast)
+    graph.recompile()
 
 
 def thunder_backend(settings: Json) -> Any:
@@ -3910,6 +4049,18 @@ def thunder_settings(options: Options) -> Json:
     return settings
 
 
+def require_traceable(model: Any, options: Options) -> None:
+    """thunder.jit must trace a whole block, where dynamo lets Thunder leave parts of one to inductor."""
+    if options.jit_backend != "thunder+jit" or options.kernels != "stock":
+        return
+    untraceable = {
+        "the grouped matmuls of fused experts": any(map(takes_experts_functions, model.modules())),
+        "linear attention": delta_rule_layers(model),
+    }
+    for part in those_that_apply(untraceable):
+        raise InputError(f"--jit-backend thunder+jit cannot trace {part}. Use --jit-backend thunder or inductor.")
+
+
 @contextlib.contextmanager
 def compiler_settings(options: Options) -> Iterator[None]:
     """The process-wide settings that a backend needs, for as long as its model is in use."""
@@ -3966,6 +4117,7 @@ class Compiler:
             return self.takes_graphs(graph, inputs)
         if self.backend == "inductor":
             return compile_with_inductor(graph, inputs)
+        make_arithmetic_out_of_place(graph)
         backend = thunder_backend(self.settings)
         # Thunder's splitter computes with the real inputs; a checkpoint around the block must not record that.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
@@ -4016,6 +4168,7 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
     scope = None if options.jit_backend == "eager" else options.compile_scope
     if scope:
         skip_hub_kernel_routing(model)
+        make_parameter_adapters_traceable(model)
     if scope == "model" and options.jit_backend == "thunder+jit":
         scope = "block"
         compiler.fallbacks.append("to one graph a block: thunder.jit cannot trace a whole transformers model")
@@ -5050,6 +5203,51 @@ def new_report(options: Options, quiet: bool = False) -> Report:
     return Report(empty_result(options, environment), quiet=quiet)
 
 
+# ---- expert_load.py --------------------------------------------------------------------------------------------------
+# How unevenly the routers of a mixture spread their tokens, from one pass before the steps.
+
+
+@torch.no_grad()
+def routing_choices(trainer: Trainer, batch: Batch) -> dict[str, Tensor]:
+    """The experts that each token goes to, by the path of the module that holds them and their router.
+
+    The fused kernels call only the router, and some stock routers return only logits. So both modules are watched.
+    """
+    choices: dict[str, Tensor] = {}
+
+    def watch(parent: str, _module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        for value in (*inputs, *(output if isinstance(output, tuple) else ())):
+            if isinstance(value, Tensor) and value.ndim == 2 and not value.is_floating_point():
+                choices[parent] = value
+
+    compiler = trainer.compiler
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, compiler, "active", compiler.active)
+        compiler.active = False  # A hook would make it compile again.
+        for path, module in (expert_routers(trainer.model) | routed_experts(trainer.model)).items():
+            hook = functools.partial(watch, path.rpartition(".")[0])
+            stack.enter_context(unwrapped(module).register_forward_hook(hook))
+        trainer.root(batch.input_ids, batch.labels, batch.mask, **batch.packing)
+    trainer.reshard()
+    return choices
+
+
+def measure_expert_load(trainer: Trainer, data: Data, world: World) -> ExpertLoadSection | None:
+    """On the first micro-batch, and for each layer on its worst rank. None if no module shows a choice of experts."""
+    counts = {path.rpartition(".")[0]: expert_count(module) for path, module in routed_experts(trainer.model).items()}
+    if not counts:
+        return None
+    loads = []
+    for parent, chosen in routing_choices(trainer, next(data.step(data.first_step, world))).items():
+        if experts := counts[parent]:
+            tokens = chosen.flatten().bincount(minlength=experts)[:experts].float()
+            loads.append(float(tokens.max() / tokens.mean()))
+    by_layer = np.max(world.gather(loads), axis=0).tolist()
+    if not by_layer:
+        return None
+    return {"median": statistics.median(by_layer), "worst": max(by_layer), "by_layer": by_layer}
+
+
 # ---- output.py -------------------------------------------------------------------------------------------------------
 # Files, logs and standard output.
 
@@ -5236,6 +5434,9 @@ def job_rows(result: Result, options: Options) -> Rows:
         filled = sum(step["tokens"] for step in timed) / sum(step["slots"] for step in timed)
         yield "", f"packed: {filled:.1%} of the slots are tokens"
     yield "data", DATA_TEXT.format(**result["data"]) if result["data"] else "random tokens"
+    if load := result.get("expert_load"):
+        spread = f"{load['median']:.1f} x the mean in the median layer, and {load['worst']:.1f} x in the worst"
+        yield "expert load", f"the busiest expert gets {spread}"
 
 
 def adapters_text(model: ModelSection) -> str:
@@ -5882,8 +6083,8 @@ def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
 
 def active_expert_share(text: Any) -> float | None:
     experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
-    active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
-    return active / experts if isinstance(experts, int) and isinstance(active, int) else None
+    active = active_experts(text)
+    return active / experts if isinstance(experts, int) and active else None
 
 
 def matmul_flops(model: Any, forward_only: bool) -> float | str:
@@ -6120,6 +6321,9 @@ def draw_blueprint(options: Options, report: Report) -> Blueprint:
     section.update({"config_source": source, "vocabulary": config.get_text_config().vocab_size})
     report.result["model"] = section
     check_length(model, options.seq_length, report)
+    warn_about_linear_attention(model, options, report)
+    if options.routing_skew:
+        require_skew_in_reach(model, options)
     if storage := storage_for(options):
         section.update(cast(ModelSection, storage.count(quantised(model, options))))
     return Blueprint(config, model, section, flops, forward_flops)
@@ -6190,6 +6394,18 @@ def check_length(model: Any, length: int, report: Report) -> None:
     )
 
 
+def warn_about_linear_attention(model: Any, options: Options, report: Report) -> None:
+    """flash-linear-attention runs only on a GPU, so on a CPU nothing is lost without it."""
+    layers = len(delta_rule_layers(model))
+    if layers and options.device == "cuda" and importlib.util.find_spec("fla") is None:
+        report.warn(
+            "slow_linear_attention",
+            f"flash-linear-attention is not installed, so transformers runs {layers} layer(s) of linear attention as a "
+            "Python loop in float32, and cannot pack rows. That held Qwen3.5-9B to about 9% of an H100's datasheet "
+            "rate. Run: pip install flash-linear-attention",
+        )
+
+
 # ---- prepare.py ------------------------------------------------------------------------------------------------------
 # Reads and tests every input before any weight takes memory, and then makes the trainer ready.
 
@@ -6208,6 +6424,7 @@ def prepare_job(options: Options, world: World, report: Report) -> Job:
     report.result["environment"] |= extension_hashes(options)
     require_tools(options, world)
     blueprint = draw_blueprint(options, report)
+    require_traceable(blueprint.model, options)
     for name, flag in addons_in_use(options).items():
         load_addon(name, flag)
     plan = Plan(options, blueprint.config, find_checkpoint(blueprint.model, options) if options.load_weights else None)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .errors import InputError
-from .flags import as_flags
+from .flags import ANY_VALUE, as_flags
 from .options import FLAGS, KERNEL_ADDONS, Options
 
 EXTRAS = {"fused": "[fused]", "liger": "[liger]", "quantise": "[qlora]", "fp8": "[fp8]"}  # What an add-on needs.
@@ -32,8 +32,10 @@ def addons_in_use(options: Options) -> dict[str, str]:
     found = {}
     for name, declared in FLAGS.items():
         value = getattr(options, name)
-        if declared.addons and value in declared.addons:
-            found[declared.addons[value]] = " ".join(as_flags({name: value}))
+        if not declared.addons or value is None:
+            continue
+        if addon := declared.addons.get(value) or declared.addons.get(ANY_VALUE):
+            found[addon] = " ".join(as_flags({name: value}))
     return found
 
 

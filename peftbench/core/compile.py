@@ -19,10 +19,12 @@ from .compat.dynamo import (
     graph_break_reasons,
     inductor_cache_hits,
 )
+from .compat.peft import make_parameter_adapters_traceable
 from .compat.thunder import (
     THUNDER_EXECUTOR_PACKAGES,
     import_thunder,
     keep_attention_in_thunder,
+    make_arithmetic_out_of_place,
     mend_thunder_cudnn,
     split_reason_text,
     teach_thunder_varlen,
@@ -31,15 +33,16 @@ from .compat.thunder import (
     thunder_executors_of,
     thunder_jit,
 )
-from .compat.transformers import keep_attention_maskless, skip_hub_kernel_routing
+from .compat.transformers import keep_attention_maskless, skip_hub_kernel_routing, takes_experts_functions
 from .data.load import BUCKETS
 from .derived import uses_varlen
 from .errors import InputError
 from .flags import Json
 from .model.storage import storage_for
-from .model.structure import base_of, find_blocks
+from .model.structure import base_of, delta_rule_layers, find_blocks
 from .options import Options
 from .result import CompileSection
+from .text import those_that_apply
 
 GRAPHS_PER_SHAPE = 8  # dynamo's own limit, here granted for each length.
 
@@ -69,6 +72,18 @@ def thunder_settings(options: Options) -> Json:
     if storage or uses_varlen(options):
         settings["executors"].insert(0, thunder.extend.get_executor("custom_op"))
     return settings
+
+
+def require_traceable(model: Any, options: Options) -> None:
+    """thunder.jit must trace a whole block, where dynamo lets Thunder leave parts of one to inductor."""
+    if options.jit_backend != "thunder+jit" or options.kernels != "stock":
+        return
+    untraceable = {
+        "the grouped matmuls of fused experts": any(map(takes_experts_functions, model.modules())),
+        "linear attention": delta_rule_layers(model),
+    }
+    for part in those_that_apply(untraceable):
+        raise InputError(f"--jit-backend thunder+jit cannot trace {part}. Use --jit-backend thunder or inductor.")
 
 
 @contextlib.contextmanager
@@ -127,6 +142,7 @@ class Compiler:
             return self.takes_graphs(graph, inputs)
         if self.backend == "inductor":
             return compile_with_inductor(graph, inputs)
+        make_arithmetic_out_of_place(graph)
         backend = thunder_backend(self.settings)
         # Thunder's splitter computes with the real inputs; a checkpoint around the block must not record that.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
@@ -177,6 +193,7 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
     scope = None if options.jit_backend == "eager" else options.compile_scope
     if scope:
         skip_hub_kernel_routing(model)
+        make_parameter_adapters_traceable(model)
     if scope == "model" and options.jit_backend == "thunder+jit":
         scope = "block"
         compiler.fallbacks.append("to one graph a block: thunder.jit cannot trace a whole transformers model")

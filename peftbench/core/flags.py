@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from .errors import InputError
 
 Json = dict[str, Any]
+ANY_VALUE = ...  # In a flag's `addons`, for the add-on that every value but None turns on.
 
 
 class UsageError(InputError):

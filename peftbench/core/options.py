@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .flags import Affects, Flag, Heading, Json, NotGiven, as_it_is, declare, name_list, number
+from .flags import ANY_VALUE, Affects, Flag, Heading, Json, NotGiven, as_it_is, declare, name_list, number
 
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
@@ -39,6 +39,9 @@ class Options(argparse.Namespace):
     trust_remote_code: bool = declare(
         False, "allow code from the model's repository to run",
         Affects.MODEL)
+    routing_skew: float | None = declare(
+        None, "make random routers give their busiest expert about X times the mean number of tokens",
+        Affects.MODEL | Affects.WORK, number(float, 1), "X", release=2, addons={ANY_VALUE: "routing_skew"})
     dtype: str = declare(
         "auto", "auto is bfloat16 on a GPU and float32 on a CPU",
         Affects.MODEL | Affects.UPDATE, DTYPES, in_peers=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .addon_loader import addon_errors, addons_in_use, find_kernels, load_addon
 from .advice import warn_about_idle_flags
-from .compile import compiler_settings, thunder_settings
+from .compile import compiler_settings, require_traceable, thunder_settings
 from .data.batches import Data
 from .data.load import load_data
 from .environment import new_report
@@ -47,6 +47,7 @@ def prepare_job(options: Options, world: World, report: Report) -> Job:
     report.result["environment"] |= extension_hashes(options)
     require_tools(options, world)
     blueprint = draw_blueprint(options, report)
+    require_traceable(blueprint.model, options)
     for name, flag in addons_in_use(options).items():
         load_addon(name, flag)
     plan = Plan(options, blueprint.config, find_checkpoint(blueprint.model, options) if options.load_weights else None)

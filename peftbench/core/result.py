@@ -34,6 +34,14 @@ class ModelSection(TypedDict, total=False):
     kernel_changes: list[str]
 
 
+class ExpertLoadSection(TypedDict):
+    """The tokens of a layer's busiest expert, over the mean of its experts."""
+
+    median: float
+    worst: float
+    by_layer: list[float]
+
+
 class DataSection(TypedDict):
     column: str
     tokenizer: str | None
@@ -153,6 +161,7 @@ class Result(TypedDict):
     config: Json  # The fields of `Options`.
     environment: Json  # Its keys depend on the add-ons that ran.
     model: ModelSection
+    expert_load: ExpertLoadSection | None
     data: DataSection | None
     steps: list[StepRecord]
     throughput: ThroughputSection
@@ -179,6 +188,7 @@ def empty_result(options: Options, environment: Json) -> Result:
         "config": vars(options),
         "environment": environment,
         "model": {"parameters_base": None, "parameters_trainable": None, "flops_per_token": None},
+        "expert_load": None,
         "data": None,
         "steps": [],
         "throughput": {

@@ -55,6 +55,9 @@ def job_rows(result: Result, options: Options) -> Rows:
         filled = sum(step["tokens"] for step in timed) / sum(step["slots"] for step in timed)
         yield "", f"packed: {filled:.1%} of the slots are tokens"
     yield "data", DATA_TEXT.format(**result["data"]) if result["data"] else "random tokens"
+    if load := result.get("expert_load"):
+        spread = f"{load['median']:.1f} x the mean in the median layer, and {load['worst']:.1f} x in the worst"
+        yield "expert load", f"the busiest expert gets {spread}"
 
 
 def adapters_text(model: ModelSection) -> str:

@@ -50,6 +50,8 @@ def training_faults(options: Options) -> Iterator[str]:
         yield "--activation-offload acts on the backward pass, and --forward-only has none. Drop one."
     if len(options.lora_targets) > 1 and "all-linear" in map(str.lower, options.lora_targets):
         yield "--lora-targets takes all-linear or a list of module names, not both. In a list, use dense-linear."
+    if options.routing_skew and options.load_weights:
+        yield "--routing-skew is for random weights, and a checkpoint's routers have their own. Drop one."
     if options.fp8 and options.method != "lora":
         yield "--fp8 needs frozen bfloat16 weights. Drop it, or use --method lora."
 

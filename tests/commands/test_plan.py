@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import shlex
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,10 +10,11 @@ import torch
 from harness import INTERPRETED, ROOT, built, codes, missing_keys, options_for
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import small_config
+from reference import MIXTURES, QWEN3_5, small_config
 
 from peftbench.commands import plan
 from peftbench.commands.plan.estimate import Estimate
+from peftbench.commands.plan.ledger import Ledger
 from peftbench.commands.plan.links import HOP_SECONDS, Links
 from peftbench.commands.plan.text import describe
 from peftbench.core.command_line import parse_options
@@ -88,6 +90,39 @@ def test_a_few_blocks_give_the_peak_of_a_full_trace(flags):
     job = f"--model meta-llama/Llama-2-70b-hf --dtype bfloat16 --fixed-num-hidden-layers 14 {TARGETS} {flags}"
     assert estimate_for(job)[0].depths == [3, 4]
     assert estimated(job) == pytest.approx(estimated(job, every_layer=True), 1e-4, abs=2**20)
+
+
+@pytest.mark.parametrize("length", [512, 320])
+def test_linear_attention_is_traced_to_the_peak_of_real_tensors(length, tmp_path):
+    heads = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}  # So that it holds most of the memory.
+    small_config("qwen3_5_text", **QWEN3_5 | heads).save_pretrained(tmp_path)
+    flags = f"--model {tmp_path} --seq-length {length} --dtype bfloat16"
+    assert sum(estimated(flags).values()) == pytest.approx(really_allocated(flags), rel=0.05)
+
+
+def test_the_trace_of_linear_attention_takes_no_more_operations_for_longer_rows(tmp_path, monkeypatch):
+    small_config("qwen3_5_text", **QWEN3_5).save_pretrained(tmp_path)
+    operations = Counter()
+    stock = Ledger.note
+    for length in (256, 4096):
+        monkeypatch.setattr(Ledger, "note", lambda *args, key=length: operations.update([key]) or stock(*args))
+        estimated(f"--model {tmp_path} --seq-length {length}")
+    assert 0 < operations[4096] <= operations[256]
+
+
+def test_a_model_with_no_sdpa_is_planned_on_flex_attention(tmp_path):
+    small_config("gpt_oss", **MIXTURES["gpt_oss"]).save_pretrained(tmp_path)
+
+    def planned(flags):
+        return plan.make_plan(*plan.read_arguments(f"--model {tmp_path} --seq-length 4096 {flags}".split()))
+
+    flex = planned("")
+    scores_bytes = 2 * 4 * 4096**2  # Of one layer.
+    assert flex["not_traced"] == []
+    assert flex["job"]["by_component"]["activations_bytes"] < scores_bytes / 2
+    assert planned("--attn-implementation eager")["job"]["by_component"]["activations_bytes"] > 2 * scores_bytes
+    assert "attention by flex_attention" in describe(flex)
+    assert "2 x self_attn.o_proj at rank 16" in describe(flex)
 
 
 def test_a_pattern_of_blocks_is_traced_in_whole_periods(tmp_path):

@@ -37,7 +37,8 @@ def describe_base_weights(options: Namespace, result: Json, few_weights: Iterabl
         return f"loaded, with fingerprint {fingerprint(starts)}"
     # Each model of GPU draws other numbers from the same seed.
     device = result["environment"]["device_name"] if options.device == "cuda" else options.device
-    return f"random, from --seed {options.seed} on {device}"
+    skew = getattr(options, "routing_skew", None)  # An earlier release's script lacks it.
+    return f"random, from --seed {options.seed} on {device}" + (f", with --routing-skew {skew:g}" if skew else "")
 
 
 def identify_job(o: Namespace, result: Json, config: Json, few_weights: Iterable[Any]) -> Json:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
@@ -128,17 +128,17 @@ def delta_rule_in_two_chunks(layers: list[nn.Module]) -> Iterator[None]:
     """
 
     def in_short_rows(stock: Callable[..., Any], *inputs: Tensor, g: Tensor, beta: Tensor, **settings: Any) -> Any:
-        rows, length = g.shape[:2]
-        padding = -length % DELTA_RULE_ROW if length > DELTA_RULE_ROW else 0
+        def run(parts: Sequence[Tensor]) -> Tensor:
+            rows, length = parts[0].shape[:2]
+            *cut, cut_g, cut_beta = (part.reshape(-1, min(length, DELTA_RULE_ROW), *part.shape[2:]) for part in parts)
+            out, _ = stock(*cut, g=cut_g, beta=cut_beta, **settings)
+            return out.reshape(rows, length, *out.shape[2:])
 
-        def cut(tensor: Tensor) -> Tensor:
-            if padding:
-                tensor = torch.cat([tensor, tensor[:, :padding]], 1)
-            return tensor.reshape(-1, min(length, DELTA_RULE_ROW), *tensor.shape[2:])
-
-        out, _ = stock(*map(cut, inputs), g=cut(g), beta=cut(beta), **settings)
-        out = out.view(rows, -1, *out.shape[2:])
-        return out[:, :length] if padding else out, None
+        whole = (*inputs, g, beta)
+        rest = g.shape[1] % DELTA_RULE_ROW
+        if rest in (0, g.shape[1]):
+            return run(whole), None
+        return torch.cat([run([part[:, :-rest] for part in whole]), run([part[:, -rest:] for part in whole])], 1), None
 
     with contextlib.ExitStack() as stack:
         for module in {sys.modules[type(layer).__module__] for layer in layers}:

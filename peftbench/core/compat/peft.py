@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import re
 import sys
+import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -46,6 +47,23 @@ def fused_name(model: Any, name: str) -> str | None:
     parent, dot, leaf = name.rpartition(".")
     fused = conversion._MOE_TARGET_MODULE_MAPPING.get(family, {}).get(leaf)
     return parent + dot + fused if fused else None
+
+
+def forward_with_merged_weights(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """What a nest of peft's ParamWrappers computes: the module inside, with each adapter added to its weight."""
+    merged = {}
+    layer = wrapper
+    while isinstance(layer, peft.tuners.lora.ParamWrapper):
+        merged[layer.parameter_name] = layer.get_param() + layer.get_delta_weight("default")
+        layer = layer.base_layer
+    return torch.func.functional_call(layer, merged, args, kwargs, tie_weights=False)
+
+
+def make_parameter_adapters_traceable(model: nn.Module) -> None:
+    """peft 0.21 and 0.22 give an adapted module a new class in each pass, so dynamo compiles it anew each time."""
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.ParamWrapper):
+            vars(module)["forward"] = types.MethodType(forward_with_merged_weights, module)
 
 
 @functools.cache

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import operator
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..errors import InputError, first_line
 from ..flags import Json
@@ -24,6 +27,12 @@ THUNDER_EXECUTOR_PACKAGES = {
     "nvfuser": "nvfuser-cu128-torch210, with torch 2.10",
     "transformer_engine": "transformer-engine[pytorch]",
 }
+
+
+OUT_OF_PLACE: dict[Any, Any] = {  # Targets of fx nodes.
+    operator.iadd: operator.add, operator.isub: operator.sub, operator.imul: operator.mul,
+    operator.itruediv: operator.truediv, "add_": "add", "sub_": "sub", "mul_": "mul", "div_": "div",
+}  # fmt: skip
 
 
 def import_thunder() -> Any:
@@ -60,8 +69,8 @@ def mend_thunder_cudnn() -> None:
     def backward(gradient: Tensor, *args: Any, **kwargs: Any) -> Any:
         return sdpa._cudnn_sdpa_bwd_impl(gradient.contiguous(), *args, **kwargs)
 
-    operator = sdpa.cudnn_ex.register_operator("cudnn_sdpa_bwd", meta=sdpa._cudnn_sdpa_bwd_meta, fn=backward)
-    vars(sdpa)["cudnn_sdpa_bwd"] = operator
+    registered = sdpa.cudnn_ex.register_operator("cudnn_sdpa_bwd", meta=sdpa._cudnn_sdpa_bwd_meta, fn=backward)
+    vars(sdpa)["cudnn_sdpa_bwd"] = registered
 
 
 def teach_thunder_varlen() -> None:
@@ -96,6 +105,37 @@ def keep_attention_in_thunder(stack: contextlib.ExitStack) -> None:
     extend = import_thunder().extend
     others = [executor for executor in extend.get_default_executors() if executor.name != "cudnn"]
     stack.enter_context(patch.object(extend, "_default_executors", others))
+
+
+def make_arithmetic_out_of_place(graph: torch.fx.GraphModule) -> None:
+    """lightning-thunder 0.2.7 gives wrong gradients for an update in place at the edge of a graph that it has split.
+
+    A router's `weights /= total` and the experts' `out.add_(bias)` are such. A tensor that is an input, or that shares
+    its memory with another, is left as it is.
+    """
+    users_of_memory: Counter[Any] = Counter()
+    for node in list(graph.graph.nodes):
+        value = node.meta.get("example_value")
+        if not isinstance(value, Tensor):
+            continue
+        memory = StorageWeakRef(value.untyped_storage())
+        if (
+            node.target not in OUT_OF_PLACE
+            or users_of_memory[memory] != 1
+            or node.args[0].op in ("placeholder", "get_attr")
+        ):
+            users_of_memory[memory] += 1
+            continue
+        updated = node.args[0]
+        node.target = OUT_OF_PLACE[node.target]
+        with graph.graph.inserting_after(node):
+            cast = graph.graph.call_method("to", (node, value.dtype))  # An update in place never widens the dtype.
+        cast.meta = dict(node.meta)
+        for user in [*node.users, *updated.users]:
+            if user > cast:
+                user.replace_input_with(node, cast)
+                user.replace_input_with(updated, cast)
+    graph.recompile()
 
 
 def thunder_backend(settings: Json) -> Any:

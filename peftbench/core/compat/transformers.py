@@ -24,6 +24,11 @@ def takes_attention_functions(model: Any) -> bool:
     return model._supports_flash_attn and model._can_set_attn_implementation()
 
 
+def takes_experts_functions(module: nn.Module) -> bool:
+    """Whether it is fused experts that run on a registered function, which by default is a grouped matmul."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
 def set_attention_function(model: Any, name: str, function: Callable[..., Any]) -> None:
     """For the text decoder alone. The public setter would refuse a name that has no mask function."""
     transformers.AttentionInterface.register(name, function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, cast
@@ -15,8 +16,9 @@ from ..result import ModelSection, Report
 from .build import build_meta_model
 from .config import Config, layer_count, load_config
 from .flops import Flops, count_flops
+from .skew import require_skew_in_reach
 from .storage import quantised, storage_for
-from .structure import base_name, base_of, idle_modules, idle_towers, is_adapter, short_name
+from .structure import base_name, base_of, delta_rule_layers, idle_modules, idle_towers, is_adapter, short_name
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ def draw_blueprint(options: Options, report: Report) -> Blueprint:
     section.update({"config_source": source, "vocabulary": config.get_text_config().vocab_size})
     report.result["model"] = section
     check_length(model, options.seq_length, report)
+    warn_about_linear_attention(model, options, report)
+    if options.routing_skew:
+        require_skew_in_reach(model, options)
     if storage := storage_for(options):
         section.update(cast(ModelSection, storage.count(quantised(model, options))))
     return Blueprint(config, model, section, flops, forward_flops)
@@ -108,3 +113,15 @@ def check_length(model: Any, length: int, report: Report) -> None:
         f"--seq-length {length} is beyond the {limit} positions that this model was made for. Speed and memory hold; "
         f"for a loss that means something, use {limit} or less.",
     )
+
+
+def warn_about_linear_attention(model: Any, options: Options, report: Report) -> None:
+    """flash-linear-attention runs only on a GPU, so on a CPU nothing is lost without it."""
+    layers = len(delta_rule_layers(model))
+    if layers and options.device == "cuda" and importlib.util.find_spec("fla") is None:
+        report.warn(
+            "slow_linear_attention",
+            f"flash-linear-attention is not installed, so transformers runs {layers} layer(s) of linear attention as a "
+            "Python loop in float32, and cannot pack rows. That held Qwen3.5-9B to about 9% of an H100's datasheet "
+            "rate. Run: pip install flash-linear-attention",
+        )

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from .structure import idle_modules
+from .structure import idle_modules, is_adapter
 
 
 def routed_experts(model: Any) -> dict[str, nn.Module]:
@@ -29,4 +29,28 @@ def expert_routers(model: Any) -> dict[str, nn.Module]:
         for name, child in model.get_submodule(parent).named_children():
             if name in ("gate", "router") or re.search("Router|Gating", type(child).__name__):
                 found[f"{parent}.{name}"] = child
+    return found
+
+
+def expert_count(experts: nn.Module) -> int | None:
+    """In one of `routed_experts`. None if its weights do not tell."""
+    if isinstance(experts, (nn.ModuleList, nn.ModuleDict)):
+        return len(experts)
+    return next((len(weight) for weight in experts.parameters() if weight.ndim == 3), None)
+
+
+def active_experts(text: Any) -> int | None:
+    """How many a token goes to, by the config."""
+    active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
+    return active if isinstance(active, int) else None
+
+
+def router_weights(model: Any) -> dict[str, Tensor]:
+    """By name, the routers' matrices that have a row for each expert."""
+    counts = {expert_count(experts) for experts in routed_experts(model).values()}
+    found: dict[str, Tensor] = {}
+    for path, router in expert_routers(model).items():
+        for name, weight in router.named_parameters(prefix=path):
+            if weight.ndim == 2 and len(weight) in counts and not is_adapter(name):
+                found[name] = weight
     return found

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from .experts import active_experts
 from .structure import (
     SOFTMAX_KINDS,
     base_name,
@@ -59,8 +60,8 @@ def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
 
 def active_expert_share(text: Any) -> float | None:
     experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
-    active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
-    return active / experts if isinstance(experts, int) and isinstance(active, int) else None
+    active = active_experts(text)
+    return active / experts if isinstance(experts, int) and active else None
 
 
 def matmul_flops(model: Any, forward_only: bool) -> float | str:

@@ -22,6 +22,11 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The layer inside peft's wrappers, or the module itself."""
+    return module.get_base_layer() if isinstance(module, peft.tuners.lora.LoraLayer) else module
+
+
 def is_adapter(name: str) -> bool:
     return ".lora_" in name
 

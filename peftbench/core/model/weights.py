@@ -23,6 +23,7 @@ from .build import construct
 from .config import Config
 from .lora import adapter_weight
 from .pretrained import stored_weights
+from .skew import with_skewed_routers
 from .storage import Storage, storage_for
 from .structure import base_name, find_blocks, idle_modules, is_adapter
 
@@ -145,6 +146,8 @@ def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: 
     storage = storage_for(options)
     converted = converted_layers(model, storage) if storage else {}
     weights = stored_weights(plan.checkpoint) if plan.checkpoint else random_weights(plain, options.seed, device)
+    if options.routing_skew:
+        weights = with_skewed_routers(weights, plain, options)
     for name, whole in weights:
         if storage and name in converted:
             for leaf in fill_converted(converted[name], whole, storage, device):

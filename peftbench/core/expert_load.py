@@ -1,0 +1,60 @@
+"""How unevenly the routers of a mixture spread their tokens, from one pass before the steps."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .data.batches import Batch, Data
+from .model.experts import expert_count, expert_routers, routed_experts
+from .model.structure import unwrapped
+from .parallel.world import World
+from .result import ExpertLoadSection
+from .trainer import Trainer
+
+
+@torch.no_grad()
+def routing_choices(trainer: Trainer, batch: Batch) -> dict[str, Tensor]:
+    """The experts that each token goes to, by the path of the module that holds them and their router.
+
+    The fused kernels call only the router, and some stock routers return only logits. So both modules are watched.
+    """
+    choices: dict[str, Tensor] = {}
+
+    def watch(parent: str, _module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        for value in (*inputs, *(output if isinstance(output, tuple) else ())):
+            if isinstance(value, Tensor) and value.ndim == 2 and not value.is_floating_point():
+                choices[parent] = value
+
+    compiler = trainer.compiler
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, compiler, "active", compiler.active)
+        compiler.active = False  # A hook would make it compile again.
+        for path, module in (expert_routers(trainer.model) | routed_experts(trainer.model)).items():
+            hook = functools.partial(watch, path.rpartition(".")[0])
+            stack.enter_context(unwrapped(module).register_forward_hook(hook))
+        trainer.root(batch.input_ids, batch.labels, batch.mask, **batch.packing)
+    trainer.reshard()
+    return choices
+
+
+def measure_expert_load(trainer: Trainer, data: Data, world: World) -> ExpertLoadSection | None:
+    """On the first micro-batch, and for each layer on its worst rank. None if no module shows a choice of experts."""
+    counts = {path.rpartition(".")[0]: expert_count(module) for path, module in routed_experts(trainer.model).items()}
+    if not counts:
+        return None
+    loads = []
+    for parent, chosen in routing_choices(trainer, next(data.step(data.first_step, world))).items():
+        if experts := counts[parent]:
+            tokens = chosen.flatten().bincount(minlength=experts)[:experts].float()
+            loads.append(float(tokens.max() / tokens.mean()))
+    by_layer = np.max(world.gather(loads), axis=0).tolist()
+    if not by_layer:
+        return None
+    return {"median": statistics.median(by_layer), "worst": max(by_layer), "by_layer": by_layer}
