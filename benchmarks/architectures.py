@@ -1,10 +1,10 @@
 """Try every causal-LM architecture that transformers registers, at a small size, on a CPU.
 
   python -m benchmarks.architectures > architectures.jsonl
-  python -m benchmarks.architectures mixtral mamba
+  python -m benchmarks.architectures mixtral mamba openai/gpt-oss-20b
 
 Each way of running must give the loss and gradients of from_pretrained + peft, or be refused. The exit status is 1 if
-any gave other values.
+any gave other values, or if a built-in shape cannot be built at its full size.
 """
 
 import contextlib
@@ -33,8 +33,10 @@ from peftbench.core.command_line import parse_options
 from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError, first_line
 from peftbench.core.flags import Json
+from peftbench.core.model.describe import draw_blueprint
 from peftbench.core.model.flops import Flops
-from peftbench.core.model.structure import base_of
+from peftbench.core.model.shapes import built_in_shapes
+from peftbench.core.model.structure import base_name, base_of, delta_rule_layers
 from peftbench.core.output import stdout_to_stderr
 from peftbench.core.parallel.shards import unsharded
 from peftbench.core.parallel.world import join_world
@@ -54,8 +56,9 @@ WAYS = {
     "chunked": "--load-weights --loss chunked",
     "packed": "--load-weights --packing",
     "qlora": "--load-weights --method qlora --check",
-    "flops": "--load-weights --forward-only --attn-implementation eager",
+    "flops": "--load-weights --forward-only --attn-implementation eager --lora-targets dense-linear",
 }
+FULL_SIZE = "full size"  # The one way in which a built-in shape is tried.
 LENGTHS = (24, 7, 16, 11)
 LARGEST = 10**8
 
@@ -94,14 +97,21 @@ def stock_step(folder: Path, trainer: Trainer, adapters: Json, documents: list[A
 
 
 def compare_flops(model: Any, flops: Flops | str) -> str:
-    """Against torch's counter, which sees eager attention work out the whole square of scores."""
+    """Against torch's counter, which sees eager attention work out the whole square of scores.
+
+    The delta rule's products with its state are left out on both sides, since transformers pads them to a chunk.
+    """
     if isinstance(flops, str):
         return f"unknown: {flops}"
     base_of(model).set_experts_implementation("eager")
     length = 8
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model(input_ids=torch.arange(3, 3 + length)[None], use_cache=False)
-    ratio = length * (flops.matmuls + 2 * flops.attention * len(flops.windows) * length) / counter.get_total_flops()
+    linear = delta_rule_layers(model)
+    paths = tuple(f".{base_name(path)}" for path, module in model.named_modules() if module in linear)
+    by_module = counter.get_flop_counts()
+    chunked = sum(by_module[path].get(torch.ops.aten.bmm, 0) for path in by_module if path.endswith(paths))
+    ratio = length * (flops.matmuls + 2 * sum(flops.layer_costs()) * length) / (counter.get_total_flops() - chunked)
     return "ok" if abs(ratio - 1) < 0.01 else f"WRONG: {ratio:.3f} of torch's count"
 
 
@@ -167,6 +177,17 @@ def try_architecture(model_type: str) -> dict[str, str]:
     return verdicts
 
 
+def try_shape(name: str) -> dict[str, str]:
+    """A built-in shape at its full size on the meta device, where nothing is lost by shrinking."""
+    try:
+        options = resolve_options(parse_options(["--device=cpu", f"--model={name}"]))
+        flops = draw_blueprint(options, new_report(options)).flops
+        verdict = f"unknown: {flops}" if isinstance(flops, str) else "ok"
+    except Exception as error:
+        verdict = f"WRONG: {type(error).__name__}: {first_line(error)}"
+    return {"shape": name, FULL_SIZE: verdict}
+
+
 def main() -> int:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -174,11 +195,12 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     logger.remove()
     gc.collect = lambda generation=2: 0  # Collecting garbage would take longer than the models do.
-    counts: dict[str, Counter[str]] = {way: Counter() for way in WAYS}
-    for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        verdicts = try_architecture(model_type)
+    counts: dict[str, Counter[str]] = {way: Counter() for way in (*WAYS, FULL_SIZE)}
+    shapes = built_in_shapes()
+    for name in sys.argv[1:] or [*shapes, *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]:
+        verdicts = try_shape(name) if name in shapes else try_architecture(name)
         print(json.dumps(verdicts), flush=True)
-        for way in WAYS.keys() & verdicts.keys():
+        for way in counts.keys() & verdicts.keys():
             counts[way][verdicts[way].partition(":")[0]] += 1
     for way, outcomes in counts.items():
         print(way, dict(outcomes), file=sys.stderr)

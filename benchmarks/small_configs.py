@@ -58,20 +58,63 @@ def takes_a_size(key: str, value: Any) -> bool:
     return value is None and re.fullmatch(UNSET, key) is not None
 
 
+def size_for(key: str) -> int | None:
+    return next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), None)
+
+
+def other_size(key: str, size: int) -> int:
+    """For the layers that differ from the rest. The key-value heads must still divide the attention heads."""
+    return size // 2 if re.search("(key_value|kv)_heads", key) else size * 2
+
+
+def differs_from_plain(key: str, settings: dict[str, Any]) -> bool:
+    """Whether a setting for one kind of layer, such as `global_head_dim`, differs from that of the others."""
+    plain = re.sub(r"(global|swa|sliding)_", "", key)
+    return isinstance(settings.get(plain), int) and settings[plain] != settings[key]
+
+
+def sample_layers(values: list[Any]) -> list[int]:
+    """LAYERS indices into a per-layer list, among which every kind of layer appears."""
+    texts = list(map(str, values))
+    firsts = [texts.index(text) for text in dict.fromkeys(texts)]
+    return [firsts[index % len(firsts)] for index in range(LAYERS)]
+
+
+def shrink_list(key: str, values: list[Any]) -> list[Any]:
+    sampled = [values[index] for index in sample_layers(values)]
+    size = size_for(key)
+    if size is None:
+        return sampled
+    return [size if value == values[0] else other_size(key, size) for value in sampled]
+
+
+def shrink_overrides(settings: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    """`per_layer_config`, for the layers that `layer_types` keeps. It holds only what differs from the whole config."""
+    by_index = {int(index): override for index, override in settings["per_layer_config"].items()}
+    overrides = [by_index.get(index, {}) for index in range(settings["num_hidden_layers"])]
+    small = {}
+    for index, source in enumerate(sample_layers(settings.get("layer_types") or overrides)):
+        small[index] = dict(overrides[source])
+        for key, value in overrides[source].items():
+            if value and (size := size_for(key)):
+                small[index][key] = other_size(key, size)
+    return small
+
+
 def shrink(settings: dict[str, Any]) -> dict[str, Any]:
+    """Layers that differ in a size still do so afterwards."""
     layers = next((settings[key] for key in ("num_hidden_layers", "num_layers") if key in settings), None)
     small: dict[str, Any] = {}
     for key, value in settings.items():
-        size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, str(key))), None)
+        size = size_for(str(key))
         if key == "per_layer_config" and value:
-            value = {1: shrink(next(iter(value.values())))}
+            value = shrink_overrides(settings)
         elif isinstance(value, dict):
             value = shrink(value)
         elif size is not None and takes_a_size(key, value):
-            value = size
+            value = other_size(key, size) if value and differs_from_plain(key, settings) else size
         elif isinstance(value, list) and len(value) == layers and not re.search("section|token|out_", key):
-            kinds = list({str(kind): kind for kind in value}.values())  # Every kind of layer appears.
-            value = [size or kinds[index % len(kinds)] for index in range(LAYERS)]
+            value = shrink_list(key, value)
         elif re.search(r"(pad|bos|eos)_(token_id|index)", str(key)) and value is not None:
             value = 0 if "pad" in key else 1
         elif isinstance(value, float) and re.search("drop|jitter", key):
