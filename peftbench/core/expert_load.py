@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from .data.batches import Batch, Data
 from .model.experts import expert_count, expert_routers, routed_experts
-from .model.structure import unwrapped
 from .parallel.world import World
 from .result import ExpertLoadSection
 from .trainer import Trainer
@@ -23,7 +22,7 @@ from .trainer import Trainer
 def routing_choices(trainer: Trainer, batch: Batch) -> dict[str, Tensor]:
     """The experts that each token goes to, by the path of the module that holds them and their router.
 
-    The fused kernels call only the router, and some stock routers return only logits. So both modules are watched.
+    A kernel may call only the router, and some routers return only logits. So both modules are watched.
     """
     choices: dict[str, Tensor] = {}
 
@@ -38,7 +37,7 @@ def routing_choices(trainer: Trainer, batch: Batch) -> dict[str, Tensor]:
         compiler.active = False  # A hook would make it compile again.
         for path, module in (expert_routers(trainer.model) | routed_experts(trainer.model)).items():
             hook = functools.partial(watch, path.rpartition(".")[0])
-            stack.enter_context(unwrapped(module).register_forward_hook(hook))
+            stack.enter_context(module.register_forward_hook(hook))
         trainer.root(batch.input_ids, batch.labels, batch.mask, **batch.packing)
     trainer.reshard()
     return choices

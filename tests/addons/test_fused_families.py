@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -10,7 +11,8 @@ from peft_models import DEVICE, batch, errors, lora_model, outcome
 
 pytest.importorskip("triton")
 from peftbench.addons import fused
-from peftbench.addons.fused import grouped, sinks, window
+from peftbench.addons.fused import expert_passes, grouped, sinks, wide_heads, window
+from peftbench.addons.fused.pinned_routing import pin_routing
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -81,14 +83,15 @@ def test_any_targets_and_ranks_among_the_experts(lora):
     assert is_all_fused(assert_like_stock(model_of("qwen3_moe", lora, **QWEN, num_hidden_layers=1)))
 
 
-def test_uneven_loads_over_many_tiles_and_an_expert_with_no_token():
-    sizes = {"hidden_size": 80, "moe_intermediate_size": 264, "num_experts": 4, "num_hidden_layers": 1}
+def test_uneven_loads_over_many_tiles_and_an_expert_with_no_token(monkeypatch):
+    monkeypatch.setattr(expert_passes, "GATING_TILE", (16, 64, 4))
+    sizes = {"hidden_size": 80, "moe_intermediate_size": 72, "num_experts": 4, "num_hidden_layers": 1}
     model = model_of("qwen3_moe", EXPERTS, **QWEN | sizes)
     chosen = torch.tensor([[3, 0]] * 66 + [[2, 3]] * 3, device=DEVICE)
     router = model.get_base_model().model.layers[0].mlp.gate
     router.register_forward_hook(lambda _module, _inputs, routed: (*routed[:2], chosen))
     assert_like_stock(model, batch(1, len(chosen)))
-    assert len(chosen) > grouped.TILINGS["small"][0]
+    assert len(chosen) > grouped.TILINGS["float32"][0]
     assert not model.get_base_model().model.layers[0].mlp.experts.lora_A["default"].weight.grad[5:10].any()
 
 
@@ -152,6 +155,15 @@ def test_gemma_has_stocks_loss_and_gradients(family, changes, lora):
     blocks, *rest = assert_like_stock(model_of(family, lora, **changes))
     assert blocks.startswith("blocks 0-1: fused")
     assert rest == ["final norm: fused", "head and loss: fused, in chunks"]
+
+
+@pytest.mark.parametrize("tile_scores", [2 * 4 * 11 * 3, 2**20])
+def test_heads_too_wide_for_flash_attention_run_in_tiles(tile_scores, monkeypatch):
+    monkeypatch.setattr(wide_heads, "TILE_SCORES", tile_scores)
+    model = model_of("gemma4_text", **GEMMA4 | {"global_head_dim": 264, "num_global_key_value_heads": 2})
+    with patch.object(wide_heads, "attention", wraps=wide_heads.attention) as tiled:
+        assert_like_stock(model)
+    assert tiled.call_count == 1
 
 
 def test_blocks_that_share_keys_and_values_are_left_alone():
@@ -243,3 +255,18 @@ def test_bfloat16_is_within_twice_the_error_of_stock_bfloat16(family, lora, chan
     fused.apply(model)
     for name, error in errors(outcome(model, arrange(inputs)), wanted).items():
         assert error < (2e-3 if name == "loss" else 2 * allowed[name]), name
+
+
+def test_pinned_routing_follows_the_token_and_not_its_value_or_place():
+    chosen = []
+    for dtype, ids in [(torch.float32, batch(2, 40)["input_ids"]), (torch.bfloat16, batch(2, 40)["input_ids"].flip(1))]:
+        model = model_of("qwen3_moe", **QWEN, num_hidden_layers=1).to(dtype)
+        router = model.get_base_model().model.layers[0].mlp.gate
+        pin_routing(model.get_input_embeddings(), [router], 5)
+        router.register_forward_hook(lambda _module, _inputs, routed: chosen.append(routed))
+        model(input_ids=ids)
+    (logits, weights, first), (_, _, second) = chosen
+    assert torch.equal(first.view(2, 40, 2), second.view(2, 40, 2).flip(1))
+    assert not torch.equal(first, logits.topk(2).indices)
+    assert len(first.unique()) == 5
+    torch.testing.assert_close(weights, logits.softmax(-1).gather(1, first))

@@ -34,6 +34,17 @@ def test_the_check_covers_the_route_that_dropout_takes(flags, kernel, llama, ben
     assert bench(job)["exit"] == 4
 
 
+@interpreted
+@pytest.mark.filterwarnings("error:Fused experts run their stock code")
+@pytest.mark.parametrize("flags", ["", "--packing --gradient-checkpointing --strategy fsdp2"])
+def test_the_check_covers_fused_experts(flags, tmp_path, bench, monkeypatch):
+    small_config("mixtral", num_local_experts=4, intermediate_size=32, num_hidden_layers=1).save_pretrained(tmp_path)
+    job = f"--model {tmp_path} --kernels fused --lora-targets q_proj,experts --check --seq-length 8 --max-steps 3"
+    assert bench(job, *flags.split())["exit"] == 0
+    monkeypatch.setattr("peftbench.addons.fused.grouped.outer", lambda *given: torch.zeros_like(given[3]))
+    assert bench(job, *flags.split())["exit"] == 4
+
+
 def test_fast_leaves_liger_its_own_loss():
     assert parse_options(["--fast", "--kernels", "liger"]).loss == "stock"
 

@@ -15,7 +15,7 @@ from . import grouped
 from .activation import Activation, activate
 from .grouped import Routes
 
-GATING_TILE = (8, 256, 4)  # Rows, columns and warps.
+GATING_TILE = (2, 1024, 4)  # Rows, columns and warps. Chosen on an H100.
 
 
 class Gating(NamedTuple):

@@ -13,17 +13,16 @@ from torch import Tensor
 
 from .low_rank import dot
 
-# Rows, columns and depth of a tile, warps and pipeline stages. Chosen on an H100.
+# Rows, columns and depth of a tile, warps and pipeline stages. The first three were chosen on an H100.
 TILINGS = {
-    "wide": (128, 256, 64, 8, 3),
-    "wide, shallow": (128, 128, 64, 4, 3),
+    "wide": (128, 256, 64, 8, 4),
     "thin": (64, 64, 128, 4, 3),
-    "outer": (64, 128, 64, 4, 3),
-    "small": (64, 64, 32, 4, 2),  # For float32, and for GPUs with less shared memory.
+    "outer": (32, 128, 64, 4, 4),
+    "wide in less memory": (128, 128, 32, 4, 4),
+    "float32": (64, 64, 32, 4, 2),
 }
 THIN_COLUMNS = 64
-SHALLOW_DEPTH = 1024
-LARGE_SHARED_MEMORY_BYTES = 160 * 1024
+WIDE_SHARED_MEMORY_BYTES = 224 * 1024
 
 
 class Routes(NamedTuple):
@@ -43,14 +42,17 @@ def sort_by_expert(chosen: Tensor, experts: int) -> Routes:
 
 
 def tiling(name: str, like: Tensor) -> tuple[int, ...]:
-    roomy = shared_memory_bytes(like.device) >= LARGE_SHARED_MEMORY_BYTES
-    return TILINGS[name if roomy and like.element_size() == 2 else "small"]
+    if like.dtype == torch.float32:
+        return TILINGS["float32"]
+    if name == "wide" and shared_memory_bytes(like.device) < WIDE_SHARED_MEMORY_BYTES:
+        return TILINGS["wide in less memory"]
+    return TILINGS[name]
 
 
 def shared_memory_bytes(device: torch.device) -> int:
     """Triton's interpreter has no limit."""
     if device.type != "cuda":
-        return LARGE_SHARED_MEMORY_BYTES
+        return WIDE_SHARED_MEMORY_BYTES
     properties: Any = torch.cuda.get_device_properties(device)
     return properties.shared_memory_per_block_optin
 
@@ -136,8 +138,7 @@ def matmul(
     """
     experts, inputs, outputs = stack.shape
     count = len(routes.choices)
-    name = "thin" if outputs <= THIN_COLUMNS else "wide, shallow" if inputs <= SHALLOW_DEPTH else "wide"
-    rows, columns, depth, warps, stages = tiling(name, x)
+    rows, columns, depth, warps, stages = tiling("thin" if outputs <= THIN_COLUMNS else "wide", x)
     columns = at_most(columns, outputs)
     rank, *factor_strides = (0, 0, 0) if low is None else (low.shape[1], *factor.stride()[1:])
     out = x.new_empty(count, outputs)

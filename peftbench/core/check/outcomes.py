@@ -11,10 +11,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..addon_loader import load_addon
 from ..compile import call_checkpointed, compiler_settings
 from ..data.batches import Batch, Data
 from ..memory import release_memory
 from ..model.build import build_meta_model
+from ..model.experts import expert_count, expert_routers, routed_experts
 from ..model.storage import storage_for
 from ..model.structure import find_blocks
 from ..model.weights import Plan, materialise
@@ -62,6 +64,14 @@ def silence_dropout(model: nn.Module) -> None:
             module.eval()
 
 
+def pin_routing_for_fused(model: Any, options: Options) -> None:
+    """Only the fused kernels are known to call the model's own routers, and to do so outside any compiler."""
+    counts = {expert_count(experts) for experts in routed_experts(model).values()}
+    if options.kernels == "fused" and len(counts) == 1 and None not in counts:
+        addon = load_addon("fused.pinned_routing", "--kernels fused")
+        addon.pin_routing(model.get_input_embeddings(), expert_routers(model).values(), *counts)
+
+
 def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     options = plan.options
     loss = 0.0
@@ -69,6 +79,7 @@ def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     with compiler_settings(options):
         trainer = build_trainer(plan, world, nonzero_adapters=True)
         seen = watch_last_block(trainer.model, options)
+        pin_routing_for_fused(trainer.model, options)
         compile_seconds = compile_ahead(trainer, data, world)
         if options.lora_dropout:
             silence_dropout(trainer.model)
@@ -94,6 +105,7 @@ def stock_model(plan: Plan, world: World, in_float32: bool, rounded: bool) -> An
         storage.round_reference(model)
     if in_float32:
         model.float()
+    pin_routing_for_fused(model, plan.options)
     for block in find_blocks(model):
         block.forward = functools.partial(call_checkpointed, block.forward)
     return model

@@ -62,7 +62,7 @@ def forward_with_merged_weights(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 def make_parameter_adapters_traceable(model: nn.Module) -> None:
     """peft 0.21 and 0.22 give an adapted module a new class in each pass, so dynamo compiles it anew each time."""
     for module in model.modules():
-        if isinstance(module, peft.tuners.lora.ParamWrapper):
+        if isinstance(module, peft.tuners.lora.ParamWrapper) and "forward" not in vars(module):
             vars(module)["forward"] = types.MethodType(forward_with_merged_weights, module)
 
 

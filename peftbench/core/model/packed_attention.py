@@ -20,6 +20,8 @@ from .structure import attention_windows, base_of, has_attention
 
 VARLEN = "peftbench_varlen"
 DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
+EAGER_REMEDY = "Use --attn-implementation eager, or drop --packing."
+WIDEST_HEAD = 256
 BEYOND_VARLEN = {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}
 
 
@@ -35,6 +37,8 @@ def varlen_attention(
     if settings.get("dropout"):
         raise InputError("The kernel of --packing has no attention dropout. Use --attn-implementation eager.")
     rows, heads, length, head_size = q.shape
+    if q.is_cuda and head_size > WIDEST_HEAD:
+        raise InputError(f"The kernel of --packing takes heads of up to {WIDEST_HEAD}, not {head_size}. {EAGER_REMEDY}")
     value_size = v.shape[3]
     if value_size < head_size:
         v = F.pad(v, (0, head_size - value_size))
