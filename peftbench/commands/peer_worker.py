@@ -103,11 +103,15 @@ def with_peft(loader: Any, job: Job) -> Any:
     import torch
 
     model = loader.from_pretrained(
-        job["model"], dtype=getattr(torch, job["dtype"]), attn_implementation="sdpa", device_map=job["device"]
+        job["model"],
+        dtype=getattr(torch, job["dtype"]),
+        attn_implementation=job.get("attention", "sdpa"),
+        device_map=job["device"],
     )
     if job["gradient_checkpointing"]:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora_settings(job)))
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_parameters=job.get("parameters"), **lora_settings(job))
+    return peft.get_peft_model(model, config)
 
 
 def stock(job: Job) -> Loop:
@@ -145,7 +149,10 @@ def unsloth(job: Job) -> Loop:
     model, _ = FastLanguageModel.from_pretrained(
         job["model"], max_seq_length=job["seq_length"], dtype=dtype, load_in_4bit=False, **recompute
     )
-    model = FastLanguageModel.get_peft_model(model, **lora_settings(job), **recompute)
+    settings = lora_settings(job)
+    if job.get("parameters"):  # It takes the names of an MLP's layers for the experts.
+        settings["target_modules"] = [*job["targets"], "gate_proj", "up_proj", "down_proj"]
+    model = FastLanguageModel.get_peft_model(model, **settings, **recompute)
     FastLanguageModel.for_training(model, **recompute)
     return plain_loop(model, job, autocast=True)  # As its trainer does.
 

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 from harness import ROOT, options_for
+from reference import small_config
 
-from peftbench.commands import peers
+from peftbench.commands import peer_worker, peers
 
 SAMPLE = json.loads((ROOT / "tests/formats/peers-1.json").read_text())
 
@@ -39,6 +40,18 @@ def test_contenders_do_the_same_work_and_a_broken_peer_is_listed(tmp_path, capfd
     assert result["matmul"]["flops_per_second"] > 0
     assert SAMPLE.keys() <= result.keys()
     assert SAMPLE["contenders"]["stock"]["turns"][0].keys() <= stock.keys()
+
+
+def test_stock_peft_gets_the_same_adapters_on_the_experts_of_a_model_without_sdpa(tmp_path):
+    small_config("gpt_oss", num_local_experts=4, head_dim=16).save_pretrained(tmp_path / "shape")
+    flags = f"--device cpu --model {tmp_path}/shape --lora-targets q_proj,experts --seq-length 8 --max-steps 4"
+    _, job = peers.parse(flags.split())
+    model = peers.write_job(job, tmp_path)
+    for_worker = json.loads((tmp_path / "job.json").read_text())
+    peer_worker.write_checkpoint(for_worker)
+    turn = peer_worker.take_turn(for_worker, "stock")
+    q_proj, gate_up, down = 64 + 64, 64 + 256, 128 + 64
+    assert turn["parameters_trainable"] == model["parameters_trainable"] == 2 * 16 * (q_proj + 4 * (gate_up + down))
 
 
 def test_the_job_has_every_flag_of_a_schema_1_result():

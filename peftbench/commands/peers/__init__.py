@@ -19,7 +19,7 @@ from loguru import logger
 from peftbench.core.command_line import changed_options, parse_options
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Json, Parser, UsageError, exiting_on_usage_errors, flag_name, name_list, number
-from peftbench.core.options import Options
+from peftbench.core.options import Options, altered
 from peftbench.core.output import print_beside, set_up_logs, write_json
 from peftbench.core.resolve import resolve_options
 from peftbench.core.result import EXIT_STATUS
@@ -62,9 +62,10 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Options]:
         parser.error(f"--only has {', '.join(unknown)}. Choose from {', '.join(everyone)}.")
     if own.output is not None:  # A run's validation tells whether it can be written.
         job_argv.append(f"--output={own.output}")
-    job = resolve_options(parse_options(["--max-steps=20", "--skip-iters=3", *job_argv]))
+    given = parse_options(["--max-steps=20", "--skip-iters=3", *job_argv])
+    job = resolve_options(given)
     with exiting_on_usage_errors():
-        require_job_for_all(job)
+        require_job_for_all(altered(job, attn_implementation=given.attn_implementation))
     if own.only is None:
         own.only = everyone if job.device == "cuda" else ["stock", "inductor"]
     return own, job

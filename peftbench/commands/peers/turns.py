@@ -49,13 +49,22 @@ def write_job(job: Options, folder: Path) -> Json:
     values = job_values(job) | {"model": home, "load_weights": True}
     for_worker = {
         "flags": as_flags({name: value for name, value in values.items() if value is not None and value is not False}),
-        "targets": adapted_names(blueprint.model) if job.lora_targets == ["all-linear"] else job.lora_targets,
+        **targets_for_peers(blueprint.model, job),
+        "attention": job.attn_implementation,
         "tokens": str(folder / "tokens.npy"),
         "recipes": RECIPES,
         "script_folder": str(script_path().parent),
     }
     (folder / "job.json").write_text(json.dumps(values | for_worker))
     return dict(blueprint.section)
+
+
+def targets_for_peers(model: Any, job: Options) -> Json:
+    """In peft's terms, which has no targets `experts` and `dense-linear`."""
+    config = model.peft_config["default"]
+    if {name.lower() for name in job.lora_targets} & {"experts", "dense-linear"}:
+        return {"targets": sorted(config.target_modules or ()), "parameters": config.target_parameters}
+    return {"targets": adapted_names(model) if job.lora_targets == ["all-linear"] else job.lora_targets}
 
 
 def adapted_names(model: Any) -> list[str]:
