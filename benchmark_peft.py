@@ -2312,7 +2312,7 @@ def forward_with_merged_weights(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
 def make_parameter_adapters_traceable(model: nn.Module) -> None:
     """peft 0.21 and 0.22 give an adapted module a new class in each pass, so dynamo compiles it anew each time."""
     for module in model.modules():
-        if isinstance(module, peft.tuners.lora.ParamWrapper):
+        if isinstance(module, peft.tuners.lora.ParamWrapper) and "forward" not in vars(module):
             vars(module)["forward"] = types.MethodType(forward_with_merged_weights, module)
 
 
@@ -3051,6 +3051,8 @@ def attend_by_document(
 
 VARLEN = "peftbench_varlen"
 DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
+EAGER_REMEDY = "Use --attn-implementation eager, or drop --packing."
+WIDEST_HEAD = 256
 BEYOND_VARLEN = {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}
 
 
@@ -3066,6 +3068,8 @@ def varlen_attention(
     if settings.get("dropout"):
         raise InputError("The kernel of --packing has no attention dropout. Use --attn-implementation eager.")
     rows, heads, length, head_size = q.shape
+    if q.is_cuda and head_size > WIDEST_HEAD:
+        raise InputError(f"The kernel of --packing takes heads of up to {WIDEST_HEAD}, not {head_size}. {EAGER_REMEDY}")
     value_size = v.shape[3]
     if value_size < head_size:
         v = F.pad(v, (0, head_size - value_size))
@@ -4841,6 +4845,14 @@ def silence_dropout(model: nn.Module) -> None:
             module.eval()
 
 
+def pin_routing_for_fused(model: Any, options: Options) -> None:
+    """Only the fused kernels are known to call the model's own routers, and to do so outside any compiler."""
+    counts = {expert_count(experts) for experts in routed_experts(model).values()}
+    if options.kernels == "fused" and len(counts) == 1 and None not in counts:
+        addon = load_addon("fused.pinned_routing", "--kernels fused")
+        addon.pin_routing(model.get_input_embeddings(), expert_routers(model).values(), *counts)
+
+
 def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     options = plan.options
     loss = 0.0
@@ -4848,6 +4860,7 @@ def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
     with compiler_settings(options):
         trainer = build_trainer(plan, world, nonzero_adapters=True)
         seen = watch_last_block(trainer.model, options)
+        pin_routing_for_fused(trainer.model, options)
         compile_seconds = compile_ahead(trainer, data, world)
         if options.lora_dropout:
             silence_dropout(trainer.model)
@@ -4873,6 +4886,7 @@ def stock_model(plan: Plan, world: World, in_float32: bool, rounded: bool) -> An
         storage.round_reference(model)
     if in_float32:
         model.float()
+    pin_routing_for_fused(model, plan.options)
     for block in find_blocks(model):
         block.forward = functools.partial(call_checkpointed, block.forward)
     return model
@@ -5165,10 +5179,10 @@ def extension_hashes(options: Options) -> dict[str, str]:
 # The machine and the software that a result records.
 
 
-PACKAGES = (
+PACKAGES = [
     "torch", "transformers", "peft", "datasets", "lightning-thunder", "triton", "liger-kernel", "bitsandbytes",
     "peftbench",
-)  # fmt: skip
+]  # fmt: skip
 
 
 def versions() -> Json:
@@ -5211,7 +5225,7 @@ def new_report(options: Options, quiet: bool = False) -> Report:
 def routing_choices(trainer: Trainer, batch: Batch) -> dict[str, Tensor]:
     """The experts that each token goes to, by the path of the module that holds them and their router.
 
-    The fused kernels call only the router, and some stock routers return only logits. So both modules are watched.
+    A kernel may call only the router, and some routers return only logits. So both modules are watched.
     """
     choices: dict[str, Tensor] = {}
 
@@ -5226,7 +5240,7 @@ def routing_choices(trainer: Trainer, batch: Batch) -> dict[str, Tensor]:
         compiler.active = False  # A hook would make it compile again.
         for path, module in (expert_routers(trainer.model) | routed_experts(trainer.model)).items():
             hook = functools.partial(watch, path.rpartition(".")[0])
-            stack.enter_context(unwrapped(module).register_forward_hook(hook))
+            stack.enter_context(module.register_forward_hook(hook))
         trainer.root(batch.input_ids, batch.labels, batch.mask, **batch.packing)
     trainer.reshard()
     return choices

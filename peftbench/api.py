@@ -14,7 +14,7 @@ from .core.command_line import read_options
 from .core.derived import launched_ranks
 from .core.errors import InputError
 from .core.flags import Json, flag_name
-from .core.options import FLAGS
+from .core.options import FLAGS, Options
 
 RUN_KEYWORDS = (*FLAGS, *(declared.alias.removeprefix("--") for declared in FLAGS.values() if declared.alias))
 
@@ -58,7 +58,10 @@ def compare(*paths: str | os.PathLike[str], **flags: Any) -> Json:
     from .core.output import write_text
 
     if not paths or not all(isinstance(path, (str, os.PathLike)) for path in paths):
-        raise InputError("peftbench.compare takes the paths of results or their folders. `run(output=...)` writes one.")
+        raise InputError(
+            "peftbench.compare takes the paths of results or their folders, one an argument, as in compare(*paths). "
+            "`run(output=...)` writes a result."
+        )
     names = [os.fspath(path) for path in paths]
     names = [os.path.join(os.curdir, name) if name.startswith("-") else name for name in names]
     known = vars(command.build_parser().parse_args(names)).keys() - {"paths"}
@@ -76,6 +79,9 @@ def command_line(flags: Mapping[str, Any], known: Collection[str]) -> list[str]:
         if name not in known:
             guesses = "".join(f" Did you mean {guess}?" for guess in difflib.get_close_matches(name, known, 1))
             raise InputError(f"There is no flag {name}.{guesses}")
+        is_switch = name in FLAGS and isinstance(getattr(Options, name), bool)
+        if is_switch and not isinstance(value, (bool, type(None))):
+            raise InputError(f"{name} is {value!r:.60}, but it is a switch. Give Python's True or False.")
         if value is True:
             words.append(flag_name(name))
         elif value is not None and value is not False:

@@ -62,7 +62,7 @@ def test_ctrl_c_lets_the_run_write_its_result_and_is_then_raised(tmp_path):
         ({"help": True}, "no flag help"),
         ({"mbs": 0}, "at least 1"),
         ({"mbs": True}, "expected one argument"),
-        ({"fast": "no"}, "--fast"),
+        ({"fast": "no"}, "is a switch"),
         ({"compile": "tvm"}, "invalid choice"),
         ({"kernels": print}, "Give text, a number or a path"),
         ({"packing": True, "var_seq_length": True}, "nothing to vary"),

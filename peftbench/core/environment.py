@@ -16,10 +16,10 @@ from .parallel.world import World
 from .provenance import script_hash
 from .result import Report, empty_result
 
-PACKAGES = (
+PACKAGES = [
     "torch", "transformers", "peft", "datasets", "lightning-thunder", "triton", "liger-kernel", "bitsandbytes",
     "peftbench",
-)  # fmt: skip
+]  # fmt: skip
 
 
 def versions() -> Json:

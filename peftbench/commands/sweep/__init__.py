@@ -74,7 +74,8 @@ def warn_about_changes(folder: Folder, runs: Iterable[stored.Run]) -> None:
         changed |= {name for name in now if name in then and then[name] != now[name]}
     if changed:
         names = ", ".join(sorted(changed))
-        logger.warning(f"{names} changed since results in {folder.path} were made. They are not redone.")
+        consequence = "They are not redone, and new repeats get rows of their own. For one table, use a new --out."
+        logger.warning(f"{names} changed since results in {folder.path} were made. {consequence}")
 
 
 def missing(folder: Folder, planned: list[Trial], own: argparse.Namespace) -> list[Trial]:
