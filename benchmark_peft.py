@@ -2383,6 +2383,12 @@ def takes_experts_functions(module: nn.Module) -> bool:
     return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
 
 
+def can_compile_float32_experts() -> bool:
+    """They then run on transformers' own operator. In 5.17 its backward pass reads values, which no tracer has."""
+    importlib.import_module("transformers.integrations.moe")
+    return hasattr(torch.ops.transformers, "grouped_mm_fallback_backward")
+
+
 def set_attention_function(model: Any, name: str, function: Callable[..., Any]) -> None:
     """For the text decoder alone. The public setter would refuse a name that has no mask function."""
     transformers.AttentionInterface.register(name, function)
@@ -2868,7 +2874,7 @@ def find_targets(model: Any, names: list[str]) -> Targets:
     if "experts" in groups:
         if not adaptable.stacks and not adaptable.expert_linears():
             raise InputError(
-                "--lora-targets experts matches nothing: this model has no routed experts to adapt. Drop it."
+                "--lora-targets experts matches nothing: this model has no routed experts that peft can adapt. Drop it."
             )
         parameters += map(in_block, adaptable.stacks)
         promised += adaptable.expert_linears()
@@ -4050,15 +4056,22 @@ def thunder_settings(options: Options) -> Json:
 
 
 def require_traceable(model: Any, options: Options) -> None:
-    """thunder.jit must trace a whole block, where dynamo lets Thunder leave parts of one to inductor."""
-    if options.jit_backend != "thunder+jit" or options.kernels != "stock":
+    """Refuse the stock layers on which the backend is known to fail."""
+    if options.jit_backend == "eager" or options.kernels != "stock":
         return
-    untraceable = {
-        "the grouped matmuls of fused experts": any(map(takes_experts_functions, model.modules())),
-        "linear attention": delta_rule_layers(model),
-    }
-    for part in those_that_apply(untraceable):
-        raise InputError(f"--jit-backend thunder+jit cannot trace {part}. Use --jit-backend thunder or inductor.")
+    experts = [module for module in routed_experts(model).values() if takes_experts_functions(unwrapped(module))]
+    if options.jit_backend == "thunder+jit":  # It must trace a whole block, and can leave no part to inductor.
+        untraceable = {"the grouped matmuls of fused experts": experts, "linear attention": delta_rule_layers(model)}
+        for part in those_that_apply(untraceable):
+            raise InputError(f"--jit-backend thunder+jit cannot trace {part}. Use --jit-backend thunder or inductor.")
+    trains_in_float32 = experts and options.dtype == "float32" and not options.forward_only
+    if trains_in_float32 and not can_compile_float32_experts():
+        is_adapted = any(module is not unwrapped(module) for module in experts)
+        if is_adapted or options.jit_backend == "thunder":
+            raise InputError(
+                f"--jit-backend {options.jit_backend} cannot trace the backward pass of float32 experts in this "
+                "version of transformers. Use --dtype bfloat16, or install transformers 5.27."
+            )
 
 
 @contextlib.contextmanager

@@ -33,13 +33,19 @@ from .compat.thunder import (
     thunder_executors_of,
     thunder_jit,
 )
-from .compat.transformers import keep_attention_maskless, skip_hub_kernel_routing, takes_experts_functions
+from .compat.transformers import (
+    can_compile_float32_experts,
+    keep_attention_maskless,
+    skip_hub_kernel_routing,
+    takes_experts_functions,
+)
 from .data.load import BUCKETS
 from .derived import uses_varlen
 from .errors import InputError
 from .flags import Json
+from .model.experts import routed_experts
 from .model.storage import storage_for
-from .model.structure import base_of, delta_rule_layers, find_blocks
+from .model.structure import base_of, delta_rule_layers, find_blocks, unwrapped
 from .options import Options
 from .result import CompileSection
 from .text import those_that_apply
@@ -75,15 +81,22 @@ def thunder_settings(options: Options) -> Json:
 
 
 def require_traceable(model: Any, options: Options) -> None:
-    """thunder.jit must trace a whole block, where dynamo lets Thunder leave parts of one to inductor."""
-    if options.jit_backend != "thunder+jit" or options.kernels != "stock":
+    """Refuse the stock layers on which the backend is known to fail."""
+    if options.jit_backend == "eager" or options.kernels != "stock":
         return
-    untraceable = {
-        "the grouped matmuls of fused experts": any(map(takes_experts_functions, model.modules())),
-        "linear attention": delta_rule_layers(model),
-    }
-    for part in those_that_apply(untraceable):
-        raise InputError(f"--jit-backend thunder+jit cannot trace {part}. Use --jit-backend thunder or inductor.")
+    experts = [module for module in routed_experts(model).values() if takes_experts_functions(unwrapped(module))]
+    if options.jit_backend == "thunder+jit":  # It must trace a whole block, and can leave no part to inductor.
+        untraceable = {"the grouped matmuls of fused experts": experts, "linear attention": delta_rule_layers(model)}
+        for part in those_that_apply(untraceable):
+            raise InputError(f"--jit-backend thunder+jit cannot trace {part}. Use --jit-backend thunder or inductor.")
+    trains_in_float32 = experts and options.dtype == "float32" and not options.forward_only
+    if trains_in_float32 and not can_compile_float32_experts():
+        is_adapted = any(module is not unwrapped(module) for module in experts)
+        if is_adapted or options.jit_backend == "thunder":
+            raise InputError(
+                f"--jit-backend {options.jit_backend} cannot trace the backward pass of float32 experts in this "
+                "version of transformers. Use --dtype bfloat16, or install transformers 5.27."
+            )
 
 
 @contextlib.contextmanager

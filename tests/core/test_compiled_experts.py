@@ -6,12 +6,15 @@ from harness import first_step, options_for
 from reference import MIXTURES, QWEN3_5, assert_matches_stock, small_config, write_checkpoint
 
 from peftbench.core.compat.thunder import make_arithmetic_out_of_place
+from peftbench.core.compat.transformers import can_compile_float32_experts
 from peftbench.core.prepare import ready_to_train
 from peftbench.core.steps import forward_backward
 
 THUNDER = "thunder --thunder-executors torch"
+IN_FLOAT32 = pytest.mark.skipif(not can_compile_float32_experts(), reason="this transformers needs bfloat16")
 
 
+@IN_FLOAT32
 @pytest.mark.parametrize(
     ("family", "changes", "backend"),
     [
@@ -29,7 +32,7 @@ def test_adapters_on_experts_match_stock(family, changes, backend, tmp_path, row
 
 def test_blocks_with_adapters_on_experts_and_router_share_their_graphs(tmp_path):
     small_config("qwen3_moe", **MIXTURES["qwen3_moe"], num_hidden_layers=10).save_pretrained(tmp_path)
-    options = options_for(f"--model {tmp_path} --jit-backend inductor")
+    options = options_for(f"--model {tmp_path} --jit-backend inductor --dtype bfloat16")
     with ready_to_train(options, backend=lambda graph, _: graph) as (trainer, data, world):
         forward_backward(trainer, next(data.step(0, world)), True, options)
         compiled = trainer.compiler.describe()
@@ -66,3 +69,10 @@ def test_what_thunder_jit_cannot_trace_is_refused_by_name(family, changes, words
     small_config(family, **changes).save_pretrained(tmp_path)
     result = bench(f"--model {tmp_path} --jit-backend thunder+jit")
     assert (result["exit"], words in result["error"]) == (2, True)
+
+
+def test_float32_experts_that_transformers_cannot_compile_are_refused(tmp_path, bench, monkeypatch):
+    monkeypatch.setattr("peftbench.core.compile.can_compile_float32_experts", lambda: False)
+    small_config("qwen3_moe", **MIXTURES["qwen3_moe"]).save_pretrained(tmp_path)
+    result = bench(f"--model {tmp_path} --jit-backend inductor")
+    assert (result["exit"], "Use --dtype bfloat16" in result["error"]) == (2, True)

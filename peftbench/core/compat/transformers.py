@@ -29,6 +29,12 @@ def takes_experts_functions(module: nn.Module) -> bool:
     return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
 
 
+def can_compile_float32_experts() -> bool:
+    """They then run on transformers' own operator. In 5.17 its backward pass reads values, which no tracer has."""
+    importlib.import_module("transformers.integrations.moe")
+    return hasattr(torch.ops.transformers, "grouped_mm_fallback_backward")
+
+
 def set_attention_function(model: Any, name: str, function: Callable[..., Any]) -> None:
     """For the text decoder alone. The public setter would refuse a name that has no mask function."""
     transformers.AttentionInterface.register(name, function)

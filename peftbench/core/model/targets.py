@@ -101,7 +101,7 @@ def find_targets(model: Any, names: list[str]) -> Targets:
     if "experts" in groups:
         if not adaptable.stacks and not adaptable.expert_linears():
             raise InputError(
-                "--lora-targets experts matches nothing: this model has no routed experts to adapt. Drop it."
+                "--lora-targets experts matches nothing: this model has no routed experts that peft can adapt. Drop it."
             )
         parameters += map(in_block, adaptable.stacks)
         promised += adaptable.expert_linears()

@@ -83,7 +83,7 @@ def test_attention_flops_follow_the_documents_and_not_the_row(tmp_path, bench):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "", "see the one before it"),
         ("bloom", {}, "--attn-implementation eager", "see the one before it"),
         ("phimoe", {"num_local_experts": 4, "sliding_window": 4}, "", "window only as a mask"),
-        ("gemma2", {"head_dim": 16}, "", "--attn-implementation"),
+        ("gemma2", {"head_dim": 16}, "--attn-implementation sdpa", "--attn-implementation"),
     ],
 )
 def test_a_model_that_cannot_keep_documents_apart_is_refused(family, changes, flags, words, tmp_path, bench):

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import transformers
 from harness import codes, first_step
 from reference import MIXTURES, QWEN3_5, assert_matches_stock, small_config, write_checkpoint
 
@@ -12,13 +13,14 @@ from peftbench.core.model.describe import draw_blueprint
 from peftbench.core.resolve import resolve_options
 
 GPT_OSS = MIXTURES["gpt_oss"]
+MASKS_BY_POSITION = pytest.mark.skipif(transformers.__version__.startswith("5.17"), reason="its gpt-oss cannot pack")
 
 
 def on_a_gpu(flags):
     return resolve_options(read_options(flags.split()), any_gpu=True)
 
 
-@pytest.mark.parametrize("rows", ["--mbs 8", "--packing --seq-length 151"])
+@pytest.mark.parametrize("rows", ["--mbs 8", pytest.param("--packing --seq-length 151", marks=MASKS_BY_POSITION)])
 def test_a_model_with_no_sdpa_trains_with_no_flag(rows, tmp_path, rows_file):
     write_checkpoint(tmp_path, "gpt_oss", **GPT_OSS)
     assert_matches_stock(first_step(f"--model {tmp_path} --load-weights --dataset {rows_file} {rows}"), tmp_path)
