@@ -170,7 +170,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
     with ready_trainer(job, world, report) as trainer:
         if world.on_gpu and not job.data.widths:
             result["timing"]["length_warmup_seconds"] = warm_lengths(trainer, job.data, world)
-        result["expert_load"] = measure_expert_load(trainer, job.data, world)
+        record_expert_load(trainer, job.data, world, report)
         release_memory()
 
         # The warm-up steps and the timed steps.
@@ -3327,7 +3327,17 @@ def with_skewed_routers(
     """`weights` are the named weights of `plain`, a model without adapters."""
     seeds = {name: seed_for(options.seed, f"skew {name}") for name in router_weights(plain)}
     active = active_experts(plain.config.get_text_config())
-    return load_addon("routing_skew", "--routing-skew").skewed(weights, seeds, active, options.routing_skew)
+    addon = load_addon("routing_skew", "--routing-skew")
+    distinct = addon.with_distinct_tokens(weights, untied_embedding_name(plain))
+    return addon.skewed(distinct, seeds, active, options.routing_skew)
+
+
+def untied_embedding_name(plain: Any) -> str | None:
+    """None if the head shares it, since a larger one would then enlarge the logits too."""
+    if getattr(plain.config.get_text_config(), "tie_word_embeddings", False):
+        return None
+    embedding = plain.get_input_embeddings()
+    return next(f"{path}.weight" for path, module in plain.named_modules() if module is embedding)
 
 
 # ---- model/weights.py ------------------------------------------------------------------------------------------------
@@ -5234,6 +5244,9 @@ def new_report(options: Options, quiet: bool = False) -> Report:
 # How unevenly the routers of a mixture spread their tokens, from one pass before the steps.
 
 
+COLLAPSED_SHARE = 0.75  # Of the tokens, at one expert.
+
+
 @torch.no_grad()
 def routing_choices(trainer: Trainer, batch: Batch) -> dict[str, Tensor]:
     """The experts that each token goes to, by the path of the module that holds them and their router.
@@ -5273,6 +5286,22 @@ def measure_expert_load(trainer: Trainer, data: Data, world: World) -> ExpertLoa
     if not by_layer:
         return None
     return {"median": statistics.median(by_layer), "worst": max(by_layer), "by_layer": by_layer}
+
+
+def record_expert_load(trainer: Trainer, data: Data, world: World, report: Report) -> None:
+    load = measure_expert_load(trainer, data, world)
+    report.result["expert_load"] = load
+    active = active_experts(trainer.model.config.get_text_config())
+    if load is None or not active or data.options.load_weights:
+        return
+    experts = max(expert_count(module) or 0 for module in routed_experts(trainer.model).values())
+    share = load["median"] * active / experts
+    if share > COLLAPSED_SHARE and experts >= 4 * active:  # With fewer, chance alone comes close.
+        report.warn(
+            "routing_collapsed",
+            f"Random weights send {share:.0%} of the tokens to one expert in the median layer, so few experts work and "
+            "the speed may be flattered. Give --routing-skew, such as 1 for an even load, or --load-weights.",
+        )
 
 
 # ---- output.py -------------------------------------------------------------------------------------------------------

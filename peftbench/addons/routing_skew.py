@@ -1,6 +1,9 @@
-"""Uneven routing for random weights, which would otherwise give every expert nearly the same number of tokens.
+"""Routing of a chosen unevenness for random weights.
 
-Each row of a router's weight is scaled. An expert whose logit varies more is among a token's highest more often. The
+Left alone, random attention makes the tokens more alike in each block, until all of them choose the same few experts.
+So the embeddings are enlarged until they outweigh what the blocks add, and the routing is then nearly even.
+
+Then each row of a router's weight is scaled. An expert whose logit varies more is more often among the highest. The
 scales are log-normal, so a few experts are busy, most are near the mean, and some are nearly idle.
 """
 
@@ -11,6 +14,7 @@ import torch
 from torch import Tensor
 
 SIMULATED_CHOICES = 1000  # Of an expert with the mean load.
+EMBEDDING_STD = 8.0  # A block of random weights adds values of about 1.
 WIDEST_SPREAD = 1.5  # Of the scales' logarithms. Beyond it, the load hardly grows.
 
 
@@ -61,3 +65,9 @@ def skewed(
             order = torch.randperm(len(weight), generator=torch.Generator().manual_seed(routers[name]))
             weight = weight * scales_for(load, len(weight), active)[order, None].to(weight)
         yield name, weight
+
+
+def with_distinct_tokens(weights: Iterable[tuple[str, Tensor]], embedding: str | None) -> Iterator[tuple[str, Tensor]]:
+    """The same named weights, with that one enlarged."""
+    for name, weight in weights:
+        yield name, weight * (EMBEDDING_STD / float(weight.std())) if name == embedding else weight

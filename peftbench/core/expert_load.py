@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from .data.batches import Batch, Data
-from .model.experts import expert_count, expert_routers, routed_experts
+from .model.experts import active_experts, expert_count, expert_routers, routed_experts
 from .parallel.world import World
-from .result import ExpertLoadSection
+from .result import ExpertLoadSection, Report
 from .trainer import Trainer
+
+COLLAPSED_SHARE = 0.75  # Of the tokens, at one expert.
 
 
 @torch.no_grad()
@@ -57,3 +59,19 @@ def measure_expert_load(trainer: Trainer, data: Data, world: World) -> ExpertLoa
     if not by_layer:
         return None
     return {"median": statistics.median(by_layer), "worst": max(by_layer), "by_layer": by_layer}
+
+
+def record_expert_load(trainer: Trainer, data: Data, world: World, report: Report) -> None:
+    load = measure_expert_load(trainer, data, world)
+    report.result["expert_load"] = load
+    active = active_experts(trainer.model.config.get_text_config())
+    if load is None or not active or data.options.load_weights:
+        return
+    experts = max(expert_count(module) or 0 for module in routed_experts(trainer.model).values())
+    share = load["median"] * active / experts
+    if share > COLLAPSED_SHARE and experts >= 4 * active:  # With fewer, chance alone comes close.
+        report.warn(
+            "routing_collapsed",
+            f"Random weights send {share:.0%} of the tokens to one expert in the median layer, so few experts work and "
+            "the speed may be flattered. Give --routing-skew, such as 1 for an even load, or --load-weights.",
+        )

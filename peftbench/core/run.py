@@ -16,7 +16,7 @@ from .check.verdict import passes_check
 from .command_line import parse_options, recipe_flags
 from .derived import under_launcher
 from .environment import device_names, new_report
-from .expert_load import measure_expert_load
+from .expert_load import record_expert_load
 from .failures import report_failure
 from .figures import record_figures
 from .gpu_watch import foreign_gpu_bytes, watch_gpu
@@ -56,7 +56,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
     with ready_trainer(job, world, report) as trainer:
         if world.on_gpu and not job.data.widths:
             result["timing"]["length_warmup_seconds"] = warm_lengths(trainer, job.data, world)
-        result["expert_load"] = measure_expert_load(trainer, job.data, world)
+        record_expert_load(trainer, job.data, world, report)
         release_memory()
 
         # The warm-up steps and the timed steps.

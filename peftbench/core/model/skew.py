@@ -33,4 +33,14 @@ def with_skewed_routers(
     """`weights` are the named weights of `plain`, a model without adapters."""
     seeds = {name: seed_for(options.seed, f"skew {name}") for name in router_weights(plain)}
     active = active_experts(plain.config.get_text_config())
-    return load_addon("routing_skew", "--routing-skew").skewed(weights, seeds, active, options.routing_skew)
+    addon = load_addon("routing_skew", "--routing-skew")
+    distinct = addon.with_distinct_tokens(weights, untied_embedding_name(plain))
+    return addon.skewed(distinct, seeds, active, options.routing_skew)
+
+
+def untied_embedding_name(plain: Any) -> str | None:
+    """None if the head shares it, since a larger one would then enlarge the logits too."""
+    if getattr(plain.config.get_text_config(), "tie_word_embeddings", False):
+        return None
+    embedding = plain.get_input_embeddings()
+    return next(f"{path}.weight" for path, module in plain.named_modules() if module is embedding)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import built, first_step
+from harness import built, codes, first_step
 from reference import MIXTURES, ROWS, small_config, stock_model, write_checkpoint, write_rows
 
 from peftbench.core.command_line import read_options
@@ -54,24 +54,30 @@ def test_a_dense_model_has_no_load(bench):
 
 
 def test_a_skew_gives_about_the_load_that_it_names(tmp_path, bench):
-    """With small weights the tokens stay unlike each other, as the skew assumes."""
-    small_config("qwen3_moe", **WIDE, vocab_size=4096, initializer_range=0.002).save_pretrained(tmp_path)
-    job = f"--model {tmp_path} --mbs 64 --max-steps 1 --skip-iters 0 --forward-only"
-    assert bench(job)["expert_load"]["worst"] < 1.6
+    """Without the flag, these blocks make all tokens alike, as those of a model of full size do."""
+    shape = WIDE | {"vocab_size": 4096, "initializer_range": 0.04, "num_hidden_layers": 6, "head_dim": 128}
+    small_config("qwen3_moe", **shape).save_pretrained(tmp_path)
+    job = f"--model {tmp_path} --seq-length 2048 --max-steps 1 --skip-iters 0 --forward-only"
+    assert "routing_collapsed" in codes(bench(job))
+    even = bench(f"{job} --routing-skew 1")
+    assert (even["expert_load"]["median"] < 1.6, "routing_collapsed" in codes(even)) == (True, False)
     skewed = bench(f"{job} --routing-skew 4")
-    assert skewed["expert_load"]["by_layer"] == pytest.approx([4, 4], rel=0.15)
+    assert skewed["expert_load"]["median"] == pytest.approx(4, rel=0.15)
     assert "routing_skew_sha256" in skewed["environment"]
 
 
 @pytest.mark.parametrize("family", MIXTURES)
-def test_a_skew_changes_only_the_routers_however_they_are_sharded(family, tmp_path):
+def test_a_skew_changes_only_the_routers_and_an_untied_embedding_however_they_are_sharded(family, tmp_path):
     small_config(family, **MIXTURES[family]).save_pretrained(tmp_path)
     even, skewed, sharded = (
         first_step(f"--model {tmp_path} {flags}")["weights"]
         for flags in ("", "--routing-skew 1.5", "--routing-skew 1.5 --strategy fsdp2")
     )
     changed = [name for name in even if not torch.equal(even[name], skewed[name])]
-    assert [("router." in name or ".gate." in name) for name in changed] == [True, True]
+    routers = [name for name in changed if "router." in name or ".gate." in name]
+    tied = small_config(family, **MIXTURES[family]).tie_word_embeddings
+    assert len(routers) == 2
+    assert ["embed_tokens" in name for name in changed if name not in routers] == ([] if tied else [True])
     assert all(torch.equal(skewed[name], sharded[name]) for name in skewed)
 
 
