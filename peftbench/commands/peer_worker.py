@@ -110,7 +110,8 @@ def with_peft(loader: Any, job: Job) -> Any:
     )
     if job["gradient_checkpointing"]:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    config = peft.LoraConfig(task_type="CAUSAL_LM", target_parameters=job.get("parameters"), **lora_settings(job))
+    parameters = job.get("parameters") or None
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_parameters=parameters, **lora_settings(job))
     return peft.get_peft_model(model, config)
 
 

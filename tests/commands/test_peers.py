@@ -42,8 +42,9 @@ def test_contenders_do_the_same_work_and_a_broken_peer_is_listed(tmp_path, capfd
     assert SAMPLE["contenders"]["stock"]["turns"][0].keys() <= stock.keys()
 
 
-def test_stock_peft_gets_the_same_adapters_on_the_experts_of_a_model_without_sdpa(tmp_path):
-    small_config("gpt_oss", num_local_experts=4, head_dim=16).save_pretrained(tmp_path / "shape")
+@pytest.mark.parametrize("family", ["gpt_oss", "mixtral"])  # One has no SDPA, and peft renames the other's targets.
+def test_stock_peft_gets_the_same_adapters_on_the_experts(family, tmp_path):
+    small_config(family, num_local_experts=4, head_dim=16).save_pretrained(tmp_path / "shape")
     flags = f"--device cpu --model {tmp_path}/shape --lora-targets q_proj,experts --seq-length 8 --max-steps 4"
     _, job = peers.parse(flags.split())
     model = peers.write_job(job, tmp_path)

@@ -63,7 +63,7 @@ def targets_for_peers(model: Any, job: Options) -> Json:
     """In peft's terms, which has no targets `experts` and `dense-linear`."""
     config = model.peft_config["default"]
     if {name.lower() for name in job.lora_targets} & {"experts", "dense-linear"}:
-        return {"targets": sorted(config.target_modules or ()), "parameters": config.target_parameters}
+        return {"targets": sorted(config.target_modules or ()), "parameters": sorted(config.target_parameters or ())}
     return {"targets": adapted_names(model) if job.lora_targets == ["all-linear"] else job.lora_targets}
 
 
