@@ -5248,7 +5248,7 @@ COLLAPSED_SHARE = 0.75  # Of the tokens, at one expert.
 
 
 @torch.no_grad()
-def routing_choices(trainer: Trainer, batch: Batch) -> dict[str, Tensor]:
+def routing_choices(trainer: Trainer, batch: Batch, chunked: bool) -> dict[str, Tensor]:
     """The experts that each token goes to, by the path of the module that holds them and their router.
 
     A kernel may call only the router, and some routers return only logits. So both modules are watched.
@@ -5267,7 +5267,12 @@ def routing_choices(trainer: Trainer, batch: Batch) -> dict[str, Tensor]:
         for path, module in (expert_routers(trainer.model) | routed_experts(trainer.model)).items():
             hook = functools.partial(watch, path.rpartition(".")[0])
             stack.enter_context(module.register_forward_hook(hook))
-        trainer.root(batch.input_ids, batch.labels, batch.mask, **batch.packing)
+        labels: Tensor | None = batch.labels
+        if not chunked:  # A kernel's own loss may hold all the logits where there are no gradients.
+            head = trainer.model.get_output_embeddings()
+            stack.enter_context(head.register_forward_pre_hook(lambda _head, inputs: inputs[0][..., :1, :]))
+            labels = None
+        trainer.root(batch.input_ids, labels, None, **batch.packing)
     trainer.reshard()
     return choices
 
@@ -5278,7 +5283,8 @@ def measure_expert_load(trainer: Trainer, data: Data, world: World) -> ExpertLoa
     if not counts:
         return None
     loads = []
-    for parent, chosen in routing_choices(trainer, next(data.step(data.first_step, world))).items():
+    batch = next(data.step(data.first_step, world))
+    for parent, chosen in routing_choices(trainer, batch, data.options.loss == "chunked").items():
         if experts := counts[parent]:
             tokens = chosen.flatten().bincount(minlength=experts)[:experts].float()
             loads.append(float(tokens.max() / tokens.mean()))

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import peft
 import pytest
 import torch
+import transformers
 from peft_models import DEVICE, batch, errors, lora_model, outcome
 
 pytest.importorskip("triton")
@@ -166,6 +167,30 @@ def test_heads_too_wide_for_flash_attention_run_in_tiles(tile_scores, monkeypatc
     assert tiled.call_count == 1
 
 
+@pytest.mark.skipif("granite_swa" not in transformers.CONFIG_MAPPING, reason="needs a later transformers")
+def test_a_block_that_gets_no_rotary_angles_runs_its_stock_code():
+    stock, model = (model_of("granite_swa", layer_rope_theta=[1e4, 0], **WINDOWED) for _ in range(2))
+    fused.apply(model)
+    with pytest.warns(UserWarning, match="no rotary angles"):
+        assert max(errors(outcome(model, batch()), outcome(stock, batch())).values()) < 2e-4
+
+
+def test_a_family_with_no_router_loss_gets_none():
+    model = model_of("aria_text", {"target_modules": ["q_proj"]}, moe_num_experts=4, num_hidden_layers=1)
+    if not fused.experts.find_experts(model):
+        pytest.skip("this transformers has not fused Aria's experts")
+    assert_like_stock(model, batch() | {"output_router_logits": True})
+
+
+@pytest.mark.gpu
+def test_experts_train_under_autocast():
+    model = model_of("qwen3_moe", EXPERTS, **QWEN | {"num_experts_per_tok": 5, "initializer_range": 0.02}).bfloat16()
+    fused.apply(model)
+    wanted = outcome(model, batch())
+    with torch.autocast("cuda", torch.bfloat16):
+        assert max(errors(outcome(model, batch()), wanted).values()) < 0.05
+
+
 def test_blocks_that_share_keys_and_values_are_left_alone():
     changes = GEMMA4 | {"num_hidden_layers": 4, "layer_types": 2 * WINDOWED["layer_types"], "num_kv_shared_layers": 2}
     with pytest.raises(ValueError, match="blocks 0-1: left alone, because blocks share their keys"):
@@ -223,6 +248,8 @@ def test_sinks_are_added_to_flash_attentions_results(arrange, on_flash, monkeypa
     wanted = outcome(copy.deepcopy(model), batch(4, 6))
     fused.apply(model)
     assert max(errors(outcome(model, arrange(batch(4, 6))), wanted).values()) < 2e-4
+    with torch.no_grad():
+        torch.testing.assert_close(model(**arrange(batch(4, 6))).loss, wanted["loss"])
 
 
 def test_sinks_with_left_padding_keep_the_mask():

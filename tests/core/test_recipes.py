@@ -4,10 +4,11 @@ import sys
 
 import pytest
 import torch
-from harness import INTERPRETED, codes
+from harness import INTERPRETED, built, codes
 from reference import small_config
 
 from peftbench.core.command_line import parse_options, recipe_flags
+from peftbench.core.expert_load import measure_expert_load
 from peftbench.core.resolve import choose_fast, resolve_options
 
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
@@ -43,6 +44,20 @@ def test_the_check_covers_fused_experts(flags, tmp_path, bench, monkeypatch):
     assert bench(job, *flags.split())["exit"] == 0
     monkeypatch.setattr("peftbench.addons.fused.grouped.outer", lambda *given: torch.zeros_like(given[3]))
     assert bench(job, *flags.split())["exit"] == 4
+
+
+@interpreted
+def test_the_pass_that_finds_the_load_holds_no_logits_and_can_use_flash_attention(tmp_path):
+    windows = {"head_dim": 16, "sliding_window": 4, "num_local_experts": 4, "intermediate_size": 32}
+    small_config("gpt_oss", **windows, output_router_logits=True).save_pretrained(tmp_path)
+    seen = []
+    with built(f"--model {tmp_path} --kernels fused --seq-length 8") as (trainer, data, world):
+        block = trainer.model.get_base_model().model.layers[0]
+        block.register_forward_pre_hook(lambda _, __, given: seen.append(given["attention_mask"]), with_kwargs=True)
+        trainer.model.get_output_embeddings().register_forward_hook(lambda _, __, logits: seen.append(logits.shape))
+        assert len(measure_expert_load(trainer, data, world)["by_layer"]) == 2
+    mask, logits_shape = seen
+    assert (mask.only_window, logits_shape) == (4, (1, 1, 256))
 
 
 def test_fast_leaves_liger_its_own_loss():

@@ -170,8 +170,9 @@ def forward(known: Recognised, hidden_states: Tensor, *positional: Any, **inputs
         return type(layout.block).forward(layout.block, hidden_states, *positional, **inputs)
     unchanged = layout.bypassed() == known.bypassed and all(map(is_plain, known.bypassed))
     usual_call = not inputs.get("output_attentions") and all(value is None for value in positional)
-    if not unchanged or not usual_call or any(gain.requires_grad for gain in layout.gains()):
-        reasons = "hooks, replaced parts, a trainable norm, positional inputs or output_attentions"
+    rotates = inputs.get("position_embeddings") is not None
+    if not (unchanged and usual_call and rotates) or any(gain.requires_grad for gain in layout.gains()):
+        reasons = "hooks, replaced parts, a trainable norm, no rotary angles, positional inputs or output_attentions"
         warnings.warn(f"A fused block runs its stock code, because it has {reasons}.", stacklevel=2)
         return type(layout.block).forward(layout.block, hidden_states, *positional, **inputs)
     if not can_launch_on(hidden_states):

@@ -149,7 +149,9 @@ def matmul(
         rows, columns, at_most(depth, inputs), at_most(32, rank), triton.next_power_of_2(experts),
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
-    return out.view(-1, routes.top_k, outputs).sum(1) if scatter else out
+    if not scatter:
+        return out
+    return out.view(-1, routes.top_k, outputs).sum(1, dtype=out.dtype)  # Autocast would make it float32.
 
 
 @triton.jit

@@ -72,6 +72,11 @@ def cap_of(model: Any) -> float | None:
     return None if cap is None else float(cap)
 
 
+def has_router_loss(model: Any) -> bool:
+    """Whether it adds one when its body returns the routers' logits."""
+    return hasattr(model.config, "output_router_logits")
+
+
 def router_loss(model: Any, router_logits: Any, mask: Tensor | None) -> Tensor:
     """By the family's own function, and before its coefficient."""
     balancing_loss = sys.modules[type(model).__module__].load_balancing_loss_func
@@ -95,7 +100,7 @@ def install(model: Any) -> None:
         rest = {name: value for name, value in output.items() if name not in ("last_hidden_state", "shared_kv_states")}
         if not hasattr(output, "router_logits"):
             return CausalLMOutputWithPast(loss=mean, **rest)
-        if output.router_logits is not None:
+        if output.router_logits is not None and has_router_loss(self):
             rest["aux_loss"] = router_loss(self, output.router_logits, inputs.get("attention_mask"))
             mean = mean + self.router_aux_loss_coef * rest["aux_loss"].to(mean.device)
         return MoeCausalLMOutputWithPast(loss=mean, **rest)

@@ -20,7 +20,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .activation import GEGLU, SWIGLU
 from .block import NOT_FOR_ATTENTION, call_mixture, split_heads
 from .compat import parameters_of, set_attention_name
-from .head import cap_of, router_loss
+from .head import cap_of, has_router_loss, router_loss
 from .layout import Layout, Recognised, Style, epsilon_of, find_parts
 from .reading import is_frozen_linear, is_plain
 
@@ -234,14 +234,13 @@ def require_plain_head(model: Any) -> None:
     logits = stand_in(output.last_hidden_state)[0, :-1]
     cap = cap_of(model)
     wanted = F.cross_entropy(logits if cap is None else cap * torch.tanh(logits / cap), ids[0, 1:])
-    has_router_loss = hasattr(model.config, "output_router_logits")
     try:
         twin = copy.deepcopy(model, {id(model.base_model): body, id(head): stand_in}).train()
-        if has_router_loss:
+        if has_router_loss(model):
             twin.router_aux_loss_coef = 1.0  # So that it shows.
             output.router_logits = tuple(draw(random, 2, TOKENS, model.num_experts))
             wanted += router_loss(model, output.router_logits, None)
-        found = twin.forward(input_ids=ids, labels=ids, output_router_logits=has_router_loss).loss
+        found = twin.forward(input_ids=ids, labels=ids, output_router_logits=has_router_loss(model)).loss
     except Exception as error:  # It asks more of the body.
         raise Unsupported(f"the loss needs more than the logits ({type(error).__name__})") from error
     if not agree(found, wanted):

@@ -60,7 +60,7 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
     rows, _, length, head_size = query.shape
     sinks = settings["s_aux"]
     starts = settings.get("cu_seq_lens_q")
-    needs_mask = isinstance(mask, Tensor) and starts is None
+    needs_mask = isinstance(mask, Tensor) and starts is None and not hasattr(mask, "only_window")
     is_unusual = key.shape[2] != length or settings.get("dropout") or (sinks.requires_grad and torch.is_grad_enabled())
     if needs_mask or is_unusual or not window.suits_flash(query, key, value):
         eager = sys.modules[type(module).__module__].eager_attention_forward

@@ -24,15 +24,22 @@ def install(config: Any) -> bool:
 
 
 def make_mask(**settings: Any) -> Tensor | int | None:
-    """The window's size, if it is all that a causal mask would add. Generation needs a tensor."""
+    """The window's size, if it is all that a causal mask would add.
+
+    Generation needs a tensor. So without gradients it is the stock mask, which has that size as its `only_window`.
+    """
     stock = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
     size = settings.get("local_size")
-    if not (size and torch.is_grad_enabled() and settings["allow_is_causal_skip"]):
-        return stock(**settings)
-    if settings["q_length"] != settings["kv_length"]:
+    if not (size and settings["allow_is_causal_skip"]) or settings["q_length"] != settings["kv_length"]:
         return stock(**settings)
     mask = stock(**settings | {"local_size": None})  # That argument only keeps it from returning None.
-    return size if mask is None and size < settings["kv_length"] else mask
+    if mask is not None or size >= settings["kv_length"]:
+        return mask
+    if torch.is_grad_enabled():
+        return size
+    mask = stock(**settings)
+    mask.only_window = size
+    return mask
 
 
 def suits_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
