@@ -2154,6 +2154,11 @@ def layer_count(config: Config) -> int:
     return config.get_text_config().num_hidden_layers
 
 
+def head_size_of(layer: Config) -> int:
+    """From one of a config's `per_layer_config`."""
+    return getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+
+
 def with_layers(config: Config, layers: int | None) -> Config:
     """A copy with that many layers. Per-layer lists such as `layer_types` are cut or repeated to match."""
     config = copy.deepcopy(config)
@@ -2514,9 +2519,14 @@ def base_name(name: str) -> str:
     return name.removeprefix("base_model.model.").replace(".base_layer", "")
 
 
+def in_block(path: str) -> str:
+    """The end of a path that names its like in every block."""
+    return re.sub(r"^.*?\.\d+\.", "", path)
+
+
 def short_name(name: str) -> str:
     """A weight's name inside its block, without the numbers of experts."""
-    inside_block = re.sub(r"^.*?\.\d+\.", "", name.removesuffix(".weight"))
+    inside_block = in_block(name.removesuffix(".weight"))
     return re.sub(r"\.\d+\b", "", inside_block)
 
 
@@ -2767,6 +2777,11 @@ def expert_count(experts: nn.Module) -> int | None:
     return next((len(weight) for weight in experts.parameters() if weight.ndim == 3), None)
 
 
+def expert_counts(model: Any) -> set[int | None]:
+    """Those that its layers have."""
+    return {expert_count(experts) for experts in routed_experts(model).values()}
+
+
 def active_experts(text: Any) -> int | None:
     """How many a token goes to, by the config."""
     active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
@@ -2775,7 +2790,7 @@ def active_experts(text: Any) -> int | None:
 
 def router_weights(model: Any) -> dict[str, Tensor]:
     """By name, the routers' matrices that have a row for each expert."""
-    counts = {expert_count(experts) for experts in routed_experts(model).values()}
+    counts = expert_counts(model)
     found: dict[str, Tensor] = {}
     for path, router in expert_routers(model).items():
         for name, weight in router.named_parameters(prefix=path):
@@ -2801,11 +2816,6 @@ class Targets:
 def paths_named(name: str, paths: list[str]) -> list[str]:
     """peft takes a name for the end of a path."""
     return [path for path in paths if f".{path}".endswith(f".{name}")]
-
-
-def in_block(path: str) -> str:
-    """The end of a path that names its like in every block."""
-    return re.sub(r"^.*?\.\d+\.", "", path)
 
 
 def layers_to_spare(model: Any, linears: list[str]) -> list[str]:
@@ -4870,7 +4880,7 @@ def silence_dropout(model: nn.Module) -> None:
 
 def pin_routing_for_fused(model: Any, options: Options) -> None:
     """Only the fused kernels are known to call the model's own routers, and to do so outside any compiler."""
-    counts = {expert_count(experts) for experts in routed_experts(model).values()}
+    counts = expert_counts(model)
     if options.kernels == "fused" and len(counts) == 1 and None not in counts:
         addon = load_addon("fused.pinned_routing", "--kernels fused")
         addon.pin_routing(model.get_input_embeddings(), expert_routers(model).values(), *counts)
@@ -5300,7 +5310,7 @@ def record_expert_load(trainer: Trainer, data: Data, world: World, report: Repor
     active = active_experts(trainer.model.config.get_text_config())
     if load is None or not active or data.options.load_weights:
         return
-    experts = max(expert_count(module) or 0 for module in routed_experts(trainer.model).values())
+    experts = max(count or 0 for count in expert_counts(trainer.model))
     share = load["median"] * active / experts
     if share > COLLAPSED_SHARE and experts >= 4 * active:  # With fewer, chance alone comes close.
         report.warn(
@@ -6181,9 +6191,7 @@ def matmul_flops(model: Any, forward_only: bool) -> float | str:
 
 def attention_flops(layer: Any, forward_only: bool) -> int:
     """For one position of context, by that layer's config."""
-    heads = layer.num_attention_heads
-    head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-    return (2 if forward_only else 6) * heads * head_size
+    return (2 if forward_only else 6) * layer.num_attention_heads * head_size_of(layer)
 
 
 def delta_rule_flops(layer: Any, forward_only: bool) -> int:
@@ -6747,8 +6755,7 @@ def why_not_flex(config: Config, options: Options) -> str | None:
         return "builds masks that --cuda-graphs is not known to record"
     if getattr(text, "attention_dropout", 0) and not options.forward_only:
         return "has no dropout"
-    for layer in text.per_layer_config:
-        head_size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+    for head_size in map(head_size_of, text.per_layer_config):
         if head_size not in FLEX_HEAD_SIZES:
             return f"does not suit heads of size {head_size}"
     return None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .data.batches import Batch, Data
-from .model.experts import active_experts, expert_count, expert_routers, routed_experts
+from .model.experts import active_experts, expert_count, expert_counts, expert_routers, routed_experts
 from .parallel.world import World
 from .result import ExpertLoadSection, Report
 from .trainer import Trainer
@@ -73,7 +73,7 @@ def record_expert_load(trainer: Trainer, data: Data, world: World, report: Repor
     active = active_experts(trainer.model.config.get_text_config())
     if load is None or not active or data.options.load_weights:
         return
-    experts = max(expert_count(module) or 0 for module in routed_experts(trainer.model).values())
+    experts = max(count or 0 for count in expert_counts(trainer.model))
     share = load["median"] * active / experts
     if share > COLLAPSED_SHARE and experts >= 4 * active:  # With fewer, chance alone comes close.
         report.warn(

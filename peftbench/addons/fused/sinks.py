@@ -44,8 +44,7 @@ def as_additive(mask: Any, query: Tensor, key: Tensor, starts: Tensor | None) ->
     if mask is None and length == 1:
         return None
     if not isinstance(mask, Tensor):
-        size = mask or key.shape[2]
-        mask = query.new_ones(1, 1, length, key.shape[2], dtype=torch.bool).tril_().triu_(1 - size)
+        mask = window.dense_mask(query, key, mask or key.shape[2])
     if mask.dtype != torch.bool:
         return mask
     if starts is not None:

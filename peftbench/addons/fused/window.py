@@ -42,6 +42,11 @@ def make_mask(**settings: Any) -> Tensor | int | None:
     return mask
 
 
+def dense_mask(query: Tensor, key: Tensor, size: int) -> Tensor:
+    """A causal window of that size, for attention that cannot take it as a number."""
+    return query.new_ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool).tril_().triu_(1 - size)
+
+
 def suits_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
     if DryRun.active:
         return DryRun.flash_attention and query.dtype != torch.float32
@@ -67,8 +72,7 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
             query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
             dropout = settings.get("dropout", 0.0)
             return windowed_flash_attention(query, key, value, size, dropout, settings.get("scaling")), None
-        length = query.shape[2]
-        mask = query.new_ones(1, 1, length, length, dtype=torch.bool).tril_().triu_(1 - size)
+        mask = dense_mask(query, key, size)
     return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, mask, **settings)
 
 

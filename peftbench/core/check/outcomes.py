@@ -16,7 +16,7 @@ from ..compile import call_checkpointed, compiler_settings
 from ..data.batches import Batch, Data
 from ..memory import release_memory
 from ..model.build import build_meta_model
-from ..model.experts import expert_count, expert_routers, routed_experts
+from ..model.experts import expert_counts, expert_routers
 from ..model.storage import storage_for
 from ..model.structure import find_blocks
 from ..model.weights import Plan, materialise
@@ -66,7 +66,7 @@ def silence_dropout(model: nn.Module) -> None:
 
 def pin_routing_for_fused(model: Any, options: Options) -> None:
     """Only the fused kernels are known to call the model's own routers, and to do so outside any compiler."""
-    counts = {expert_count(experts) for experts in routed_experts(model).values()}
+    counts = expert_counts(model)
     if options.kernels == "fused" and len(counts) == 1 and None not in counts:
         addon = load_addon("fused.pinned_routing", "--kernels fused")
         addon.pin_routing(model.get_input_embeddings(), expert_routers(model).values(), *counts)

@@ -10,7 +10,7 @@ from loguru import logger
 from ..errors import InputError
 from ..options import Options, altered
 from .build import construct
-from .config import Config, load_config
+from .config import Config, head_size_of, load_config
 
 FLEX_HEAD_SIZES = range(16, 256 + 1)  # Triton's products need 16, and torch has tuned no tiles beyond 256.
 
@@ -39,8 +39,7 @@ def why_not_flex(config: Config, options: Options) -> str | None:
         return "builds masks that --cuda-graphs is not known to record"
     if getattr(text, "attention_dropout", 0) and not options.forward_only:
         return "has no dropout"
-    for layer in text.per_layer_config:
-        head_size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+    for head_size in map(head_size_of, text.per_layer_config):
         if head_size not in FLEX_HEAD_SIZES:
             return f"does not suit heads of size {head_size}"
     return None

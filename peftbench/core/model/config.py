@@ -84,6 +84,11 @@ def layer_count(config: Config) -> int:
     return config.get_text_config().num_hidden_layers
 
 
+def head_size_of(layer: Config) -> int:
+    """From one of a config's `per_layer_config`."""
+    return getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+
+
 def with_layers(config: Config, layers: int | None) -> Config:
     """A copy with that many layers. Per-layer lists such as `layer_types` are cut or repeated to match."""
     config = copy.deepcopy(config)

@@ -39,6 +39,11 @@ def expert_count(experts: nn.Module) -> int | None:
     return next((len(weight) for weight in experts.parameters() if weight.ndim == 3), None)
 
 
+def expert_counts(model: Any) -> set[int | None]:
+    """Those that its layers have."""
+    return {expert_count(experts) for experts in routed_experts(model).values()}
+
+
 def active_experts(text: Any) -> int | None:
     """How many a token goes to, by the config."""
     active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
@@ -47,7 +52,7 @@ def active_experts(text: Any) -> int | None:
 
 def router_weights(model: Any) -> dict[str, Tensor]:
     """By name, the routers' matrices that have a row for each expert."""
-    counts = {expert_count(experts) for experts in routed_experts(model).values()}
+    counts = expert_counts(model)
     found: dict[str, Tensor] = {}
     for path, router in expert_routers(model).items():
         for name, weight in router.named_parameters(prefix=path):

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from .config import head_size_of
 from .experts import active_experts
 from .structure import (
     SOFTMAX_KINDS,
@@ -96,9 +97,7 @@ def matmul_flops(model: Any, forward_only: bool) -> float | str:
 
 def attention_flops(layer: Any, forward_only: bool) -> int:
     """For one position of context, by that layer's config."""
-    heads = layer.num_attention_heads
-    head_size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-    return (2 if forward_only else 6) * heads * head_size
+    return (2 if forward_only else 6) * layer.num_attention_heads * head_size_of(layer)
 
 
 def delta_rule_flops(layer: Any, forward_only: bool) -> int:

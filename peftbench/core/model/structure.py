@@ -36,9 +36,14 @@ def base_name(name: str) -> str:
     return name.removeprefix("base_model.model.").replace(".base_layer", "")
 
 
+def in_block(path: str) -> str:
+    """The end of a path that names its like in every block."""
+    return re.sub(r"^.*?\.\d+\.", "", path)
+
+
 def short_name(name: str) -> str:
     """A weight's name inside its block, without the numbers of experts."""
-    inside_block = re.sub(r"^.*?\.\d+\.", "", name.removesuffix(".weight"))
+    inside_block = in_block(name.removesuffix(".weight"))
     return re.sub(r"\.\d+\b", "", inside_block)
 
 

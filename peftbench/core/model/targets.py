@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from ..compat.peft import fused_name, takes_no_adapter
 from ..errors import InputError
 from .experts import expert_routers, routed_experts
-from .structure import idle_modules, idle_towers
+from .structure import idle_modules, idle_towers, in_block
 
 
 @dataclass
@@ -28,11 +28,6 @@ class Targets:
 def paths_named(name: str, paths: list[str]) -> list[str]:
     """peft takes a name for the end of a path."""
     return [path for path in paths if f".{path}".endswith(f".{name}")]
-
-
-def in_block(path: str) -> str:
-    """The end of a path that names its like in every block."""
-    return re.sub(r"^.*?\.\d+\.", "", path)
 
 
 def layers_to_spare(model: Any, linears: list[str]) -> list[str]:
