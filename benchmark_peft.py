@@ -25,83 +25,85 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 # Generated from peftbench/core/ by scripts/bundle. Edit the modules there, and not this file.
 #
 # Contents. A banner with its path begins each module.
-#   run.py                     A run, stage by stage. Start reading here; steps.py has the timed region.
-#   errors.py                  The errors of a run, and the wording of those that libraries raise.
-#   flags.py                   How a flag is declared and parsed. The flags themselves are in options.py.
-#   options.py                 Every flag of a run, declared once.
-#   derived.py                 What follows from the options and the launcher's environment alone.
-#   validation.py              Refuses the options that are wrong on any machine.
-#   command_line.py            From a command line to options, and back.
-#   startup.py                 The start of a run as a program: the options are read before the libraries are.
-#   result.py                  The result of a run, as --output writes it. docs/reference defines each key.
-#   text.py                    Sizes, recipes and parts of a result in words, for summaries and messages.
-#   advice.py                  Warnings about a run's flags and steps, and what to try when it fails.
-#   compat/pytorch.py          What a run needs of torch, and torch offers under no public name or under several.
-#   signals.py                 Ctrl-C and SIGTERM in one process.
-#   parallel/world.py          The ranks of a job, and how they meet.
-#   data/batches.py            The rows of each step, collated into micro-batches.
-#   parallel/shards.py         Tensors that FSDP2 may have cut into a shard of rows for each rank.
-#   memory.py                  Free memory, peaks, and whether the weights can fit at all.
-#   model/shapes.py            The built-in shapes: configs that need no network, token or licence.
-#   model/config.py            The model's config: built in, from a folder or from the hub.
-#   addon_loader.py            Add-ons and the user's own kernels, which are imported only when a flag asks for them.
-#   compat/peft.py             Work-arounds for peft 0.21 and 0.22, and the layers on which its all-linear would put a useless adapter.
-#   compat/transformers.py     Work-arounds for transformers 5.17 to 5.27, and what is read off its private attributes.
-#   model/structure.py         What is read off a model: its blocks, its vision and audio towers, and the names of its tensors.
-#   model/storage.py           Ways to store a frozen weight in fewer bits. Each is an add-on that follows one protocol.
-#   compat/conversions.py      From a checkpoint's keys to a model's, by the machinery inside `from_pretrained` of transformers 5.17 to 5.27.
-#   model/experts.py           The routed experts of a mixture, and their routers.
-#   model/targets.py           From --lora-targets to the modules and parameters that peft is asked to adapt.
-#   model/lora.py              LoRA adapters: where they go, and their first values.
-#   compat/varlen.py           Causal attention inside each document of a packed row, as one operator that every backend can trace.
-#   model/packed_attention.py  Attention for --packing: transformers' blocks call the varlen operator, and need no mask.
-#   model/build.py             From a config to a model on the meta device, with its adapters and kernels.
-#   model/pretrained.py        --load-weights: finds each of the model's tensors in a checkpoint's files, and reads only what is asked for.
-#   model/skew.py              The hook of --routing-skew, which acts on random weights as they are drawn.
-#   model/weights.py           Gives the meta model its memory and its values, random or loaded, after it is sharded.
-#   compat/dynamo.py           dynamo's settings, counters and errors, all of which are private.
-#   compat/thunder.py          Work-arounds for lightning-thunder 0.2.7, and what is read off its internals.
-#   data/packing.py            Which documents share a row under --packing. The order is part of the checkpoint format.
-#   data/rows.py               The rows of --dataset as they are stored, and which of their columns to train on.
-#   data/tokens.py             A row's token ids: from the tokenizer, or as the data set gives them.
-#   data/documents.py          Reads as many documents of --dataset as the run needs, and no more.
-#   data/load.py               A run's data: the documents, the widths that they are padded to, and their packing.
-#   compile.py                 Compilation by inductor or Thunder, with an account of what really ran; and gradient checkpointing.
-#   clock.py                   Moments on the device's clock, which can be taken without waiting for it.
-#   parallel/sharding.py       FSDP2 and DDP.
-#   loss.py                    The root module that turns a batch into its mean loss: the model's own, or one that never holds all the logits.
-#   trainer.py                 From a plan to a model that can train: meta model, kernels, compilation, sharding, and only then weights.
-#   steps.py                   The timed region, and one step inside it.
-#   warmup.py                  The passes before the steps: the probe of packing, compilation, and a first pass at each length.
-#   check/outcomes.py          The first step's loss and gradients, from the chosen recipe and from the stock model.
-#   check/bounds.py            How far two outcomes are apart, and how far they may be.
-#   check/size.py              The job that the check runs: as many of the run's layers as fit in float32, and no dropout.
-#   check/verdict.py           Runs --check, on models of its own that are gone before the timing.
-#   provenance.py              Which of our code runs: where the single file is, and the hashes that a result records.
-#   environment.py             The machine and the software that a result records.
-#   expert_load.py             How unevenly the routers of a mixture spread their tokens, from one pass before the steps.
-#   output.py                  Files, logs and standard output.
-#   stats.py                   The 95% interval of one run's speed.
-#   summary.py                 The summary that a run prints. It reads only the result, so a stored one can be summarised too.
-#   publish.py                 Hands a result over: the summary, --output and --report-to.
-#   failures.py                Turns an exception into a message, a result and an exit status, on one rank only.
-#   hardware.py                The GPUs that MFU and `peftbench plan` know.
-#   saving.py                  --save-dir and --resume: where the checkpoint add-on joins a run.
-#   measure.py                 Runs the warm-up steps and the timed steps, in stretches with the saves between them.
-#   model/flops.py             Model FLOPs of a token, for MFU.
-#   parallel/traffic.py        The collectives of a step, counted from the weights' shapes. A test holds this to what FSDP2 and DDP send.
-#   parallel/link_advice.py    Says when the links limit a run, and which flags would help and fit.
-#   model/describe.py          What a result says of the model, all of it read off the meta device.
-#   prepare.py                 Reads and tests every input before any weight takes memory, and then makes the trainer ready.
-#   figures.py                 From a measurement to the result's figures.
-#   gpu_watch.py               Warns when the GPU was shared or throttled while it was timed.
-#   model/attention_choice.py  The attention of a model that has no SDPA, where --attn-implementation does not name one.
-#   resolve.py                 The choices that depend on the machine: `auto`, the default model, its attention, and --fast.
-#   parallel/launch.py         Starts the ranks of --devices under torchrun.
-#   parallel/links.py          Measures the links between the ranks, before the model is built.
-#   parallel/watchdog.py       Ends every rank, with one report, when any rank fails, dies or stalls.
-#   profile.py                 --profile: a few more steps under torch's profiler, after the figures are made.
-#   released.py                Names of earlier releases, for the programs that take them from benchmark_peft.py. Nothing of ours uses them.
+#   run.py                      A run, stage by stage. Start reading here; steps.py has the timed region.
+#   errors.py                   The errors of a run, and the wording of those that libraries raise.
+#   flags.py                    How a flag is declared and parsed. The flags themselves are in options.py.
+#   options.py                  Every flag of a run, declared once.
+#   derived.py                  What follows from the options and the launcher's environment alone.
+#   validation.py               Refuses the options that are wrong on any machine.
+#   command_line.py             From a command line to options, and back.
+#   startup.py                  The start of a run as a program: the options are read before the libraries are.
+#   result.py                   The result of a run, as --output writes it. docs/reference defines each key.
+#   text.py                     Sizes, recipes and parts of a result in words, for summaries and messages.
+#   advice.py                   Warnings about a run's flags and steps, and what to try when it fails.
+#   compat/pytorch.py           What a run needs of torch, and torch offers under no public name or under several.
+#   signals.py                  Ctrl-C and SIGTERM in one process.
+#   parallel/world.py           The ranks of a job, and how they meet.
+#   data/batches.py             The rows of each step, collated into micro-batches.
+#   parallel/shards.py          Tensors that FSDP2 may have cut into a shard of rows for each rank.
+#   memory.py                   Free memory, peaks, and whether the weights can fit at all.
+#   model/shapes.py             The built-in shapes: configs that need no network, token or licence.
+#   model/config.py             The model's config: built in, from a folder or from the hub.
+#   addon_loader.py             Add-ons and the user's own kernels, which are imported only when a flag asks for them.
+#   compat/peft.py              Work-arounds for peft 0.21 and 0.22, and the layers on which its all-linear would put a useless adapter.
+#   compat/transformers.py      Work-arounds for transformers 5.17 to 5.27, and what is read off its private attributes.
+#   model/structure.py          What is read off a model: its blocks, its vision and audio towers, and the names of its tensors.
+#   model/storage.py            Ways to store a frozen weight in fewer bits. Each is an add-on that follows one protocol.
+#   compat/conversions.py       From a checkpoint's keys to a model's, by the machinery inside `from_pretrained` of transformers 5.17 to 5.27.
+#   compat/linear_attention.py  Work-arounds for flash-linear-attention 0.6, and for how transformers 5.17 to 5.27 call such packages.
+#   model/linear_attention.py   Linear attention by the gated delta rule: whose kernels will run it, and its packed rows.
+#   model/experts.py            The routed experts of a mixture, and their routers.
+#   model/targets.py            From --lora-targets to the modules and parameters that peft is asked to adapt.
+#   model/lora.py               LoRA adapters: where they go, and their first values.
+#   compat/varlen.py            Causal attention inside each document of a packed row, as one operator that every backend can trace.
+#   model/packed_attention.py   Attention for --packing: transformers' blocks call the varlen operator, and need no mask.
+#   model/build.py              From a config to a model on the meta device, with its adapters and kernels.
+#   model/pretrained.py         --load-weights: finds each of the model's tensors in a checkpoint's files, and reads only what is asked for.
+#   model/skew.py               The hook of --routing-skew, which acts on random weights as they are drawn.
+#   model/weights.py            Gives the meta model its memory and its values, random or loaded, after it is sharded.
+#   compat/dynamo.py            dynamo's settings, counters and errors, all of which are private.
+#   compat/thunder.py           Work-arounds for lightning-thunder 0.2.7, and what is read off its internals.
+#   data/packing.py             Which documents share a row under --packing. The order is part of the checkpoint format.
+#   data/rows.py                The rows of --dataset as they are stored, and which of their columns to train on.
+#   data/tokens.py              A row's token ids: from the tokenizer, or as the data set gives them.
+#   data/documents.py           Reads as many documents of --dataset as the run needs, and no more.
+#   data/load.py                A run's data: the documents, the widths that they are padded to, and their packing.
+#   compile.py                  Compilation by inductor or Thunder, with an account of what really ran; and gradient checkpointing.
+#   clock.py                    Moments on the device's clock, which can be taken without waiting for it.
+#   parallel/sharding.py        FSDP2 and DDP.
+#   loss.py                     The root module that turns a batch into its mean loss: the model's own, or one that never holds all the logits.
+#   trainer.py                  From a plan to a model that can train: meta model, kernels, compilation, sharding, and only then weights.
+#   steps.py                    The timed region, and one step inside it.
+#   warmup.py                   The passes before the steps: the probe of packing, compilation, and a first pass at each length.
+#   check/outcomes.py           The first step's loss and gradients, from the chosen recipe and from the stock model.
+#   check/bounds.py             How far two outcomes are apart, and how far they may be.
+#   check/size.py               The job that the check runs: as many of the run's layers as fit in float32, and no dropout.
+#   check/verdict.py            Runs --check, on models of its own that are gone before the timing.
+#   provenance.py               Which of our code runs: where the single file is, and the hashes that a result records.
+#   environment.py              The machine and the software that a result records.
+#   expert_load.py              How unevenly the routers of a mixture spread their tokens, from one pass before the steps.
+#   output.py                   Files, logs and standard output.
+#   stats.py                    The 95% interval of one run's speed.
+#   summary.py                  The summary that a run prints. It reads only the result, so a stored one can be summarised too.
+#   publish.py                  Hands a result over: the summary, --output and --report-to.
+#   failures.py                 Turns an exception into a message, a result and an exit status, on one rank only.
+#   hardware.py                 The GPUs that MFU and `peftbench plan` know.
+#   saving.py                   --save-dir and --resume: where the checkpoint add-on joins a run.
+#   measure.py                  Runs the warm-up steps and the timed steps, in stretches with the saves between them.
+#   model/flops.py              Model FLOPs of a token, for MFU.
+#   parallel/traffic.py         The collectives of a step, counted from the weights' shapes. A test holds this to what FSDP2 and DDP send.
+#   parallel/link_advice.py     Says when the links limit a run, and which flags would help and fit.
+#   model/describe.py           What a result says of the model, all of it read off the meta device.
+#   prepare.py                  Reads and tests every input before any weight takes memory, and then makes the trainer ready.
+#   figures.py                  From a measurement to the result's figures.
+#   gpu_watch.py                Warns when the GPU was shared or throttled while it was timed.
+#   model/attention_choice.py   The attention of a model that has no SDPA, where --attn-implementation does not name one.
+#   resolve.py                  The choices that depend on the machine: `auto`, the default model, its attention, and --fast.
+#   parallel/launch.py          Starts the ranks of --devices under torchrun.
+#   parallel/links.py           Measures the links between the ranks, before the model is built.
+#   parallel/watchdog.py        Ends every rank, with one report, when any rank fails, dies or stalls.
+#   profile.py                  --profile: a few more steps under torch's profiler, after the figures are made.
+#   released.py                 Names of earlier releases, for the programs that take them from benchmark_peft.py. Nothing of ours uses them.
 
 from __future__ import annotations
 import argparse
@@ -1007,6 +1009,7 @@ with importing_libraries(as_program=__name__ == "__main__"):
     import torch.nn.functional as F
     import transformers
     from loguru import logger
+    from packaging.version import Version
     from torch import Tensor, nn
     from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import DTensor
@@ -2744,6 +2747,74 @@ def follow_conversions(plain: Any, stored: StoredTensors) -> dict[str, tuple[Ten
     return found
 
 
+# ---- compat/linear_attention.py --------------------------------------------------------------------------------------
+# Work-arounds for flash-linear-attention 0.6, and for how transformers 5.17 to 5.27 call such packages.
+
+
+HOPPER = 9
+
+
+def fla_refuses_backward(device: int) -> bool:
+    """Its gated backward pass. With tilelang it has other kernels."""
+    if torch.cuda.get_device_capability(device)[0] != HOPPER or importlib.util.find_spec("tilelang"):
+        return False
+    return Version("3.4") <= Version(importlib.metadata.version("triton")) < Version("3.7.1")
+
+
+def without_optional_kernels() -> contextlib.AbstractContextManager[Any]:
+    """transformers then runs its own torch code where it would call an installed package, as it does in an export."""
+    hub_kernels = importlib.import_module("transformers.integrations.hub_kernels")
+    return patch.object(hub_kernels, "is_torchdynamo_exporting", lambda: True)
+
+
+# ---- model/linear_attention.py ---------------------------------------------------------------------------------------
+# Linear attention by the gated delta rule: whose kernels will run it, and its packed rows.
+
+
+def has_fla() -> bool:
+    return importlib.util.find_spec("fla") is not None
+
+
+def runs_stock_delta_rule(model: Any, options: Options) -> bool:
+    """Whether the model has linear attention that is left to transformers, and so to flash-linear-attention."""
+    if not delta_rule_layers(model):
+        return False
+    return options.kernels != "fused" or not load_addon("fused", "--kernels fused").takes_linear_attention(model)
+
+
+def warn_about_linear_attention(model: Any, options: Options, report: Report) -> None:
+    """flash-linear-attention runs only on a GPU, so on a CPU nothing is lost without it."""
+    if options.device == "cuda" and not has_fla() and runs_stock_delta_rule(model, options):
+        report.warn(
+            "slow_linear_attention",
+            f"flash-linear-attention is not installed, so transformers runs {len(delta_rule_layers(model))} layer(s) "
+            "of linear attention as a Python loop in float32. That makes Qwen3.5 several times slower. Use --fast, "
+            "which has kernels of its own for Qwen3.5, or run: pip install flash-linear-attention",
+        )
+
+
+def require_usable_fla(model: Any, options: Options) -> None:
+    """For a run on this machine. The package itself would refuse only in the first backward pass."""
+    trains_on_fla = options.device == "cuda" and not options.forward_only and has_fla()
+    if trains_on_fla and runs_stock_delta_rule(model, options) and fla_refuses_backward(local_rank()):
+        raise InputError(
+            "flash-linear-attention refuses to train on a Hopper GPU with Triton 3.4 to 3.7.0, which gets its "
+            "gradients wrong. Use --fast, or install tilelang, or a torch that comes with Triton 3.7.1 or later."
+        )
+
+
+def pack_linear_attention(model: Any) -> None:
+    if layers := delta_rule_layers(model):
+        load_addon("linear_attention", "--packing").keep_documents_apart(base_of(model).get_decoder(), layers)
+
+
+def with_constant_decays(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Goes around a pass whose gradients must be exactly zero for an earlier document."""
+    if layers := delta_rule_layers(model):
+        return load_addon("linear_attention", "--packing").with_constant_decays(layers)
+    return contextlib.nullcontext()
+
+
 # ---- model/experts.py ------------------------------------------------------------------------------------------------
 # The routed experts of a mixture, and their routers.
 
@@ -3067,9 +3138,19 @@ def attend_by_document(
 
 VARLEN = "peftbench_varlen"
 DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
-EAGER_REMEDY = "Use --attn-implementation eager, or drop --packing."
 WIDEST_HEAD = 256
 BEYOND_VARLEN = {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, scale: float, window: int) -> Tensor:
+    """For heads that are too wide for flash attention. It costs what a row of one document does."""
+    rows, heads, length, _ = q.shape
+    tokens = torch.arange(rows * length, device=q.device).view(rows, 1, length, 1)
+    documents = (tokens >= starts).sum(3, keepdim=True)
+    distance = tokens - tokens.transpose(2, 3)
+    mask = (documents == documents.transpose(2, 3)) & (distance >= 0) & (distance < (window or length))
+    k, v = [tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in (k, v)]
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2)
 
 
 def varlen_attention(
@@ -3084,17 +3165,17 @@ def varlen_attention(
     if settings.get("dropout"):
         raise InputError("The kernel of --packing has no attention dropout. Use --attn-implementation eager.")
     rows, heads, length, head_size = q.shape
-    if q.is_cuda and head_size > WIDEST_HEAD:
-        raise InputError(f"The kernel of --packing takes heads of up to {WIDEST_HEAD}, not {head_size}. {EAGER_REMEDY}")
-    value_size = v.shape[3]
-    if value_size < head_size:
-        v = F.pad(v, (0, head_size - value_size))
     starts = settings.get("cu_seq_lens_q")
     if starts is None:
         starts = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
-    q, k, v = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
     scale = settings.get("scaling") or head_size**-0.5
     window = settings.get("sliding_window") or 0
+    if head_size > WIDEST_HEAD:
+        return masked_attention(q, k, v, starts, scale, window), None
+    value_size = v.shape[3]
+    if value_size < head_size:
+        v = F.pad(v, (0, head_size - value_size))
+    q, k, v = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
     out = attend_by_document(q, k, v, starts, length, scale, window)
     return out.view(rows, length, heads, head_size)[..., :value_size], None
 
@@ -3206,6 +3287,8 @@ def apply_kernels(model: Any, options: Options) -> list[str]:
     quantised(model, options)
     if uses_varlen(options):
         use_varlen_attention(model, options)
+    if options.packing:
+        pack_linear_attention(model)
     changes = run_kernels_function(model, options)
     strays = [name for name, weight in model.named_parameters() if weight.requires_grad and not is_adapter(name)]
     if strays and options.method != "full":
@@ -4749,7 +4832,8 @@ def require_separate_documents(trainer: Trainer, data: Data, world: World) -> No
         embedded.append(hidden)
 
     hook = find_blocks(model)[0].register_forward_pre_hook(keep_input, with_kwargs=True, prepend=True)
-    with hook, without_router_loss(model), torch.enable_grad():  # A router's loss joins all tokens.
+    # A router's loss joins all tokens.
+    with hook, without_router_loss(model), with_constant_decays(model), torch.enable_grad():
         model.eval()
         try:
             trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()
@@ -6392,6 +6476,8 @@ def draw_blueprint(options: Options, report: Report) -> Blueprint:
     report.result["model"] = section
     check_length(model, options.seq_length, report)
     warn_about_linear_attention(model, options, report)
+    if options.save_dir:
+        warn_about_saved_names(model, config, report)
     if options.routing_skew:
         require_skew_in_reach(model, options)
     if storage := storage_for(options):
@@ -6464,15 +6550,15 @@ def check_length(model: Any, length: int, report: Report) -> None:
     )
 
 
-def warn_about_linear_attention(model: Any, options: Options, report: Report) -> None:
-    """flash-linear-attention runs only on a GPU, so on a CPU nothing is lost without it."""
-    layers = len(delta_rule_layers(model))
-    if layers and options.device == "cuda" and importlib.util.find_spec("fla") is None:
+def warn_about_saved_names(model: Any, config: Config, report: Report) -> None:
+    """transformers builds only the text decoder of some checkpoints with a vision tower, under other tensor names."""
+    base = base_of(model)
+    if type(base.config) is not type(config):
+        own_class = (config.architectures or ["the whole model"])[0]
         report.warn(
-            "slow_linear_attention",
-            f"flash-linear-attention is not installed, so transformers runs {layers} layer(s) of linear attention as a "
-            "Python loop in float32, and cannot pack rows. That held Qwen3.5-9B to about 9% of an H100's datasheet "
-            "rate. Run: pip install flash-linear-attention",
+            "saved_for_text_model",
+            f"What is saved fits {type(base).__name__}. On {own_class} its names match nothing, so an adapter would "
+            "have no effect there. Load the base model with AutoModelForCausalLM.",
         )
 
 

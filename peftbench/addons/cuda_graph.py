@@ -9,7 +9,8 @@ from . import base_of
 from .compat import clone_tensors, leaves_of
 
 FIXED_ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "proportional")  # Others read the length back.
-RECORDED_MIXTURES = ("gpt_oss", "mixtral", "qwen2_moe", "qwen3_moe")  # A family's own code routes its tokens.
+# A family's own code routes its tokens.
+RECORDED_MIXTURES = ("gemma4_text", "gpt_oss", "mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text")
 
 
 def is_known_to_record(model: Any, length: int) -> bool:
@@ -17,11 +18,12 @@ def is_known_to_record(model: Any, length: int) -> bool:
     config = model.config.get_text_config()
     by_layer_type = [value for value in config.rope_parameters.values() if isinstance(value, dict)]
     rotary_types = {rotary.get("rope_type") for rotary in by_layer_type or [config.rope_parameters]}
-    is_mixture = any(weight.ndim == 3 for weight in model.parameters())
+    is_mixture = any(weight.ndim == 3 and "conv1d" not in name for name, weight in model.named_parameters())
+    has_router_loss = getattr(config, "output_router_logits", False)
     return (
         type(base_of(model)).__module__.startswith("transformers.")
         and rotary_types <= set(FIXED_ROTARY_TYPES)
-        and (not is_mixture or (config.model_type in RECORDED_MIXTURES and not config.output_router_logits))
+        and (not is_mixture or (config.model_type in RECORDED_MIXTURES and not has_router_loss))
     )
 
 

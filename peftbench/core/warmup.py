@@ -17,6 +17,7 @@ from .compat.transformers import without_router_loss
 from .data.batches import Batch, Data
 from .errors import CompileError, InputError, first_line
 from .flags import Json
+from .model.linear_attention import with_constant_decays
 from .model.structure import base_of, find_blocks
 from .options import KERNEL_ADDONS, Options
 from .parallel.world import World
@@ -41,7 +42,8 @@ def require_separate_documents(trainer: Trainer, data: Data, world: World) -> No
         embedded.append(hidden)
 
     hook = find_blocks(model)[0].register_forward_pre_hook(keep_input, with_kwargs=True, prepend=True)
-    with hook, without_router_loss(model), torch.enable_grad():  # A router's loss joins all tokens.
+    # A router's loss joins all tokens.
+    with hook, without_router_loss(model), with_constant_decays(model), torch.enable_grad():
         model.eval()
         try:
             trainer.root(packed.input_ids, packed.labels, packed.mask, **packed.packing).backward()

@@ -153,7 +153,7 @@ def test_checkpointing_by_transformers():
         ("helium", {"head_dim": 12}),
         ("olmo2", {}),
         ("phi3", {"resid_pdrop": 0.001}),
-        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("glm", {"head_dim": 12}),
     ],
 )
 def test_look_alikes_are_refused_and_untouched(family, changes):
@@ -163,16 +163,19 @@ def test_look_alikes_are_refused_and_untouched(family, changes):
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+def test_only_the_parts_that_differ_are_left_alone():
+    model = lora_model("smollm3", no_rope_layers=[1, 0])
+    model.get_base_model().loss_function = lambda logits, **_: logits.square().mean()
+    left = [change.partition(":")[0] for change in assert_like_stock(model) if "left alone" in change]
+    assert left == ["block 1", "head and loss"]
+
+
 @pytest.mark.parametrize(
-    ("family", "changes", "words"),
-    [
-        ("smollm3", {"no_rope_layers": [1, 0]}, "block 1: left alone"),
-        ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1}, "head and loss: left alone"),
-    ],
+    ("family", "changes"),
+    [("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.1}), ("phi3", {"partial_rotary_factor": 0.34})],
 )
-def test_only_the_parts_that_differ_are_left_alone(family, changes, words):
-    changes = assert_like_stock(lora_model(family, **changes))
-    assert [words in change for change in changes if "left alone" in change] == [True]
+def test_a_scaled_head_and_a_partial_rotary_embedding_are_fused(family, changes):
+    assert assert_like_stock(lora_model(family, **changes)) == ALL_FUSED
 
 
 def test_a_hook_added_later_still_runs():

@@ -20,8 +20,20 @@ def test_every_kernel_builds_and_fits(capability, tmp_path):
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     sizes = [int(line) for line in done.stdout.split()]
-    assert len(sizes) == 49 + 2 * (capability >= 89)
+    assert len(sizes) == (49 + 2 * 19) + 2 * (capability >= 89)
     assert 0 < max(sizes) <= SHARED_MEMORY_BYTES[capability]
+
+
+def build_linear_attention(dtype):
+    from peftbench.addons.fused.convolution import Part
+    from peftbench.addons.fused.delta_net import DeltaRule
+    from peftbench.addons.fused.gates import OutputGate
+
+    parts = [Part(0, 1, 128, 0.1), Part(128, 1, 128, 1.0), Part(256, 2, 128, None)]
+    x = torch.empty(1, 64, 512, dtype=dtype, requires_grad=True)
+    gates = torch.empty(2, 1, 64, 2)
+    out, _ = DeltaRule.apply(x, *gates, x.new_empty(4, 512), torch.zeros(1, 64, dtype=torch.int32), parts)
+    OutputGate.apply(out.view(-1, 128), out.view(-1, 128), x.new_empty(128), 1e-6).sum().backward()
 
 
 def print_shared_memory(capability):
@@ -30,7 +42,17 @@ def print_shared_memory(capability):
 
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
     from peftbench.addons.fp8 import kernels
-    from peftbench.addons.fused import activation, dropout, expert_passes, grouped, low_rank, masks, nf4, pointwise
+    from peftbench.addons.fused import (
+        activation,
+        dropout,
+        expert_passes,
+        grouped,
+        low_rank,
+        masks,
+        nf4,
+        pointwise,
+        wide_heads,
+    )
 
     def build(kernel, *args, warmup, run=JITFunction.run, **kwargs):
         print(run(kernel, *args, warmup=True, **kwargs).metadata.shared)
@@ -75,6 +97,11 @@ def print_shared_memory(capability):
         chosen = torch.zeros(64, 2, dtype=torch.long)
         weights = empty(64, 2, dtype=dtype)
         expert_passes.run_experts(tokens, chosen, weights, *stacks, expert_passes.Gating(*gating)).sum().backward()
+    for dtype in (torch.bfloat16, torch.float32):
+        build_linear_attention(dtype)
+        wide = empty(1, 2, 128, 512, dtype=dtype).requires_grad_()
+        wide_heads.float32_product = lambda left, right: (left @ right).float()
+        wide_heads.attention(wide, wide, wide, 1.0, torch.tensor([0, 128], dtype=torch.int32)).sum().backward()
     if capability >= 89:
         weight, scales = kernels.quantise([x, x])
         kernels.transposed([weight], scales[:, 0], scales[0, 0])

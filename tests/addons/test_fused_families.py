@@ -29,6 +29,8 @@ GEMMA4 = WINDOWED | {
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 2.0,
 }
+BESIDE = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24}
+SHARED = {"shared_expert_intermediate_size": 40}
 pytestmark = pytest.mark.filterwarnings("ignore:The following .* keys did not match")
 
 
@@ -58,7 +60,7 @@ def is_all_fused(changes):
     ("family", "changes"),
     [
         ("qwen3_moe", QWEN | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
-        ("qwen2_moe", QWEN | {"shared_expert_intermediate_size": 40}),
+        ("qwen2_moe", QWEN | SHARED),
         ("mixtral", MIXTRAL | {"router_jitter_noise": 0.0, "output_router_logits": True, "router_aux_loss_coef": 0.5}),
         ("gpt_oss", GPT_OSS | {"output_router_logits": True}),
     ],
@@ -67,7 +69,7 @@ def test_a_mixture_of_experts_has_stocks_loss_and_gradients(family, changes, rec
     model = model_of(family, EXPERTS, **changes)
     assert fused.suits(model)
     said = assert_like_stock(model)
-    assert (is_all_fused(said), len(said)) == (True, 4)
+    assert (is_all_fused(said), len(said)) == (True, 4 + ("shared_expert_intermediate_size" in changes))
     assert not [warning for warning in recwarn if "stock code" in str(warning.message)]
 
 
@@ -103,9 +105,16 @@ def test_no_adapter_is_merged_and_no_stack_gets_a_gradient(monkeypatch):
     assert all(gradient.any() for gradient in outcome(model, batch()).values())
 
 
+@pytest.mark.parametrize("lora", [{}, {"r": 65}], ids=["folded", "around the linear layers"])
+@pytest.mark.parametrize(("family", "changes"), [("gemma4_text", GEMMA4 | BESIDE), ("qwen2_moe", QWEN | SHARED)])
+def test_an_mlp_beside_the_experts_is_fused_too(family, changes, lora):
+    targets = {"target_modules": r".*\.(o|gate|up|down)_proj", "target_parameters": STACKS}
+    said = assert_like_stock(model_of(family, targets | lora, **changes))
+    assert not [change for change in said if "left alone" in change]
+
+
 def test_experts_are_fused_in_a_block_that_is_left_alone():
-    moe = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 24}
-    model = model_of("gemma4_text", EXPERTS, **GEMMA4 | moe)
+    model = model_of("gemma4_text", EXPERTS, **GEMMA4 | BESIDE | {"hidden_size_per_layer_input": 8})
     assert not fused.suits(model)
     blocks, experts, _ = assert_like_stock(model)
     assert (blocks.startswith("blocks 0-1: left alone"), experts) == (True, "experts of blocks 0-1: fused")
@@ -252,6 +261,15 @@ def test_sinks_are_added_to_flash_attentions_results(arrange, on_flash, monkeypa
         torch.testing.assert_close(model(**arrange(batch(4, 6))).loss, wanted["loss"])
 
 
+def test_wide_heads_keep_packed_documents_apart(monkeypatch):
+    monkeypatch.setattr(wide_heads, "TILE_SCORES", 2 * 4 * 12 * 5)
+    model = model_of("gemma4_text", **GEMMA4 | {"global_head_dim": 264, "layer_types": ["full_attention"] * 2})
+    wanted = outcome(copy.deepcopy(model), batch(4, 6))
+    fused.apply(model)
+    inputs = packed(batch(4, 6)) | {"attention_mask": {"full_attention": None}}
+    assert max(errors(outcome(model, inputs), wanted).values()) < 2e-4
+
+
 def test_sinks_with_left_padding_keep_the_mask():
     inputs = batch() | {"attention_mask": (torch.arange(11) >= torch.tensor([[0], [4]])).long().to(DEVICE)}
     inputs["labels"][1, :5] = -100
@@ -270,6 +288,7 @@ ALL_CHOSEN = {"num_experts_per_tok": 5}  # Otherwise rounding changes some token
         ("gpt_oss", EXPERTS, GPT_OSS | ALL_CHOSEN | {"intermediate_size": 328, "head_dim": 64}, packed),
         ("gemma3_text", {}, WINDOWED | {"intermediate_size": 1416, "head_dim": 256}, dict),
         ("gemma4_text", {}, GEMMA4 | {"intermediate_size": 1416, "head_dim": 256, "global_head_dim": 512}, dict),
+        ("gemma4_text", EXPERTS, GEMMA4 | BESIDE | {"top_k_experts": 5, "intermediate_size": 328}, dict),
     ],
 )
 def test_bfloat16_is_within_twice_the_error_of_stock_bfloat16(family, lora, changes, arrange):

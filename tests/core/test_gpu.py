@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from harness import SCRIPT, built
-from reference import ROWS, small_config, write_rows
+from reference import GEMMA4, MIXTURES, QWEN3_5, ROWS, small_config, write_rows
 
 from peftbench.core.parallel.links import time_collective
 from peftbench.core.parallel.sharding import reduce_in_slices
@@ -199,6 +199,8 @@ def test_the_fused_kernels_keep_a_sliding_window(more, tmp_path, bench):
         ("phi3", {"sliding_window": 8}, "--kernels fused"),
         ("gemma2", {"head_dim": 16, "sliding_window": 8}, "--attn-implementation flex_attention"),
         ("mixtral", {}, ""),
+        ("qwen3_5_text", QWEN3_5, ""),
+        ("gemma4_text", GEMMA4 | {"global_head_dim": 512, "initializer_range": 0.02}, ""),
     ],
 )
 def test_other_families_pack(family, changes, flags, tmp_path, bench):
@@ -255,14 +257,18 @@ TODAYS_FAMILIES = {
     "gpt_oss": WINDOWS | {"num_local_experts": 8},
     "gemma3_text": WINDOWS,
     "gemma4_text": WINDOWS | {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0},
+    "gemma4_text with wide heads and experts": MIXTURES["gemma4_text"] | {"global_head_dim": 512},
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": MIXTURES["qwen3_5_moe_text"],
 }
 
 
 @pytest.mark.parametrize("more", ["", "--packing --gradient-checkpointing", "--strategy fsdp2"])
 @pytest.mark.parametrize("family", TODAYS_FAMILIES)
-def test_fast_fuses_experts_sinks_and_gemma_and_passes_the_check(family, more, tmp_path, bench):
-    small_config(family, **TODAYS_FAMILIES[family], initializer_range=0.02).save_pretrained(tmp_path)
-    targets = "--lora-targets q_proj,v_proj,experts" if "gemma" not in family else ""
+def test_fast_fuses_todays_families_and_passes_the_check(family, more, tmp_path, bench):
+    changes = TODAYS_FAMILIES[family]
+    small_config(family.split()[0], **changes, initializer_range=0.02).save_pretrained(tmp_path)
+    targets = "--lora-targets dense-linear,experts" if any("experts" in name for name in changes) else ""
     result = bench(f"--device cuda --model {tmp_path} --seq-length 128 --mbs 2 --fast --check {targets} {more}")
     assert result["exit"] == 0, result["error"]
     assert (result["config"]["kernels"], result["config"]["cuda_graphs"]) == ("fused", "fsdp2" not in more)

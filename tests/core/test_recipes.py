@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from harness import INTERPRETED, built, codes
-from reference import small_config
+from reference import QWEN3_5, small_config
 
 from peftbench.core.command_line import parse_options, recipe_flags
 from peftbench.core.expert_load import measure_expert_load
@@ -121,6 +121,7 @@ COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
         ({"flags": "--lora-targets q_proj,lm_head"}, COMPILED),
         ({"capability": (7, 5)}, COMPILED),
         ({"family": "gemma3_text"}, f"{FUSED} --cuda-graphs"),
+        ({"family": "qwen3_5_text", **QWEN3_5}, f"{FUSED} --cuda-graphs"),
         ({"family": "mixtral"}, f"{FUSED} --cuda-graphs"),
         ({"family": "mixtral", "output_router_logits": True}, FUSED),
         ({"family": "gpt_oss", "num_local_experts": 4}, f"{FUSED} --cuda-graphs"),

@@ -1,14 +1,17 @@
-"""Fused LoRA training for Llama-like blocks and for experts: `apply(model)` on a peft model, then train as before."""
+"""Fused LoRA training for Llama-like blocks, linear attention and experts: call `apply(model)` on a peft model."""
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from .. import base_of
-from . import block, experts, head, recognise, sinks, window
+from . import block, experts, head, recognise, shared_experts, sinks, window
 from .compat import attention_name, set_attention_name
 from .layout import Recognised, find_parts
+from .probing import Unsupported
 from .recognise_experts import recognise_experts
+from .recognise_head import require_plain_head
 
 Notes = dict[str, list[int]]  # The blocks that each is about.
 
@@ -29,15 +32,16 @@ def apply(model: Any, loss: bool = True) -> list[str]:
         raise ValueError(f"No block of {type(base).__name__} can be fused ({reasons})")
     for one in known_experts:
         one.module.forward = functools.partial(experts.forward, one)
+    changes += install_shared_experts(base)
     if known_blocks:
         changes += install_blocks(base, known_blocks)
     if loss:
         try:
-            recognise.require_plain_head(base)
-        except recognise.Unsupported as reason:
+            scale = require_plain_head(base)
+        except Unsupported as reason:
             changes.append(f"head and loss: left alone, because {reason}")
         else:
-            head.install(base)
+            head.install(base, scale)
             changes.append("head and loss: fused, in chunks")
     return changes
 
@@ -58,6 +62,13 @@ def spares_a_merge(model: Any) -> bool:
     return has_adapters and set(notes) == {"fused"} and has_plain_head(base)
 
 
+def takes_linear_attention(model: Any) -> bool:
+    """Whether `apply` would run every layer of linear attention on its own kernels."""
+    base = base_of(model)
+    fused = [one.block for one in survey_blocks(base)[0]]
+    return all(layer in fused for layer in blocks_of(base) if hasattr(layer, "linear_attn"))
+
+
 def has_sinks(model: Any) -> bool:
     """For a model whose blocks can all be fused. If so, `apply` replaces whichever attention it has."""
     return all(find_parts(layer).sinks is not None for layer in blocks_of(base_of(model)))
@@ -65,8 +76,8 @@ def has_sinks(model: Any) -> bool:
 
 def has_plain_head(base: Any) -> bool:
     try:
-        recognise.require_plain_head(base)
-    except recognise.Unsupported:
+        require_plain_head(base)
+    except Unsupported:
         return False
     return True
 
@@ -81,7 +92,7 @@ def survey_blocks(base: Any) -> tuple[list[Recognised], Notes]:
     for index, layer in enumerate(blocks_of(base)):
         try:
             known.append(recognise.recognise_block(layer, base.base_model))
-        except recognise.Unsupported as reason:
+        except Unsupported as reason:
             notes[f"left alone, because {reason}"].append(index)
         else:
             slow = block.why_unfolded(layer)
@@ -89,19 +100,30 @@ def survey_blocks(base: Any) -> tuple[list[Recognised], Notes]:
     return known, notes
 
 
-def survey_experts(base: Any) -> tuple[list[experts.RecognisedExperts], Notes]:
-    """Experts are fused even in a block that is left alone."""
+def survey_parts(base: Any, find: Callable[[Any], list[Any]], probe: Callable[[Any], Any]) -> tuple[list[Any], Notes]:
+    """Of the modules that `find` finds in each block. They are fused even in a block that is left alone."""
     known = []
     notes = defaultdict(list)
     for index, layer in enumerate(blocks_of(base)):
-        for module in experts.find_experts(layer):
+        for module in find(layer):
             try:
-                known.append(recognise_experts(module))
-            except recognise.Unsupported as reason:
+                known.append(probe(module))
+            except Unsupported as reason:
                 notes[f"left alone, because {reason}"].append(index)
             else:
                 notes["fused"].append(index)
     return known, notes
+
+
+def survey_experts(base: Any) -> tuple[list[experts.RecognisedExperts], Notes]:
+    return survey_parts(base, experts.find_experts, recognise_experts)
+
+
+def install_shared_experts(base: Any) -> list[str]:
+    known, notes = survey_parts(base, shared_experts.find_shared_experts, shared_experts.recognise_shared_expert)
+    for one in known:
+        one.module.forward = functools.partial(shared_experts.forward, one)
+    return [f"shared experts of {line}" for line in worded(notes)]
 
 
 def install_blocks(base: Any, known: list[Recognised]) -> list[str]:

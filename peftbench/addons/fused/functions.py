@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import low_rank, pointwise
-from .activation import SWIGLU, Activation
+from . import pointwise
+from .activation import SWIGLU
 from .layers import (
     Linear,
     adapter_backward,
@@ -15,7 +15,7 @@ from .layers import (
     by_layer,
     from_arguments,
     frozen,  # noqa: F401
-    input_gradient,
+    input_gradient,  # noqa: F401
     layer_gradients,
     project,
     project_each,
@@ -23,10 +23,10 @@ from .layers import (
     save,
     shrink,
     term_of,  # noqa: F401
-    through_dropout,
+    through_layers,
     through_norm,
 )
-from .mlp import GateAndUp, SwiGluAndDown, gate_and_up_terms, halves  # noqa: F401
+from .mlp import GateAndUp, Gated, SwiGluAndDown, gate_and_up_terms, halves  # noqa: F401
 from .norms import Norm  # noqa: F401
 
 
@@ -68,11 +68,7 @@ class ProjectAndAdd(torch.autograd.Function):
         (x, low), layers = restore(ctx)
         d_low = None if low is None else torch.empty_like(low)
         d_b = adapter_backward(d_out, layers[0], low, d_low)
-        if d_low is not None and layers[0].dropout:
-            d_x, [d_a] = through_dropout(x, [d_out], layers, d_low, ctx.needs_input_grad[0])
-        else:
-            d_a = None if d_low is None else d_low.T @ x
-            d_x = input_gradient([d_out], layers, d_low, layers[0].a) if ctx.needs_input_grad[0] else None
+        d_x, [d_a] = through_layers(x, [d_out], layers, d_low, layers[0].a, ctx.needs_input_grad[0])
         d_skip = d_out if ctx.needs_input_grad[1] else None
         return d_x, d_skip, *layer_gradients([d_a], [d_b])
 
@@ -90,28 +86,6 @@ class Rotate(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
         cos, sin = ctx.saved_tensors
         return pointwise.rotate(d_out, cos, sin, backward=True), None, None
-
-
-class Gated(torch.autograd.Function):
-    """`activation(gate, up)`, from two matrices or from the halves of one."""
-
-    @staticmethod
-    def forward(ctx: Any, activation: Activation, *outs: Tensor) -> Tensor:
-        outs = tuple(out.contiguous() for out in outs)
-        ctx.activation = activation
-        ctx.save_for_backward(*outs)
-        gate, up = halves(outs, 1)
-        return low_rank.swiglu(gate, up, activation=activation)[0]
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
-        outs = ctx.saved_tensors
-        d_outs = tuple(torch.empty_like(out) for out in outs)
-        gate, up = halves(outs, 1)
-        d_gate, d_up = halves(d_outs, 1)
-        low_rank.swiglu_backward(gate, up, d_gate, d_up, d_hidden.contiguous(), activation=ctx.activation)
-        return None, *d_outs
 
 
 # Released names. The imports above that this module does not use are released names too.

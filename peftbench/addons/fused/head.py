@@ -25,7 +25,7 @@ class SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignored: int,
-        cap: float | None = None,
+        cap: float | None = None, scale: float = 1.0,
     ) -> Tensor:  # fmt: skip
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden)
@@ -34,7 +34,7 @@ class SummedLoss(torch.autograd.Function):
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             logits = F.linear(hidden[rows], weight, bias)
-            pointwise.cross_entropy_(logits, targets[rows], losses[rows], ignored, cap)
+            pointwise.cross_entropy_(logits, targets[rows], losses[rows], ignored, cap, scale)
             d_hidden[rows] = logits @ weight
             del logits
         ctx.save_for_backward(d_hidden, (targets != ignored).any())
@@ -45,10 +45,12 @@ class SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Any, ...]:
         d_hidden, has_targets = ctx.saved_tensors
         d_loss = d_loss.where(has_targets, torch.zeros_like(d_loss))  # The mean of no targets sends infinity back.
-        return (d_hidden.float() * d_loss).to(d_hidden.dtype), None, None, None, None, None
+        return (d_hidden.float() * d_loss).to(d_hidden.dtype), None, None, None, None, None, None
 
 
-def loss(head: Any, hidden: Tensor, labels: Tensor, inputs: dict[str, Any], cap: float | None = None) -> Tensor:
+def loss(
+    head: Any, hidden: Tensor, labels: Tensor, inputs: dict[str, Any], cap: float | None = None, scale: float = 1.0
+) -> Tensor:
     """What transformers' causal loss gives, with the same three optional inputs."""
     ignored = inputs.get("ignore_index", -100)
     targets = inputs.get("shift_labels")
@@ -59,7 +61,7 @@ def loss(head: Any, hidden: Tensor, labels: Tensor, inputs: dict[str, Any], cap:
     if len(targets) != len(hidden):
         raise ValueError(f"There are {len(targets)} labels for {len(hidden)} tokens. Give one for each.")
     with torch.cuda.device_of(hidden):
-        total = SummedLoss.apply(hidden, head.weight, head.bias, targets, ignored, cap)
+        total = SummedLoss.apply(hidden, head.weight, head.bias, targets, ignored, cap, scale)
     count = inputs.get("num_items_in_batch")
     if count is None:
         count = (targets != ignored).sum()
@@ -83,8 +85,11 @@ def router_loss(model: Any, router_logits: Any, mask: Tensor | None) -> Tensor:
     return balancing_loss(router_logits, model.num_experts, model.num_experts_per_tok, mask)
 
 
-def install(model: Any) -> None:
-    """Use the fused loss in training passes that have labels. Evaluation and generation still get their logits."""
+def install(model: Any, scale: float = 1.0) -> None:
+    """Use the fused loss in training passes that have labels. Evaluation and generation still get their logits.
+
+    `scale` is what the model multiplies its head's output by.
+    """
     stock = type(model).forward
 
     @functools.wraps(stock)  # Trainer and `generate` read the signature.
@@ -96,7 +101,7 @@ def install(model: Any) -> None:
             return stock(self, *args, **inputs)
         labels = inputs.pop("labels")
         output = self.base_model(*args, **inputs | {"return_dict": True})
-        mean: Any = loss(head, output.last_hidden_state, labels, inputs, cap_of(self))
+        mean: Any = loss(head, output.last_hidden_state, labels, inputs, cap_of(self), scale)
         rest = {name: value for name, value in output.items() if name not in ("last_hidden_state", "shared_kv_states")}
         if not hasattr(output, "router_logits"):
             return CausalLMOutputWithPast(loss=mean, **rest)

@@ -168,6 +168,17 @@ def through_dropout(
     return d_x, by_layer(d_stacked.to(x.dtype), layers, 0)
 
 
+def through_layers(
+    x: Any, d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, stacked: Any, needs_d_x: bool
+) -> tuple[Any, list[Any]]:
+    """The gradients of the layers' input and of each `a`. Without adapters, `x` is not read."""
+    if has_dropout(layers):
+        return through_dropout(x, d_outs, layers, d_low, needs_d_x)
+    d_stacked = None if d_low is None else d_low.T @ x
+    d_x = input_gradient(d_outs, layers, d_low, stacked) if needs_d_x else None
+    return d_x, by_layer(d_stacked, layers, 0)
+
+
 def through_norm(
     ctx: Any, x: Tensor, gain: Tensor, d_skip: Tensor, d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any,
     stacked: Any,

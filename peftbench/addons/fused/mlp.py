@@ -25,6 +25,7 @@ from .layers import (
     restore,
     save,
     shrink,
+    through_layers,
     through_norm,
 )
 from .low_rank import Term
@@ -36,11 +37,25 @@ def mlp(
     output_norm: tuple[Tensor, float] | None = None,
 ) -> Tensor:  # fmt: skip
     """`layers` are gate and up, or the one layer that is both, and then down. An `output_norm` follows down."""
+    if output_norm is not None:
+        return AddNorm.apply(*skip_and_mlp(x, gain, eps, layers, activation), *output_norm)
     skip, promise, low, *outs = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
-    if output_norm is None:
-        return SwiGluAndDown.apply(skip, promise, layers[-1].b, low, outs, layers, activation)
-    out = SwiGluAndDown.apply(None, promise, layers[-1].b, low, outs, layers, activation)
-    return AddNorm.apply(skip, out, *output_norm)
+    return SwiGluAndDown.apply(skip, promise, layers[-1].b, low, outs, layers, activation)
+
+
+def skip_and_mlp(
+    x: Tensor, gain: Tensor | None, eps: float, layers: list[Linear], activation: Activation
+) -> tuple[Tensor, Tensor]:
+    """`x` again, and down's output without the residual. With no `gain` there is no norm, and the first has no use."""
+    skip, promise, low, *outs = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
+    return skip, SwiGluAndDown.apply(None, promise, layers[-1].b, low, outs, layers, activation)
+
+
+def mlp_around_linears(x: Tensor, modules: list[Any], activation: Activation) -> Tensor:
+    """Where the linear layers must be called. It has neither norm nor residual, and `x` may have any shape."""
+    *gate_up, down = modules
+    hidden = Gated.apply(activation, *(layer(x).flatten(0, -2) for layer in gate_up))
+    return down(hidden.view(*x.shape[:-1], -1))
 
 
 def halves(tensors: Sequence[Any], dim: int) -> Sequence[Any]:
@@ -69,9 +84,9 @@ class GateAndUp(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, activation: Activation, *arguments: Any) -> Any:
+    def forward(ctx: Any, x: Tensor, gain: Tensor | None, eps: float, activation: Activation, *arguments: Any) -> Any:
         *layers, down = from_arguments(arguments)
-        normed = pointwise.norm(x, gain, eps, x.dtype)
+        normed = x if gain is None else pointwise.norm(x, gain, eps, x.dtype)
         stacked, low = shrink(normed, layers)
         outs = frozen(normed, layers)
         ctx.eps = eps
@@ -105,7 +120,10 @@ class GateAndUp(torch.autograd.Function):
         )
         del d_hidden
         d_low, d_down_a, *d_bs = views_like(buffer.to(x.dtype), summed)
-        d_x, d_as = through_norm(ctx, x, gain, d_skip, d_outs, layers, d_low, stacked)
+        if gain is None:
+            d_x, d_as = through_layers(x, d_outs, layers, d_low, stacked, ctx.needs_input_grad[0])
+        else:
+            d_x, d_as = through_norm(ctx, x, gain, d_skip, d_outs, layers, d_low, stacked)
         return d_x, None, None, None, *layer_gradients([*d_as, d_down_a], [*d_bs, None])
 
 
@@ -134,3 +152,25 @@ class SwiGluAndDown(torch.autograd.Function):
             d_b.addmm_(d_out.T, ctx.down_low, beta=0, alpha=ctx.down_scale)
         d_skip = d_out if ctx.needs_input_grad[0] else None
         return d_skip, d_out, d_b, None, None, None, None
+
+
+class Gated(torch.autograd.Function):
+    """`activation(gate, up)`, from two matrices or from the halves of one."""
+
+    @staticmethod
+    def forward(ctx: Any, activation: Activation, *outs: Tensor) -> Tensor:
+        outs = tuple(out.contiguous() for out in outs)
+        ctx.activation = activation
+        ctx.save_for_backward(*outs)
+        gate, up = halves(outs, 1)
+        return low_rank.swiglu(gate, up, activation=activation)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_hidden: Tensor) -> tuple[Any, ...]:
+        outs = ctx.saved_tensors
+        d_outs = tuple(torch.empty_like(out) for out in outs)
+        gate, up = halves(outs, 1)
+        d_gate, d_up = halves(d_outs, 1)
+        low_rank.swiglu_backward(gate, up, d_gate, d_up, d_hidden.contiguous(), activation=ctx.activation)
+        return None, *d_outs

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import pointwise
+from .layout import LLAMA, Style, epsilon_of
 
 
 class Norm(torch.autograd.Function):
@@ -56,3 +57,16 @@ class AddNorm(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
         x, gain = ctx.saved_tensors
         return d_out, pointwise.norm_backward(x, gain, ctx.eps, d_out.contiguous()), None, None
+
+
+def norm_arguments(module: Any, style: Style = LLAMA) -> tuple[Tensor, float]:
+    """Its gain and its epsilon. In bfloat16, adding the offset would round the weight."""
+    gain = module.weight.float() + style.gain_offset if style.gain_offset else module.weight
+    return gain, epsilon_of(module)
+
+
+def norm(module: Any, x: Tensor, style: Style = LLAMA) -> Tensor:
+    if not hasattr(module, "weight"):
+        return Norm.apply(x, x.new_ones(x.shape[-1]), epsilon_of(module))
+    dtype = torch.promote_types(x.dtype, module.weight.dtype) if style.norms_widen else x.dtype
+    return Norm.apply(x, *norm_arguments(module, style), dtype)

@@ -73,6 +73,7 @@ def rotate_kernel(
     x: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor, length: tl.tensor, row_stride: tl.tensor,
     token_stride: tl.tensor, head_stride: tl.tensor, angle_stride: tl.tensor,
     HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     row = token // length
@@ -88,7 +89,10 @@ def rotate_kernel(
     cos_second = tl.load(cos + angle + HALF, columns < HALF)
     sin_first = tl.load(sin + angle, columns < HALF)
     sin_second = tl.load(sin + angle + HALF, columns < HALF)
-    target = out + (token * HEADS + heads) * 2 * HALF + columns
+    target = out + (token * HEADS + heads) * SIZE + columns
+    for start in tl.static_range(2 * HALF, SIZE, BLOCK):  # The rest of a head is not rotated.
+        rest = (heads < HEADS) & (start + columns < SIZE)
+        tl.store(target + start, tl.load(source + start, rest), rest)
     if BACKWARD:
         tl.store(target, first * cos_first + second * sin_second, inside)
         tl.store(target + HALF, second * cos_second - first * sin_first, inside)
@@ -98,23 +102,29 @@ def rotate_kernel(
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
-    """`x` is rows x length x heads x head size. `cos` and `sin` are contiguous, with one row or with all."""
+    """`x` is rows x length x heads x head size. `cos` and `sin` are contiguous, with one row or with all.
+
+    They may be narrower than a head, and then rotate its first part.
+    """
     rows, length, heads, size = x.shape
     x = x if x.stride(3) == 1 else x.contiguous()
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    blocks = triton.next_power_of_2(heads), triton.next_power_of_2(size // 2)
+    half = cos.shape[2] // 2
+    blocks = triton.next_power_of_2(heads), triton.next_power_of_2(half)
     angle_stride = cos.stride(0) if len(cos) > 1 else 0
     warps = min(8, max(1, blocks[0] * blocks[1] // 512))
     rotate_kernel[rows * length,](
-        x, cos, sin, out, length, *x.stride()[:3], angle_stride, heads, size // 2, *blocks, backward, num_warps=warps
+        x, cos, sin, out, length, *x.stride()[:3], angle_stride, heads, half, *blocks, backward, size, num_warps=warps
     )
     return out
 
 
 @triton.jit
-def capped(logits: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    """`CAP * tanh(logits / CAP)`, in float32."""
+def capped(logits: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
+    """`CAP * tanh(SCALE * logits / CAP)`, in float32."""
     logits = logits.to(tl.float32)
+    if SCALE != 1:
+        logits *= SCALE
     if CAP is not None:
         logits = 2 * CAP * tl.sigmoid(logits * (2 / CAP)) - CAP
     return logits
@@ -123,17 +133,17 @@ def capped(logits: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
 @triton.jit
 def cross_entropy_kernel(
     logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, ignored: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CAP: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     logits += row * WIDTH
     target = tl.load(targets + row)
-    chosen = capped(tl.load(logits + target, (target >= 0) & (target < WIDTH), float("nan")), CAP)
+    chosen = capped(tl.load(logits + target, (target >= 0) & (target < WIDTH), float("nan")), SCALE, CAP)
     top = -float("inf")
     total = 0.0
     for start in range(0, WIDTH, BLOCK):
-        values = capped(tl.load(logits + start + columns, start + columns < WIDTH, -float("inf")), CAP)
+        values = capped(tl.load(logits + start + columns, start + columns < WIDTH, -float("inf")), SCALE, CAP)
         if CAP is not None:
             values = tl.where(start + columns < WIDTH, values, -float("inf"))
         new_top = tl.maximum(top, tl.max(values))
@@ -144,15 +154,21 @@ def cross_entropy_kernel(
     tl.debug_barrier()  # Every thread has read `chosen` before any overwrites it.
     for done in range(0, WIDTH, BLOCK):  # Backwards, since the end of the row is still in the cache.
         at = (WIDTH - 1) // BLOCK * BLOCK - done + columns
-        again = capped(tl.load(logits + at, at < WIDTH, 0.0), CAP)
+        again = capped(tl.load(logits + at, at < WIDTH, 0.0), SCALE, CAP)
         gradient = tl.exp(again - log_total) - (at == target)
         if CAP is not None:
             gradient *= 1 - again * again * (1 / CAP / CAP)
+        if SCALE != 1:
+            gradient *= SCALE
         tl.store(logits + at, tl.where(target == ignored, 0.0, gradient), at < WIDTH)
 
 
-def cross_entropy_(logits: Tensor, targets: Tensor, losses: Tensor, ignored: int, cap: float | None = None) -> None:
+def cross_entropy_(
+    logits: Tensor, targets: Tensor, losses: Tensor, ignored: int, cap: float | None = None, scale: float = 1.0
+) -> None:
     """Write each row's loss, and replace its logits by their gradient. A target outside the row has a NaN loss."""
     block = min(16384, triton.next_power_of_2(logits.shape[1]))
     warps = max(1, block // 1024)
-    cross_entropy_kernel[len(logits),](logits, targets, losses, ignored, logits.shape[1], block, cap, num_warps=warps)
+    cross_entropy_kernel[len(logits),](
+        logits, targets, losses, ignored, logits.shape[1], block, cap, scale, num_warps=warps
+    )

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
-from torch import nn
+from torch import Tensor, nn
 
 from ..fp8 import Fp8Linear
+from ..fp8.kernels import FP8
 from . import nf4
 from .compat import has_hooks, parameters_of
-from .layers import Linear
+from .layers import Linear, has_dropout
 from .low_rank import MAX_RANK
 from .masks import Dropout
 
@@ -81,3 +82,33 @@ def dropout_rate(module: Any) -> float | None:
     if not getattr(module, "p", 0) or not (module.training or torch.is_grad_enabled()):
         return None
     return module.p if module.training else 0.0
+
+
+def with_seeds(layers: list[Linear], device: torch.device) -> list[Linear]:
+    """The seeds come from torch's generator, so they repeat under a checkpoint and after a resume."""
+    if not has_dropout(layers):
+        return layers
+    rates = [layer.dropout.rate if layer.dropout else 0.0 for layer in layers]
+    seeds = torch.zeros(len(layers), dtype=torch.long, device=device)
+    if any(rates):  # Idle dropout draws nothing, as in stock.
+        seeds.random_()
+    return [
+        layer if layer.a is None else layer._replace(dropout=Dropout(seed, rate))
+        for layer, seed, rate in zip(layers, seeds, rates, strict=True)
+    ]
+
+
+def read_layers(modules: list[Any], x: Tensor) -> list[Linear] | None:
+    """In the dtype of `x`, or None if they must be called."""
+    autocast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype
+    if autocast or torch.are_deterministic_algorithms_enabled():  # The MLP's backward pass adds in no fixed order.
+        return None
+    layers = []
+    for layer in map(read_linear, modules):
+        if isinstance(layer, str):
+            return None
+        if layer.a is not None:
+            layer = layer._replace(a=layer.a.to(x.dtype).contiguous(), b=layer.b.to(x.dtype).contiguous())
+        layers.append(layer)
+    dtypes = {layer.row_scales.dtype if layer.is_nf4 else layer.weight.dtype for layer in layers}  # Of the matmuls.
+    return with_seeds(layers, x.device) if dtypes in ({x.dtype}, {FP8}) else None

@@ -10,7 +10,7 @@ from .activation import GEGLU, SWIGLU, Activation
 from .compat import is_expert_parallel, parameters_of, use_own_experts_code
 from .expert_passes import Gating
 from .experts import STACKS, RecognisedExperts, unwrap, why_stock
-from .recognise import Unsupported, agree, draw
+from .probing import Unsupported, agree, draw
 
 WIDTH = 16
 HIDDEN = 12

@@ -11,8 +11,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .. import DryRun
 from . import wide_heads
 from .compat import attention_name, set_attention_name, windowed_flash_attention
+from .pointwise import can_launch_on
 
 NAME = "peftbench_sdpa"
+BEYOND_WIDE_HEADS = ("sliding_window", "softcap", "s_aux")
 
 
 def install(config: Any) -> bool:
@@ -57,15 +59,16 @@ def suits_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
 def needs_wide_heads(module: Any, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> bool:
     """For a call with no mask."""
     is_wide = query.shape[3] == value.shape[3] > wide_heads.WIDEST_FOR_FLASH
-    if not is_wide or not (query.is_cuda or DryRun.active or query.dtype == torch.float32):
+    if not is_wide or not can_launch_on(query):
         return False
     is_causal = module.is_causal and settings.get("is_causal") is not False and query.shape[2] == key.shape[2]
-    return is_causal and query.dtype == key.dtype == value.dtype and not settings.get("dropout")
+    is_plain = not settings.get("dropout") and all(settings.get(name) is None for name in BEYOND_WIDE_HEADS)
+    return is_causal and is_plain and query.dtype == key.dtype == value.dtype
 
 
 def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **settings: Any) -> Any:
     if mask is None and needs_wide_heads(module, query, key, value, settings):
-        return wide_heads.attention(query, key, value, settings.get("scaling") or query.shape[3] ** -0.5), None
+        return wide_heads.attention(query, key, value, settings.get("scaling")), None
     if isinstance(mask, int):
         size = mask
         if suits_flash(query, key, value):

@@ -14,6 +14,7 @@ from ..derived import uses_varlen
 from ..errors import InputError, explain_source_error, first_line
 from ..options import KERNEL_ADDONS, Options
 from .config import Config
+from .linear_attention import pack_linear_attention
 from .lora import add_lora
 from .packed_attention import use_varlen_attention
 from .storage import quantised
@@ -83,6 +84,8 @@ def apply_kernels(model: Any, options: Options) -> list[str]:
     quantised(model, options)
     if uses_varlen(options):
         use_varlen_attention(model, options)
+    if options.packing:
+        pack_linear_attention(model)
     changes = run_kernels_function(model, options)
     strays = [name for name, weight in model.named_parameters() if weight.requires_grad and not is_adapter(name)]
     if strays and options.method != "full":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, cast
@@ -16,9 +15,10 @@ from ..result import ModelSection, Report
 from .build import build_meta_model
 from .config import Config, layer_count, load_config
 from .flops import Flops, count_flops
+from .linear_attention import warn_about_linear_attention
 from .skew import require_skew_in_reach
 from .storage import quantised, storage_for
-from .structure import base_name, base_of, delta_rule_layers, idle_modules, idle_towers, is_adapter, short_name
+from .structure import base_name, base_of, idle_modules, idle_towers, is_adapter, short_name
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ def draw_blueprint(options: Options, report: Report) -> Blueprint:
     report.result["model"] = section
     check_length(model, options.seq_length, report)
     warn_about_linear_attention(model, options, report)
+    if options.save_dir:
+        warn_about_saved_names(model, config, report)
     if options.routing_skew:
         require_skew_in_reach(model, options)
     if storage := storage_for(options):
@@ -115,13 +117,13 @@ def check_length(model: Any, length: int, report: Report) -> None:
     )
 
 
-def warn_about_linear_attention(model: Any, options: Options, report: Report) -> None:
-    """flash-linear-attention runs only on a GPU, so on a CPU nothing is lost without it."""
-    layers = len(delta_rule_layers(model))
-    if layers and options.device == "cuda" and importlib.util.find_spec("fla") is None:
+def warn_about_saved_names(model: Any, config: Config, report: Report) -> None:
+    """transformers builds only the text decoder of some checkpoints with a vision tower, under other tensor names."""
+    base = base_of(model)
+    if type(base.config) is not type(config):
+        own_class = (config.architectures or ["the whole model"])[0]
         report.warn(
-            "slow_linear_attention",
-            f"flash-linear-attention is not installed, so transformers runs {layers} layer(s) of linear attention as a "
-            "Python loop in float32, and cannot pack rows. That held Qwen3.5-9B to about 9% of an H100's datasheet "
-            "rate. Run: pip install flash-linear-attention",
+            "saved_for_text_model",
+            f"What is saved fits {type(base).__name__}. On {own_class} its names match nothing, so an adapter would "
+            "have no effect there. Load the base model with AutoModelForCausalLM.",
         )

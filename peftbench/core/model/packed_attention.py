@@ -20,9 +20,19 @@ from .structure import attention_windows, base_of, has_attention
 
 VARLEN = "peftbench_varlen"
 DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
-EAGER_REMEDY = "Use --attn-implementation eager, or drop --packing."
 WIDEST_HEAD = 256
 BEYOND_VARLEN = {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, scale: float, window: int) -> Tensor:
+    """For heads that are too wide for flash attention. It costs what a row of one document does."""
+    rows, heads, length, _ = q.shape
+    tokens = torch.arange(rows * length, device=q.device).view(rows, 1, length, 1)
+    documents = (tokens >= starts).sum(3, keepdim=True)
+    distance = tokens - tokens.transpose(2, 3)
+    mask = (documents == documents.transpose(2, 3)) & (distance >= 0) & (distance < (window or length))
+    k, v = [tensor.repeat_interleave(heads // tensor.shape[1], 1) for tensor in (k, v)]
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale).transpose(1, 2)
 
 
 def varlen_attention(
@@ -37,17 +47,17 @@ def varlen_attention(
     if settings.get("dropout"):
         raise InputError("The kernel of --packing has no attention dropout. Use --attn-implementation eager.")
     rows, heads, length, head_size = q.shape
-    if q.is_cuda and head_size > WIDEST_HEAD:
-        raise InputError(f"The kernel of --packing takes heads of up to {WIDEST_HEAD}, not {head_size}. {EAGER_REMEDY}")
-    value_size = v.shape[3]
-    if value_size < head_size:
-        v = F.pad(v, (0, head_size - value_size))
     starts = settings.get("cu_seq_lens_q")
     if starts is None:
         starts = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
-    q, k, v = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
     scale = settings.get("scaling") or head_size**-0.5
     window = settings.get("sliding_window") or 0
+    if head_size > WIDEST_HEAD:
+        return masked_attention(q, k, v, starts, scale, window), None
+    value_size = v.shape[3]
+    if value_size < head_size:
+        v = F.pad(v, (0, head_size - value_size))
+    q, k, v = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
     out = attend_by_document(q, k, v, starts, length, scale, window)
     return out.view(rows, length, heads, head_size)[..., :value_size], None
 

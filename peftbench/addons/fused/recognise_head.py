@@ -1,0 +1,63 @@
+"""Decides whether a model's head and loss compute what the fused loss does."""
+
+import copy
+import math
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_outputs import MoeModelOutputWithPast
+
+from .head import cap_of, has_router_loss, router_loss
+from .probing import TOKENS, StandIn, Unsupported, agree, draw
+from .reading import is_frozen_linear
+
+
+class BodyOutput(MoeModelOutputWithPast):
+    shared_kv_states = None  # Gemma 4's head passes it on.
+
+
+@torch.no_grad()
+def require_plain_head(model: Any) -> float:
+    """The model must add nothing to its body but a frozen matmul, a scale, a cap, cross-entropy and a router's loss.
+
+    Returns that scale.
+    """
+    head = model.get_output_embeddings()
+    random = torch.Generator().manual_seed(0)
+    if not is_frozen_linear(head) or "forward" in vars(model):
+        raise Unsupported("the head is trainable, adapted or patched")
+    if model.loss_function is not ForCausalLMLoss:
+        raise Unsupported("the model has a loss function of its own")
+    if {id(child) for child in model.children()} != {id(model.base_model), id(head)}:
+        raise Unsupported("the model has more parts than a body and a head")
+    stand_in = StandIn(head, random)
+    ids = torch.randint(head.out_features, (1, TOKENS), generator=random, device="cpu")
+    hidden = draw(random, 1, TOKENS, head.in_features)
+    output = BodyOutput(last_hidden_state=cast(Any, hidden))
+    body = nn.Module()
+    body.forward = lambda *_, **__: output
+    small = 2.0**-30  # No cap bends it.
+    hidden[0, -1] = small  # The last token has no target.
+    stand_in.gains[0] = 1.0
+    balancing: Any = 0.0
+    try:
+        twin = copy.deepcopy(model, {id(model.base_model): body, id(head): stand_in}).train()
+        if has_router_loss(model):
+            twin.router_aux_loss_coef = 1.0  # So that it shows.
+            output.router_logits = tuple(draw(random, 2, TOKENS, model.num_experts))
+            balancing = router_loss(model, output.router_logits, None)
+        found = twin.forward(input_ids=ids, labels=ids, output_router_logits=has_router_loss(model))
+        scale = float(f"{found.logits[0, -1, 0] / small:.7g}")
+    except Exception as error:  # It asks more of the body.
+        raise Unsupported(f"the loss needs more than the logits ({type(error).__name__})") from error
+    if math.isclose(scale, 1, rel_tol=1e-6):  # A cap rounds.
+        scale = 1.0
+    logits = scale * stand_in(hidden)[0, :-1]
+    cap = cap_of(model)
+    wanted = F.cross_entropy(logits if cap is None else cap * torch.tanh(logits / cap), ids[0, 1:]) + balancing
+    if not agree(found.loss, wanted):
+        raise Unsupported("the loss is not plain cross-entropy of the head's output")
+    return scale
