@@ -47,7 +47,7 @@ def convolved(
 
 
 @triton.jit(do_not_specialize=["count", "length"])
-def heads_kernel(
+def convolution_kernel(
     x: tl.tensor, weight: tl.tensor, documents: tl.tensor, out: tl.tensor, d_out: tl.tensor, count: tl.tensor,
     length: tl.tensor, START: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, NORM: tl.constexpr,
     COPIES: tl.constexpr, EPSILON: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr,
@@ -79,7 +79,7 @@ def heads_kernel(
 
 
 @triton.jit(do_not_specialize=["count", "length"])
-def transposed_kernel(
+def convolution_backward_kernel(
     d_summed: tl.tensor, weight: tl.tensor, documents: tl.tensor, d_x: tl.tensor, count: tl.tensor, length: tl.tensor,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -102,7 +102,7 @@ def run_part(x: Tensor, weight: Tensor, documents: Tensor, part: Part, out: Tens
     tiles, launch = launch_for(x, weight)
     copies = 0 if d_out is None else d_out.shape[2] // part.heads
     constants = {"START": part.start, "HEADS": part.heads, "SIZE": part.size, "NORM": part.norm, "COPIES": copies}
-    heads_kernel[tiles * part.heads,](
+    convolution_kernel[tiles * part.heads,](
         x, weight, documents, out, d_out, **launch, **constants, EPSILON=LENGTH_EPSILON, BLOCK=padded(part.size)
     )
 
@@ -123,5 +123,7 @@ def input_gradient(x: Tensor, weight: Tensor, documents: Tensor, parts: list[Par
     d_x = torch.empty_like(x)
     tiles, launch = launch_for(x, weight)
     block = 128
-    transposed_kernel[tiles * triton.cdiv(x.shape[2], block),](d_summed, weight, documents, d_x, **launch, BLOCK=block)
+    convolution_backward_kernel[tiles * triton.cdiv(x.shape[2], block),](
+        d_summed, weight, documents, d_x, **launch, BLOCK=block
+    )
     return d_x

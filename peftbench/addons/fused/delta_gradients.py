@@ -25,7 +25,7 @@ def sum_from_each(values: tl.tensor, document: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["length"])
-def pairs_kernel(
+def delta_pairs_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, log_decay: tl.tensor, beta: tl.tensor, documents: tl.tensor,
     updates: tl.tensor, d_out: tl.tensor, d_errors: tl.tensor, d_query_keys: tl.tensor, d_key_keys: tl.tensor,
     d_value: tl.tensor, d_log_decay: tl.tensor, d_beta: tl.tensor, length: tl.tensor,
@@ -67,7 +67,7 @@ def pairs_kernel(
 
 
 @triton.jit(do_not_specialize=["length"])
-def heads_kernel(
+def delta_heads_kernel(
     query: tl.tensor, key: tl.tensor, factors: tl.tensor, states: tl.tensor, d_states: tl.tensor,
     updates: tl.tensor, d_out: tl.tensor, d_errors: tl.tensor, d_query_keys: tl.tensor, d_key_keys: tl.tensor,
     d_query: tl.tensor, d_key: tl.tensor, d_log_decay: tl.tensor, d_beta: tl.tensor, length: tl.tensor,
@@ -139,10 +139,10 @@ def gradients(
     d_value = torch.empty_like(value)
     d_gates = (torch.empty_like(log_decay), torch.empty_like(beta))
     grid = (len(states),)
-    pairs_kernel[grid](
+    delta_pairs_kernel[grid](
         query, key, value, log_decay, beta, documents, *shared, d_value, *d_gates, **tiling("pairs", key, value)
     )
-    heads_kernel[grid](
+    delta_heads_kernel[grid](
         query, key, chunks.factors, states, d_states, *shared, d_query, d_key, *d_gates, **tiling("heads", key, value)
     )
     return d_query, d_key, d_value, *d_gates

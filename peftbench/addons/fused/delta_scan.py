@@ -26,6 +26,7 @@ WIDEST_HEAD = 128  # The scans hold a head's keys whole.
 CHUNK_TOKENS = {2: 64, 4: 16}  # By the bytes of an element. float32 has no tensor cores.
 # Columns of the state that one program scans, warps and pipeline stages. Chosen on an H100.
 TILINGS = {"scan": (32, 4, 3), "scan_backward": (32, 4, 3)}
+CHUNKS_WARPS = 4
 PIPELINE_BYTES = 200 * 1024  # A GPU with less shared memory takes one stage.
 
 
@@ -120,7 +121,7 @@ def invert(lower: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["length"])
-def chunks_kernel(
+def delta_chunks_kernel(
     query: tl.tensor, key: tl.tensor, log_decay: tl.tensor, beta: tl.tensor, documents: tl.tensor,
     inverse: tl.tensor, scores: tl.tensor, factors: tl.tensor, length: tl.tensor,
     KEY_HEADS: tl.constexpr, KEY: tl.constexpr, HEADS: tl.constexpr, VALUE: tl.constexpr, CHUNK: tl.constexpr,
@@ -159,12 +160,14 @@ def prepare_chunks(
     cells = cell_count(value)
     inverse, scores = key.new_empty(2, cells, sizes["CHUNK"], sizes["CHUNK"])
     chunks = Chunks(inverse, scores, beta.new_empty(cells, 3, sizes["CHUNK"]))
-    chunks_kernel[cells,](query, key, log_decay, beta, documents, *chunks, **sizes, KEYS=padded(key.shape[3]))
+    delta_chunks_kernel[cells,](
+        query, key, log_decay, beta, documents, *chunks, **sizes, KEYS=padded(key.shape[3]), num_warps=CHUNKS_WARPS
+    )
     return chunks
 
 
 @triton.jit(do_not_specialize=["length"])
-def scan_kernel(
+def delta_scan_kernel(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, inverse: tl.tensor, scores: tl.tensor, factors: tl.tensor,
     out: tl.tensor, updates: tl.tensor, states: tl.tensor, last_state: tl.tensor, length: tl.tensor,
     KEY_HEADS: tl.constexpr, KEY: tl.constexpr, HEADS: tl.constexpr, VALUE: tl.constexpr, CHUNK: tl.constexpr,
@@ -199,7 +202,7 @@ def scan_kernel(
 
 
 @triton.jit(do_not_specialize=["length"])
-def scan_backward_kernel(
+def delta_scan_backward_kernel(
     query: tl.tensor, key: tl.tensor, d_out: tl.tensor, inverse: tl.tensor, scores: tl.tensor, factors: tl.tensor,
     d_errors: tl.tensor, d_states: tl.tensor, length: tl.tensor,
     KEY_HEADS: tl.constexpr, KEY: tl.constexpr, HEADS: tl.constexpr, VALUE: tl.constexpr, CHUNK: tl.constexpr,
@@ -249,7 +252,7 @@ def scan(query: Tensor, key: Tensor, value: Tensor, chunks: Chunks) -> tuple[Ten
     states = key.new_empty(cell_count(value), key.shape[3], size)
     last_state = key.new_empty(rows, heads, key.shape[3], size, dtype=torch.float32)
     grid, launch = scan_launch("scan", key, value)
-    scan_kernel[grid](query, key, value, *chunks, out, updates, states, last_state, **launch)
+    delta_scan_kernel[grid](query, key, value, *chunks, out, updates, states, last_state, **launch)
     return out, updates, states, last_state
 
 
@@ -258,5 +261,5 @@ def scan_backward(query: Tensor, key: Tensor, d_out: Tensor, chunks: Chunks) -> 
     d_errors = torch.empty_like(d_out)
     d_states = key.new_empty(cell_count(d_out), key.shape[3], d_out.shape[3])
     grid, launch = scan_launch("scan_backward", key, d_out)
-    scan_backward_kernel[grid](query, key, d_out, *chunks, d_errors, d_states, **launch)
+    delta_scan_backward_kernel[grid](query, key, d_out, *chunks, d_errors, d_states, **launch)
     return d_errors, d_states

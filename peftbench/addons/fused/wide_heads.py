@@ -29,11 +29,11 @@ def tiles(query: Tensor) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
-@triton.jit(do_not_specialize=["start", "stop", "length"])
-def softmax_kernel(
+@triton.jit(do_not_specialize=["start", "length"])
+def tile_softmax_kernel(
     scores: tl.tensor, weights: tl.tensor, log_sums: tl.tensor, firsts: tl.tensor, d_weights: tl.tensor,
     d_scores: tl.tensor, out: tl.tensor, d_out: tl.tensor, start: tl.tensor, stop: tl.tensor, length: tl.tensor,
-    width: tl.tensor, MEMBERS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    MEMBERS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """For one query. The forward pass, which has no `d_weights`, writes the log-sum-exp that the backward one reads."""
     row = tl.program_id(0).to(tl.int64)
@@ -47,7 +47,7 @@ def softmax_kernel(
         total = 0.0
         for begin in range(first // BLOCK * BLOCK, place + 1, BLOCK):
             keys = tl.multiple_of(begin, BLOCK) + columns
-            values = tl.load(scores + row * width + keys, keys < width)
+            values = tl.load(scores + row * stop + keys, keys < stop)
             values = tl.where((keys >= first) & (keys <= place), values, -float("inf"))
             new_top = tl.maximum(top, tl.max(values))
             total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
@@ -61,14 +61,14 @@ def softmax_kernel(
             at = query * SIZE + begin + columns
             inside = begin + columns < SIZE
             d_mean += tl.sum(tl.load(out + at, inside, 0.0).to(tl.float32) * tl.load(d_out + at, inside, 0.0))
-    for begin in range(0, width, BLOCK):
+    for begin in range(0, stop, BLOCK):
         keys = begin + columns
-        at = row * width + keys
-        values = tl.load(scores + at, keys < width)
+        at = row * stop + keys
+        values = tl.load(scores + at, keys < stop)
         shares = tl.exp(tl.where((keys >= first) & (keys <= place), values - log_sum, -float("inf")))
-        tl.store(weights + at, shares, keys < width)
+        tl.store(weights + at, shares, keys < stop)
         if d_weights is not None:
-            tl.store(d_scores + at, shares * (tl.load(d_weights + at, keys < width) - d_mean), keys < width)
+            tl.store(d_scores + at, shares * (tl.load(d_weights + at, keys < stop) - d_mean), keys < stop)
 
 
 def weights_of(
@@ -79,8 +79,8 @@ def weights_of(
     _, length, members, size = query.shape
     scores = float32_product(query[:, tile].flatten(1, 2), key[:, : tile.stop].mT)
     weights = torch.empty_like(scores, dtype=query.dtype)
-    softmax_kernel[len(scores) * scores.shape[1],](
-        scores, weights, log_sums, firsts, *backward, tile.start, tile.stop, length, tile.stop, members, size, 1024
+    tile_softmax_kernel[len(scores) * scores.shape[1],](
+        scores, weights, log_sums, firsts, *backward, tile.start, tile.stop, length, members, size, 1024
     )
     return weights
 
