@@ -9,18 +9,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-SHARED_MEMORY_BYTES = {86: 99 * 1024, 90: 227 * 1024}  # 86 has the least of the GPUs on which --fast picks them.
+SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # That one block may have.
+SHARED_MEMORY_BYTES = {capability: 1024 * size for capability, size in SHARED_MEMORY_KIB.items()}
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY_BYTES)
 def test_every_kernel_builds_and_fits(capability, tmp_path):
     pytest.importorskip("triton")
-    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    quickly = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)} | quickly
     command = [sys.executable, __file__, str(capability)]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     sizes = [int(line) for line in done.stdout.split()]
-    assert len(sizes) == (49 + 2 * 19) + 2 * (capability >= 89)
+    assert len(sizes) == 94 + 2 * (capability >= 89)
     assert 0 < max(sizes) <= SHARED_MEMORY_BYTES[capability]
 
 
@@ -70,8 +72,10 @@ def print_shared_memory(capability):
     pointwise.norm_backward(x, x[0], 1e-6, x, x, x)
     pointwise.rotate(x.view(1, -1, 4, 128), empty(1, 4096, 128), empty(1, 4096, 128))
     pointwise.cross_entropy_(x, empty(4096, dtype=torch.long), empty(4096, dtype=torch.float32), -100)
-    for rank in (16, low_rank.MAX_RANK):
-        term, a = low_rank.Term(empty(4096, rank), empty(512, rank), 2.0), empty(rank, 512)
+    for dtype, rank in [(torch.float32, low_rank.MAX_RANK), (torch.bfloat16, 16), (torch.bfloat16, low_rank.MAX_RANK)]:
+        x = x.to(dtype)
+        term = low_rank.Term(x.new_empty(4096, rank), x.new_empty(512, rank), 2.0)
+        a = x.new_empty(rank, 512)
         low_rank.swiglu(x, x, term, term, a)
         sums = low_rank.Sums(*[empty(4096, rank, dtype=torch.float32)] * 5)
         low_rank.swiglu_backward(x, x, x, x, x, term, term, a, term.low, sums)

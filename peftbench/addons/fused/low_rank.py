@@ -43,7 +43,12 @@ def term_arguments(term: Term | None) -> tuple[Any, ...]:
 def tiling(name: str, like: Tensor, *ranks: int) -> dict[str, int]:
     rows, columns, tiles, warps, stages = TILINGS[name]
     padded = max(16, triton.next_power_of_2(max(ranks)))
-    stages = stages if padded == 16 and like.element_size() == 2 else 1  # Larger tiles would fill shared memory.
+    is_float32 = like.element_size() == 4
+    if padded > 16 or is_float32:  # Larger tiles would fill shared memory.
+        stages = 1
+    if is_float32:
+        rows = min(rows, 32)
+        columns = min(columns, 32)
     return {"ROWS": rows, "COLUMNS": columns, "TILES": tiles, "PAD": padded, "STAGES": stages, "num_warps": warps}
 
 
