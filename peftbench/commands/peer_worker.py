@@ -15,9 +15,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+if __package__:
+    from . import peer_axolotl
+else:  # As a script, whose folder is on the path.
+    import peer_axolotl  # type: ignore[no-redef]
+
 Job = dict[str, Any]
 Loop = tuple[Any, Callable[[int], Any]]  # The model, and a function that does that step and returns its loss.
-PACKAGES = ("torch", "transformers", "peft", "triton", "liger-kernel", "unsloth", "xformers", "flash-attn")
+PACKAGES = ("torch", "transformers", "peft", "triton", "liger-kernel", "unsloth", "axolotl", "xformers", "flash-attn")
+
+
+class Unsupported(Exception):
+    """The peer has no kernels for this model, so that its turn would only repeat stock's."""
 
 
 def clock(job: Job) -> float:
@@ -26,6 +35,19 @@ def clock(job: Job) -> float:
     if job["device"] == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def skew_routers(model: Any, job: Job) -> None:
+    """As a run does to its own random weights."""
+    sys.path.insert(0, job["script_folder"])
+    from peftbench.core.command_line import parse_options
+    from peftbench.core.model.skew import with_skewed_routers
+    from peftbench.core.options import altered
+
+    options = altered(parse_options(job["flags"]), routing_skew=job["routing_skew"])
+    weights = model.state_dict()
+    for name, skewed in with_skewed_routers(iter(weights.items()), model, options):
+        weights[name].copy_(skewed)
 
 
 def write_checkpoint(job: Job) -> Job:
@@ -38,7 +60,9 @@ def write_checkpoint(job: Job) -> Job:
     config = transformers.AutoConfig.from_pretrained(job["model"])
     with torch.device(job["device"]):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, job["dtype"]))
-    model.save_pretrained(job["model"])
+    if job.get("routing_skew"):
+        skew_routers(model, job)
+    model.save_pretrained(job["model"], save_original_format=False)  # Or each turn would stack the experts anew.
     words = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
@@ -98,21 +122,29 @@ def lora_settings(job: Job) -> Job:
     }
 
 
-def with_peft(loader: Any, job: Job) -> Any:
-    import peft
+def load_base(loader: Any, job: Job) -> Any:
     import torch
 
-    model = loader.from_pretrained(
+    return loader.from_pretrained(
         job["model"],
         dtype=getattr(torch, job["dtype"]),
         attn_implementation=job.get("attention", "sdpa"),
         device_map=job["device"],
     )
+
+
+def add_adapters(model: Any, job: Job) -> Any:
+    import peft
+
     if job["gradient_checkpointing"]:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     parameters = job.get("parameters") or None
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_parameters=parameters, **lora_settings(job))
     return peft.get_peft_model(model, config)
+
+
+def with_peft(loader: Any, job: Job) -> Any:
+    return add_adapters(load_base(loader, job), job)
 
 
 def stock(job: Job) -> Loop:
@@ -126,7 +158,7 @@ def liger(job: Job) -> Loop:
 
     model = with_peft(AutoLigerKernelForCausalLM, job)
     if not any(type(module).__module__.startswith("liger_kernel") for module in model.modules()):
-        raise ValueError(f"Liger has no kernels for {model.config.model_type}")
+        raise Unsupported(f"Liger has no kernels for {model.config.model_type}.")
     return plain_loop(model, job)
 
 
@@ -156,6 +188,22 @@ def unsloth(job: Job) -> Loop:
     model = FastLanguageModel.get_peft_model(model, **settings, **recompute)
     FastLanguageModel.for_training(model, **recompute)
     return plain_loop(model, job, autocast=True)  # As its trainer does.
+
+
+def axolotl(job: Job, found: Job) -> Loop:
+    """It adds the kernels that it runs to the turn's answer, `found`."""
+    patches = peer_axolotl.Patches(job["model"])
+    import transformers
+
+    patches.before_load()
+    base = load_base(transformers.AutoModelForCausalLM, job)
+    patches.after_load(base)
+    model = add_adapters(base, job)
+    patches.after_lora(model)
+    found["kernels"] = patches.kernels(model)
+    if not found["kernels"]:
+        raise Unsupported(f"Axolotl has no kernels for these adapters on {model.config.model_type}.")
+    return plain_loop(model, job)
 
 
 @contextlib.contextmanager
@@ -226,6 +274,8 @@ def imported_versions() -> dict[str, str]:
         if package.replace("-", "_") in sys.modules:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 versions[package] = importlib.metadata.version(package)
+    if version := getattr(sys.modules.get("fla"), "__version__", None):  # Unsloth's own copy has no metadata.
+        versions["flash-linear-attention"] = version
     return versions
 
 
@@ -234,6 +284,8 @@ def take_turn(job: Job, name: str) -> Job:
     with contextlib.ExitStack() as stack:
         if name in PEERS:
             model, step = PEERS[name](job)
+        elif name == "axolotl":
+            model, step = axolotl(job, turn)
         else:
             model, step = stack.enter_context(ours(job, job["recipes"][name], turn))
         turn |= time_steps(job, step)
@@ -248,9 +300,11 @@ def main(folder: Path, name: str) -> None:
     answer: Job = {"status": "ok"}
     try:
         answer |= CHORES[name](job) if name in CHORES else take_turn(job, name)
+    except Unsupported as error:
+        answer = {"status": "unsupported", "error": str(error)}
     except Exception as error:  # A peer may fail in any way, and the others still get their turns.
         sys.excepthook(type(error), error, error.__traceback__)
-        absent = isinstance(error, ModuleNotFoundError) and error.name in ("unsloth", "liger_kernel")
+        absent = isinstance(error, ModuleNotFoundError) and error.name in ("unsloth", "liger_kernel", "axolotl")
         message = " ".join(str(error).split())[:300]
         answer = {"status": "absent" if absent else "failed", "error": f"{type(error).__name__}: {message}"}
     (folder / "turn.json").write_text(json.dumps(answer))

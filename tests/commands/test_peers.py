@@ -1,12 +1,21 @@
 import copy
+import importlib.util
 import json
+import os
+import signal
+import subprocess
 import sys
+import types
 
 import pytest
+import torch
+import transformers
 from harness import ROOT, options_for
 from reference import small_config
 
 from peftbench.commands import peer_worker, peers
+from peftbench.commands.peers import judging, turns
+from peftbench.core.options import altered
 
 SAMPLE = json.loads((ROOT / "tests/formats/peers-1.json").read_text())
 
@@ -22,15 +31,14 @@ def test_contenders_do_the_same_work_and_a_broken_peer_is_listed(tmp_path, capfd
     dies = stand_in(tmp_path / "dies", "exit 9")
     bare = stand_in(tmp_path / "bare", f'exec {sys.executable} -I -S "$@"')
     flags = "--device cpu --model tiny --mbs 2 --seq-length 16 --max-steps 5 --rounds 1 --output -"
-    status = peers.main(
-        f"{flags} --only inductor,stock,liger,unsloth --python liger={dies} --python unsloth={bare}".split()
-    )
+    pythons = f"--python liger={dies} --python unsloth={bare} --python axolotl={bare}"
+    status = peers.main(f"{flags} --only inductor,stock,liger,unsloth,axolotl {pythons}".split())
     out, err = capfd.readouterr()
     result = json.loads(out)
     contenders = result["contenders"]
     assert (status, result["status"]) == (1, "error")
     statuses = {name: entry["status"] for name, entry in contenders.items()}
-    assert statuses == {"stock": "ok", "liger": "failed", "unsloth": "absent", "inductor": "ok"}
+    assert statuses == {"stock": "ok", "liger": "failed", "unsloth": "absent", "axolotl": "absent", "inductor": "ok"}
     assert "liger: Its process ended with status 9" in err
     [stock] = contenders["stock"]["turns"]
     [ours] = contenders["inductor"]["turns"]
@@ -53,6 +61,100 @@ def test_stock_peft_gets_the_same_adapters_on_the_experts(family, tmp_path):
     turn = peer_worker.take_turn(for_worker, "stock")
     q_proj, gate_up, down = 64 + 64, 64 + 256, 128 + 64
     assert turn["parameters_trainable"] == model["parameters_trainable"] == 2 * 16 * (q_proj + 4 * (gate_up + down))
+
+
+def job_on_disk(folder, flags):
+    _, job = peers.parse(f"--device cpu --max-steps 4 {flags}".split())
+    peers.write_job(job, folder)
+    for_worker = json.loads((folder / "job.json").read_text())
+    peer_worker.write_checkpoint(for_worker)
+    return for_worker
+
+
+def test_the_shared_checkpoint_carries_the_routing_skew(tmp_path):
+    sizes = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "vocab_size": 4096}
+    small_config("qwen3_moe", **sizes).save_pretrained(tmp_path / "shape")
+    flags = f"--model {tmp_path}/shape --lora-targets q_proj,experts --seq-length 8"
+    loads = {}
+    for skew in (1, 4):
+        job = job_on_disk(tmp_path, f"{flags} --routing-skew {skew}")
+        model = transformers.AutoModelForCausalLM.from_pretrained(job["model"])
+        logits = model(torch.arange(4096).view(64, 64), output_router_logits=True).router_logits[0]
+        counts = logits.topk(2).indices.flatten().bincount(minlength=32)
+        loads[skew] = float(counts.max() / counts.float().mean())
+    assert loads[1] < 2.2
+    assert loads[4] == pytest.approx(4, rel=0.25)
+    job["recipes"] = {"eager": []}
+    ours = peer_worker.take_turn(job, "eager")
+    assert ours["losses"][0] == pytest.approx(peer_worker.take_turn(job, "stock")["losses"][0], 1e-5)
+
+
+TURN = {"status": "ok", "parameters_trainable": 10, "adapters_unmoved": 0, "losses": [5.0, 4.9], "seconds": 2.0}
+TURN |= {"longest_call_seconds": 0.1, "peak_allocated_bytes": 7}
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_the_output_keeps_the_turns_done_when_the_command_is_killed(ending, tmp_path):
+    kills = stand_in(tmp_path / "kills", f"kill -{int(ending)} $PPID; exec sleep 1")
+    flags = f"--device cpu --model tiny --seq-length 8 --max-steps 4 --only stock,liger --python liger={kills}"
+    command = [sys.executable, "-m", "peftbench", "peers", *flags.split(), "--output", tmp_path / "result.json"]
+    ended = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"TMPDIR": str(tmp_path)}, capture_output=True, text=True
+    )
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (ended.returncode, result["status"]) == (-ending, "interrupted")
+    assert list(result["contenders"]) == ["stock"]
+    assert result["contenders"]["stock"]["tokens_per_second"] > 0
+    if ending == signal.SIGTERM:
+        assert "Interrupted: some turns are missing." in ended.stdout
+        assert not list(tmp_path.glob("peftbench-*"))
+
+
+def test_a_turn_that_times_out_keeps_the_one_before(tmp_path):
+    sleeps = stand_in(tmp_path / "sleeps", "exec sleep 30")
+    own, job = peers.parse(f"--device cpu --model tiny --seq-length 8 --timeout 1 --python stock={sleeps}".split())
+    late = peers.run_worker("stock", tmp_path, own)
+    model = {"parameters_trainable": 10}
+    assert peers.judge([late], 5.0, job, model)["status"] == "failed"
+    assert peers.judge([dict(TURN), {"status": "failed", "error": "It died."}], 5.0, job, model)["status"] == "failed"
+    entry = peers.judge([dict(TURN), late], 5.0, job, model)
+    assert (entry["status"], entry["tokens_per_second"]) == ("ok", 17 * job.mbs * 8 / 2.0)
+    table = peers.table(SAMPLE | {"contenders": {"stock": entry}})
+    assert "stock: turn 2 is left out. No result within 1 s." in table
+
+
+def test_a_peer_with_no_kernels_for_the_model_is_no_error(tmp_path, monkeypatch):
+    unpatched = types.SimpleNamespace(AutoLigerKernelForCausalLM=transformers.AutoModelForCausalLM)
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers", unpatched)
+    job_on_disk(tmp_path, "--model tiny --seq-length 8")
+    peer_worker.main(tmp_path, "liger")
+    turn = json.loads((tmp_path / "turn.json").read_text())
+    assert turn == {"status": "unsupported", "error": "Liger has no kernels for llama."}
+    assert judging.overall_status({"stock": TURN, "liger": turn}) == "ok"
+    assert judging.overall_status({"liger": turn}) == "error"
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(importlib.util.find_spec("axolotl") is None, reason="needs Axolotl")
+def test_axolotl_runs_its_kernels_on_the_same_job_as_stock(tmp_path):
+    small_config("qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=64).save_pretrained(tmp_path)
+    flags = f"--model {tmp_path} --lora-targets q_proj,k_proj,v_proj,o_proj,experts --seq-length 256 --rounds 1"
+    assert peers.main(f"{flags} --only stock,axolotl --output {tmp_path}/result.json".split()) == 0
+    [turn] = json.loads((tmp_path / "result.json").read_text())["contenders"]["axolotl"]["turns"]
+    assert turn["kernels"] == ["lora_qkv_kernel", "lora_o_kernel", "fused_attn_kernel", "use_scattermoe"]
+
+
+def test_the_user_can_place_a_cache_and_cannot_turn_telemetry_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("UNSLOTH_COMPILE_LOCATION", "/kept")
+    monkeypatch.setenv("AXOLOTL_DO_NOT_TRACK", "0")
+    environment = turns.worker_environment(tmp_path)
+    assert (environment["UNSLOTH_COMPILE_LOCATION"], environment["AXOLOTL_DO_NOT_TRACK"]) == ("/kept", "1")
+
+
+@pytest.mark.parametrize(("load_weights", "status"), [(False, "ok"), (True, "other_work")])
+def test_real_weights_hold_the_first_loss_more_tightly(load_weights, status):
+    job = altered(options_for("--max-steps 12"), load_weights=load_weights)
+    assert peers.judge([dict(TURN)], 5.025, job, {"parameters_trainable": 10})["status"] == status
 
 
 def test_the_job_has_every_flag_of_a_schema_1_result():
@@ -97,7 +199,7 @@ def test_the_table_of_a_schema_1_result_gives_ratios_and_shows_a_stall():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--only axolotl", "Choose from"),
+        ("--only torchtune", "Choose from"),
         ("--python fast=python3", "NAME=PYTHON"),
         ("--python unsloth=/no/python", "NAME=PYTHON"),
         ("--grad-acc-steps 2", "not every peer has --grad-acc-steps"),

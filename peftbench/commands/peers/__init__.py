@@ -1,4 +1,4 @@
-"""The same LoRA job through transformers + peft, Liger, Unsloth and our recipes, side by side on one device.
+"""The same LoRA job through transformers + peft, Liger, Unsloth, Axolotl and our recipes, on one device.
 
   peftbench peers --model meta-llama/Llama-3.1-8B --mbs 4 --seq-length 1024
   peftbench peers --only stock,unsloth,fast --python unsloth=.venv-unsloth/bin/python --output peers.json
@@ -20,9 +20,10 @@ from peftbench.core.command_line import changed_options, parse_options
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Json, Parser, UsageError, exiting_on_usage_errors, flag_name, name_list, number
 from peftbench.core.options import Options, altered
-from peftbench.core.output import print_beside, set_up_logs, write_json
+from peftbench.core.output import json_text, print_beside, set_up_logs, write_json, write_whole
 from peftbench.core.resolve import resolve_options
 from peftbench.core.result import EXIT_STATUS
+from peftbench.core.signals import stopping_on_sigterm
 
 from .judging import FIRST_LOSS_TOLERANCE, judge, judge_all, overall_status
 from .text import table
@@ -88,32 +89,54 @@ def compare(own: argparse.Namespace, job: Options, folder: Path) -> Json:
         written = run_worker("checkpoint", folder, own)
         if written["status"] != "ok":
             raise InputError(f"Cannot make the random checkpoint in {folder}. {written['error']}")
-    matmul = run_worker("matmul", folder, own)
-    turns_taken, interrupted = take_turns(own, folder)
-    contenders = judge_all(turns_taken, job, model)
-    return {
+    result: Json = {
         "peers_schema_version": 1,
-        "status": "interrupted" if interrupted else overall_status(contenders),
+        "status": "interrupted",  # Until the last turn is done.
         "config": job_values(job),
         "model": model,
-        "matmul": matmul,
-        "contenders": contenders,
+        "matmul": run_worker("matmul", folder, own),
+        "contenders": {},
     }
+    turns: dict[str, list[Json]] = {}
+    try:
+        for name, turn in take_turns(own, folder):
+            turns.setdefault(name, []).append(turn)
+            result["contenders"] = judge_all(turns, job, model)
+            save_progress(result, own.output)
+    except KeyboardInterrupt:
+        if not result["contenders"]:
+            raise
+        return result
+    return result | {"status": overall_status(result["contenders"])}
+
+
+def save_progress(result: Json, output: str | None) -> None:
+    """In case this process is killed outright. A stream gets only the final result, since it cannot be rewritten."""
+    if output is None or output == "-":
+        return
+    file = Path(output)
+    if file.exists() and not file.is_file():
+        return
+    try:
+        write_whole(file, json_text(result))
+    except OSError as error:
+        logger.warning(f"Cannot save the turns so far to {output} ({error.strerror}). The end of the run tries again.")
 
 
 def main(argv: Sequence[str]) -> int:
     set_up_logs(verbose=False)
-    try:
-        own, job = parse(argv)
-        with tempfile.TemporaryDirectory(prefix="peftbench-") as folder:
-            result = compare(own, job, Path(folder))
-    except InputError as error:
-        logger.error(str(error))
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    print_beside(table(result), own.output)
-    return EXIT_STATUS[result["status"]] if write_json(result, own.output) else 1
+    with stopping_on_sigterm():
+        try:
+            own, job = parse(argv)
+            with tempfile.TemporaryDirectory(prefix="peftbench-") as folder:
+                result = compare(own, job, Path(folder))
+        except InputError as error:
+            logger.error(str(error))
+            return 2
+        except KeyboardInterrupt:
+            return 130
+        print_beside(table(result), own.output)
+        return EXIT_STATUS[result["status"]] if write_json(result, own.output) else 1
 
 
 # Released names.

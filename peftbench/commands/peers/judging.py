@@ -6,6 +6,8 @@ from peftbench.core.flags import Json
 from peftbench.core.options import Options
 
 FIRST_LOSS_TOLERANCE = 2e-3  # Adapters start at zero, so only rounding separates the first losses.
+# Random blocks can amplify rounding: after 12 of Gemma 4's, bfloat16 and float32 states have a cosine of about 0.75.
+RANDOM_FIRST_LOSS_TOLERANCE = 1e-2
 
 
 def judge_all(turns: dict[str, list[Json]], job: Options, model: Json) -> dict[str, Json]:
@@ -17,6 +19,8 @@ def judge_all(turns: dict[str, list[Json]], job: Options, model: Json) -> dict[s
 
 def judge(turns: list[Json], first_loss: float | None, job: Options, model: Json) -> Json:
     """One contender's figures. One that failed, or that did other work, gets none."""
+    if len(turns) > 1 and turns[-1].get("timed_out"):
+        return judge(turns[:-1], first_loss, job, model) | {"cut_off": turns[-1]["error"]}
     entry: Json = {
         "status": "ok",
         "error": None,
@@ -47,12 +51,13 @@ def other_work(turn: Json, first_loss: float | None, job: Options, model: Json) 
     if not all(map(math.isfinite, turn["losses"])):
         return "Its loss is not finite."
     loss = turn["losses"][0]
-    if first_loss is not None and abs(loss / first_loss - 1) > FIRST_LOSS_TOLERANCE:
+    tolerance = FIRST_LOSS_TOLERANCE if job.load_weights else RANDOM_FIRST_LOSS_TOLERANCE
+    if first_loss is not None and abs(loss / first_loss - 1) > tolerance:
         return f"Its first loss is {loss:.4f}, and the first contender's is {first_loss}."
     return None
 
 
 def overall_status(contenders: dict[str, Json]) -> str:
-    """A peer that is not installed is no error, as long as some contender ran."""
-    statuses = {entry["status"] for entry in contenders.values()} - {"absent"}
+    """A peer that is not installed, or has nothing for the model, is no error, as long as some contender ran."""
+    statuses = {entry["status"] for entry in contenders.values()} - {"absent", "unsupported"}
     return "ok" if statuses == {"ok"} else "error"

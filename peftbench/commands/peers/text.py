@@ -72,6 +72,10 @@ def contender_notes(name: str, entry: Json, timed_steps: int) -> Iterator[str]:
     turns = entry["turns"]
     if name == "fast":
         yield f"{name}: {' '.join(turns[0]['recipe'])}"
+    if "kernels" in turns[0]:
+        yield f"{name}: {', '.join(turns[0]['kernels'])}"
+    if "cut_off" in entry:
+        yield f"{name}: turn {len(turns) + 1} is left out. {entry['cut_off']}"
     mean = max(turn["seconds"] for turn in turns) / timed_steps
     longest = max(turn["longest_call_seconds"] for turn in turns)
     if longest > STALL * mean:

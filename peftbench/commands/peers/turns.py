@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ from peftbench.core.model.structure import is_adapter
 from peftbench.core.options import FAST_RECIPE, FLAGS, Options
 from peftbench.core.provenance import script_path
 
-PEERS = ("stock", "liger", "liger-compiled", "unsloth")
+PEERS = ("stock", "liger", "liger-compiled", "unsloth", "axolotl")
 RECIPES = {"inductor": as_flags(FAST_RECIPE), "fused": ["--kernels", "fused"], "fast": ["--fast"]}
-JOB_FLAGS = tuple(name for name, declared in FLAGS.items() if declared.in_peers)
+JOB_FLAGS = tuple(name for name, declared in FLAGS.items() if declared.in_peers or name == "routing_skew")
 WORKER = Path(__file__).parent.with_name("peer_worker.py")
+NO_TELEMETRY = {"UNSLOTH_DISABLE_STATISTICS": "1", "AXOLOTL_DO_NOT_TRACK": "1"}
 
 
 def job_values(job: Options) -> Json:
@@ -47,8 +49,9 @@ def write_job(job: Options, folder: Path) -> Json:
         home = os.path.abspath(home)
 
     values = job_values(job) | {"model": home, "load_weights": True}
+    ours = values | {"routing_skew": None}  # The checkpoint has it.
     for_worker = {
-        "flags": as_flags({name: value for name, value in values.items() if value is not None and value is not False}),
+        "flags": as_flags({name: value for name, value in ours.items() if value is not None and value is not False}),
         **targets_for_peers(blueprint.model, job),
         "attention": job.attn_implementation,
         "tokens": str(folder / "tokens.npy"),
@@ -73,6 +76,12 @@ def adapted_names(model: Any) -> list[str]:
     return sorted({path.rpartition(".")[2] for path in paths})
 
 
+def worker_environment(folder: Path) -> dict[str, str]:
+    """A later turn reuses what an earlier one compiled and tuned. The user's own settings for that come first."""
+    caches = {"UNSLOTH_COMPILE_LOCATION": str(folder / "unsloth"), "TRITON_CACHE_AUTOTUNING": "1"}
+    return caches | dict(os.environ) | NO_TELEMETRY
+
+
 def run_worker(name: str, folder: Path, own: argparse.Namespace) -> Json:
     """A contender's turn, or one of the worker's chores. A failure is in the answer's status."""
     logger.info(f"Running {name}")
@@ -80,12 +89,12 @@ def run_worker(name: str, folder: Path, own: argparse.Namespace) -> Json:
     answer.unlink(missing_ok=True)
     python = dict(own.python).get(name, sys.executable)
     command = [python, str(WORKER), str(folder), name]
-    environment = os.environ | {"UNSLOTH_DISABLE_STATISTICS": "1", "UNSLOTH_COMPILE_LOCATION": str(folder / "unsloth")}
+    environment = worker_environment(folder)
     log = 2 if own.verbose else subprocess.DEVNULL  # 2 is standard error.
     try:
         status = subprocess.run(command, env=environment, stdout=log, stderr=log, timeout=own.timeout).returncode
     except subprocess.TimeoutExpired:
-        return {"status": "failed", "error": f"No result within {own.timeout} s. Raise --timeout."}
+        return {"status": "failed", "error": f"No result within {own.timeout} s. Raise --timeout.", "timed_out": True}
     if not answer.exists():
         return {"status": "failed", "error": f"Its process ended with status {status}. --verbose shows its output."}
     return json.loads(answer.read_text())
@@ -99,17 +108,14 @@ def turn_order(names: list[str], rounds: int) -> list[str]:
     return order
 
 
-def take_turns(own: argparse.Namespace, folder: Path) -> tuple[dict[str, list[Json]], bool]:
-    """Each contender's turns, up to its first that fails, and whether Ctrl-C cut them short."""
+def take_turns(own: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Json]]:
+    """Each turn as it ends, with its contender's name. A contender has no more after one that is not `ok`."""
     names = [name for name in (*PEERS, *RECIPES) if name in own.only]
-    turns: dict[str, list[Json]] = {}
-    try:
-        for name in turn_order(names, own.rounds):
-            earlier = turns.get(name, [])
-            if all(turn["status"] == "ok" for turn in earlier):
-                turns[name] = [*earlier, run_worker(name, folder, own)]
-    except KeyboardInterrupt:
-        if not turns:
-            raise
-        return turns, True
-    return turns, False
+    out = set()
+    for name in turn_order(names, own.rounds):
+        if name in out:
+            continue
+        turn = run_worker(name, folder, own)
+        if turn["status"] != "ok":
+            out.add(name)
+        yield name, turn
