@@ -32,17 +32,21 @@ class Patches:
     def before_load(self) -> None:
         for plugin in self.plugins:  # First, since the attention's patch copies the rotary function that it finds.
             plugin.pre_model_load(self.settings)
-        self.patch_projections()
+        rewritten = self.rewrite_attention()
         self.patch_norm_and_rotary()
+        if not rewritten and not self.settings.fused_attn_kernel:  # Nothing would call these two.
+            self.settings.lora_qkv_kernel = False
+            self.settings.lora_o_kernel = False
 
-    def patch_projections(self) -> None:
+    def rewrite_attention(self) -> bool:
+        """So that it calls the projections' kernels. False for an attention that Axolotl does not know."""
         from axolotl.monkeypatch.lora_kernels import patch_self_attn_lora
 
         try:
             patch_self_attn_lora(self.settings)
-        except ValueError:  # Its answer to an attention that it does not know. `kernels` then lacks these two.
-            self.settings.lora_qkv_kernel = False
-            self.settings.lora_o_kernel = False
+        except ValueError:
+            return False
+        return True
 
     def patch_norm_and_rotary(self) -> None:
         """Its setting `fused_attn_kernel`, which has a module for each family that it suits."""

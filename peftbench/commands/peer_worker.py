@@ -17,7 +17,8 @@ from typing import Any
 
 if __package__:
     from . import peer_axolotl
-else:  # As a script, whose folder is on the path.
+else:  # As a script, whose folder `python -I` leaves off the path.
+    sys.path.append(str(Path(__file__).parent))
     import peer_axolotl  # type: ignore[no-redef]
 
 Job = dict[str, Any]
