@@ -15,7 +15,6 @@ from reference import small_config
 
 from peftbench.commands import peer_worker, peers
 from peftbench.commands.peers import judging, turns
-from peftbench.core.options import altered
 
 SAMPLE = json.loads((ROOT / "tests/formats/peers-1.json").read_text())
 
@@ -149,12 +148,6 @@ def test_the_user_can_place_a_cache_and_cannot_turn_telemetry_on(tmp_path, monke
     monkeypatch.setenv("AXOLOTL_DO_NOT_TRACK", "0")
     environment = turns.worker_environment(tmp_path)
     assert (environment["UNSLOTH_COMPILE_LOCATION"], environment["AXOLOTL_DO_NOT_TRACK"]) == ("/kept", "1")
-
-
-@pytest.mark.parametrize(("load_weights", "status"), [(False, "ok"), (True, "other_work")])
-def test_real_weights_hold_the_first_loss_more_tightly(load_weights, status):
-    job = altered(options_for("--max-steps 12"), load_weights=load_weights)
-    assert peers.judge([dict(TURN)], 5.025, job, {"parameters_trainable": 10})["status"] == status
 
 
 def test_the_job_has_every_flag_of_a_schema_1_result():

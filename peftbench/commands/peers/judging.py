@@ -6,8 +6,6 @@ from peftbench.core.flags import Json
 from peftbench.core.options import Options
 
 FIRST_LOSS_TOLERANCE = 2e-3  # Adapters start at zero, so only rounding separates the first losses.
-# Random blocks can amplify rounding: after 12 of Gemma 4's, bfloat16 and float32 states have a cosine of about 0.75.
-RANDOM_FIRST_LOSS_TOLERANCE = 1e-2
 
 
 def judge_all(turns: dict[str, list[Json]], job: Options, model: Json) -> dict[str, Json]:
@@ -51,8 +49,7 @@ def other_work(turn: Json, first_loss: float | None, job: Options, model: Json) 
     if not all(map(math.isfinite, turn["losses"])):
         return "Its loss is not finite."
     loss = turn["losses"][0]
-    tolerance = FIRST_LOSS_TOLERANCE if job.load_weights else RANDOM_FIRST_LOSS_TOLERANCE
-    if first_loss is not None and abs(loss / first_loss - 1) > tolerance:
+    if first_loss is not None and abs(loss / first_loss - 1) > FIRST_LOSS_TOLERANCE:
         return f"Its first loss is {loss:.4f}, and the first contender's is {first_loss}."
     return None
 
