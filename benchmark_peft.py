@@ -6153,8 +6153,9 @@ def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
     return 6 if weight.requires_grad else 4
 
 
-def active_expert_share(text: Any) -> float | None:
-    experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
+def active_expert_share(text: Any, experts: int | None = None) -> float | None:
+    """Of that many experts, or else of as many as the config names."""
+    experts = experts or getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
     active = active_experts(text)
     return active / experts if isinstance(experts, int) and active else None
 
@@ -6168,6 +6169,8 @@ def matmul_flops(model: Any, forward_only: bool) -> float | str:
     convolutions = {
         part for layer in delta_rule_layers(model) for part in layer.modules() if isinstance(part, nn.Conv1d)
     }
+    counts = expert_counts(model)
+    active = active_expert_share(model.config.get_text_config(), counts.pop() if len(counts) == 1 else None)
     total = 0.0
     for path, module in model.named_modules():
         if module in idle or isinstance(module, nn.Embedding):
@@ -6179,7 +6182,6 @@ def matmul_flops(model: Any, forward_only: bool) -> float | str:
                 continue
             share = 1.0
             if "experts" in path.split("."):
-                active = active_expert_share(model.config.get_text_config())
                 if active is None:
                     return "the config does not say how many experts are active"
                 share = 0 if name.endswith("bias") else active
@@ -6189,9 +6191,27 @@ def matmul_flops(model: Any, forward_only: bool) -> float | str:
     return total
 
 
-def attention_flops(layer: Any, forward_only: bool) -> int:
-    """For one position of context, by that layer's config."""
-    return (2 if forward_only else 6) * layer.num_attention_heads * head_size_of(layer)
+def attention_modules(block: nn.Module) -> list[nn.Module]:
+    return [part for part in block.modules() if re.search("(Attention|MLA)$", type(part).__name__)]
+
+
+def attention_flops(layer: Any, block: nn.Module, forward_only: bool) -> int:
+    """For one position of context, by that layer's config. A `head_dim` that shapes none of its weights is ignored."""
+    width = layer.num_attention_heads * head_size_of(layer)
+    weights = nn.ModuleList(attention_modules(block) or [block]).named_parameters()
+    if not any(width in weight.shape for name, weight in weights if weight.ndim > 1 and not is_adapter(name)):
+        width = layer.hidden_size
+    return (2 if forward_only else 6) * width
+
+
+def counted_windows(model: Any) -> list[int | None]:
+    """Where the masks could not be observed, a window counts only if the config's class knows of one."""
+    windows = layer_windows(model)
+    if not any(windows) or getattr(base_of(model), "observed_windows", None):
+        return windows
+    text = model.config.get_text_config()
+    settings = {key: value for key, value in text.to_dict().items() if key != "sliding_window"}
+    return windows if hasattr(type(text).from_dict(settings), "sliding_window") else [None] * len(windows)
 
 
 def delta_rule_flops(layer: Any, forward_only: bool) -> int:
@@ -6214,7 +6234,7 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
     costs = []
     windows = []
     recurrence = 0
-    for block, kind, layer, window in zip(blocks, kinds, text.per_layer_config, layer_windows(model), strict=True):
+    for block, kind, layer, window in zip(blocks, kinds, text.per_layer_config, counted_windows(model), strict=True):
         if linear := delta_rule_layers(block):
             recurrence += sum(delta_rule_flops(part, forward_only) for part in linear)
             continue
@@ -6224,7 +6244,7 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
             or any(getattr(layer, key, None) for key in OTHER_ATTENTION)
         ):
             return unknown
-        costs.append(attention_flops(layer, forward_only))
+        costs.append(attention_flops(layer, block, forward_only))
         windows.append(window)
     by_layer = costs if len(set(costs)) > 1 else None
     return Flops(matmuls, max(costs, default=0), windows, by_layer, recurrence)

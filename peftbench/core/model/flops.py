@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .config import head_size_of
-from .experts import active_experts
+from .experts import active_experts, expert_counts
 from .structure import (
     SOFTMAX_KINDS,
     base_name,
+    base_of,
     delta_rule_layers,
     find_blocks,
     has_attention,
     idle_modules,
+    is_adapter,
     layer_kinds,
     layer_windows,
 )
@@ -59,8 +61,9 @@ def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
     return 6 if weight.requires_grad else 4
 
 
-def active_expert_share(text: Any) -> float | None:
-    experts = getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
+def active_expert_share(text: Any, experts: int | None = None) -> float | None:
+    """Of that many experts, or else of as many as the config names."""
+    experts = experts or getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
     active = active_experts(text)
     return active / experts if isinstance(experts, int) and active else None
 
@@ -74,6 +77,8 @@ def matmul_flops(model: Any, forward_only: bool) -> float | str:
     convolutions = {
         part for layer in delta_rule_layers(model) for part in layer.modules() if isinstance(part, nn.Conv1d)
     }
+    counts = expert_counts(model)
+    active = active_expert_share(model.config.get_text_config(), counts.pop() if len(counts) == 1 else None)
     total = 0.0
     for path, module in model.named_modules():
         if module in idle or isinstance(module, nn.Embedding):
@@ -85,7 +90,6 @@ def matmul_flops(model: Any, forward_only: bool) -> float | str:
                 continue
             share = 1.0
             if "experts" in path.split("."):
-                active = active_expert_share(model.config.get_text_config())
                 if active is None:
                     return "the config does not say how many experts are active"
                 share = 0 if name.endswith("bias") else active
@@ -95,9 +99,27 @@ def matmul_flops(model: Any, forward_only: bool) -> float | str:
     return total
 
 
-def attention_flops(layer: Any, forward_only: bool) -> int:
-    """For one position of context, by that layer's config."""
-    return (2 if forward_only else 6) * layer.num_attention_heads * head_size_of(layer)
+def attention_modules(block: nn.Module) -> list[nn.Module]:
+    return [part for part in block.modules() if re.search("(Attention|MLA)$", type(part).__name__)]
+
+
+def attention_flops(layer: Any, block: nn.Module, forward_only: bool) -> int:
+    """For one position of context, by that layer's config. A `head_dim` that shapes none of its weights is ignored."""
+    width = layer.num_attention_heads * head_size_of(layer)
+    weights = nn.ModuleList(attention_modules(block) or [block]).named_parameters()
+    if not any(width in weight.shape for name, weight in weights if weight.ndim > 1 and not is_adapter(name)):
+        width = layer.hidden_size
+    return (2 if forward_only else 6) * width
+
+
+def counted_windows(model: Any) -> list[int | None]:
+    """Where the masks could not be observed, a window counts only if the config's class knows of one."""
+    windows = layer_windows(model)
+    if not any(windows) or getattr(base_of(model), "observed_windows", None):
+        return windows
+    text = model.config.get_text_config()
+    settings = {key: value for key, value in text.to_dict().items() if key != "sliding_window"}
+    return windows if hasattr(type(text).from_dict(settings), "sliding_window") else [None] * len(windows)
 
 
 def delta_rule_flops(layer: Any, forward_only: bool) -> int:
@@ -120,7 +142,7 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
     costs = []
     windows = []
     recurrence = 0
-    for block, kind, layer, window in zip(blocks, kinds, text.per_layer_config, layer_windows(model), strict=True):
+    for block, kind, layer, window in zip(blocks, kinds, text.per_layer_config, counted_windows(model), strict=True):
         if linear := delta_rule_layers(block):
             recurrence += sum(delta_rule_flops(part, forward_only) for part in linear)
             continue
@@ -130,7 +152,7 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
             or any(getattr(layer, key, None) for key in OTHER_ATTENTION)
         ):
             return unknown
-        costs.append(attention_flops(layer, forward_only))
+        costs.append(attention_flops(layer, block, forward_only))
         windows.append(window)
     by_layer = costs if len(set(costs)) > 1 else None
     return Flops(matmuls, max(costs, default=0), windows, by_layer, recurrence)

@@ -6,10 +6,12 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import built
+import transformers
+from harness import built, options_for
 from reference import GEMMA4, MIXTURES, QWEN3_5, small_config
 from torch.utils.flop_counter import FlopCounterMode
 
+from peftbench.core.model.build import build_meta_model
 from peftbench.core.model.flops import count_flops
 
 LENGTH = 32
@@ -99,3 +101,25 @@ def test_flops_equal_torchs_count_of_the_definition(family, changes, targets, tr
 
     wanted = (counter.get_total_flops() - scores / 2) / LENGTH  # Eager attention also computes the masked half.
     assert count_flops(model, forward_only=not training).per_token(LENGTH) == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "ignored"),
+    [
+        ("llama", {}, {"sliding_window": 4}),
+        ("mpt", {}, {"sliding_window": 4}),
+        ("gpt2", {}, {"head_dim": 8}),
+        ("qwen2_moe", MIXTURES["qwen3_moe"] | {"shared_expert_intermediate_size": 40}, {"num_local_experts": 64}),
+    ],
+)
+def test_a_config_key_that_the_model_ignores_leaves_its_flops_alone(family, changes, ignored):
+    ids = torch.arange(LENGTH)[None]
+    logits = []
+    flops = []
+    for config in (small_config(family, **changes), small_config(family, **changes | ignored)):
+        torch.manual_seed(0)
+        logits.append(transformers.AutoModelForCausalLM.from_config(config).eval()(ids, use_cache=False).logits)
+        model = build_meta_model(config, options_for("--method full --attn-implementation eager"))
+        flops.append(count_flops(model, forward_only=False).per_token(LENGTH))
+    assert torch.equal(*logits)
+    assert flops[0] == flops[1]
