@@ -2411,6 +2411,16 @@ def find_model_file(home: str, name: str) -> str | None:
     return transformers.utils.cached_file(home, name, _raise_exceptions_for_missing_entries=False)
 
 
+def skipping_byte_order_marks() -> contextlib.AbstractContextManager[Any]:
+    """Windows editors begin a file with one. transformers reads config.json in several places, each as plain UTF-8."""
+    loads = json.loads
+
+    def tolerant_loads(text: str | bytes, **settings: Any) -> Any:
+        return loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, **settings)
+
+    return patch.object(json, "loads", tolerant_loads)
+
+
 def without_router_loss(model: Any) -> contextlib.AbstractContextManager[Any]:
     return patch.object(model.config.get_text_config(), "output_router_logits", False, create=True)
 
@@ -3816,7 +3826,8 @@ FALLBACK_TOKENIZER = "openai-community/gpt2"
 def read_tokenizer(name: str, options: Options) -> Any:
     no_files = InputError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer.")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+        with skipping_byte_order_marks():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
     except Exception as error:  # Each tokenizer class fails in its own way.
         if Path(name).is_dir() and not any(re.search("token|vocab|[.]model$", file) for file in os.listdir(name)):
             raise no_files from error
@@ -3845,7 +3856,7 @@ def tokenise(values: list[Any], tokenizer: Any, where: str, limit: int) -> list[
     if len(values) > 1 or not isinstance(text, str):
         conversations = load_addon("data_files", "A data set of conversations")
         with addon_errors(conversations.BadData):
-            return conversations.encode_conversation(values, tokenizer, where)
+            return conversations.encode_conversation(values, tokenizer, where, limit)
     if "\0" in text:
         raise InputError(f"{where} holds NUL characters, as UTF-16 and binary files do. Save it as UTF-8 text.")
     enough = max(32 * limit, 2**16)  # Of a very long row, the start will do, as long as it ends far beyond the cut.

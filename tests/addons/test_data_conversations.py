@@ -84,3 +84,32 @@ def test_blank_conversations_are_skipped(values):
 def test_bad_conversations_are_refused_with_a_remedy(values, template, words):
     with pytest.raises(BadData, match=f"^Line 7 of a .*{words}"):
         encoded(values, make_tokenizer(template))
+
+
+LONG = "the cat sat down " * 40_000
+DROPS_THOUGHTS = PLAIN.replace("m.content", "m.content.split('think')[-1]")
+
+
+def said(role, content):
+    return {"role": role, "content": content}
+
+
+@pytest.mark.parametrize(
+    ("values", "template", "is_cut_early"),
+    [
+        (["the cat", f" {LONG}"], None, True),
+        ([LONG, "sat"], None, True),
+        (["the", " " * 100_000 + LONG], None, True),
+        ([CHAT[:1], [said("assistant", LONG)]], PLAIN, True),
+        ([[CHAT[0], said("assistant", LONG), *CHAT]], MARKED, True),
+        ([[said("user", "the cat " * 5), said("assistant", "sat down " * 50)] * 1500], MARKED, True),
+        ([[CHAT[0], said("assistant", f"{LONG} think cat")]], DROPS_THOUGHTS, False),
+    ],
+    ids=["completion", "prompt", "spaces", "chat pair", "message", "many turns", "written by its end"],
+)
+def test_of_a_very_long_row_only_the_start_is_tokenised(values, template, is_cut_early):
+    tokenizer = make_tokenizer(template)
+    whole = encode_conversation(values, tokenizer, "Line 7 of a")
+    start = encode_conversation(values, tokenizer, "Line 7 of a", 100)
+    assert start[:101] == whole[:101]
+    assert (len(start) < len(whole) / 3) == is_cut_early

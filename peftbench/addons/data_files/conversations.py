@@ -1,7 +1,9 @@
 """Chat messages, or a prompt and its completion, as token ids. `~id` marks a token that is not a target."""
 
+import bisect
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from peftbench.core.errors import first_line
@@ -10,6 +12,7 @@ from .common import BadData
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 MARKS_ASSISTANT = re.compile(r"{%[-+]?\s*generation\s*[-+]?%}")
+STUB_CHARACTERS = 16  # What is kept of a message that lies beyond the cut.
 
 Chat = list[dict[str, Any]]
 
@@ -66,10 +69,23 @@ def apply_template(chat: Chat, tokenizer: Any, where: str, **settings: bool) -> 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     """That of the longest start that they have in common."""
-    for index, (left, right) in enumerate(zip(one, other, strict=False)):
-        if left != right:
-            return index
-    return min(len(one), len(other))
+    ends = range(1, min(len(one), len(other)) + 1)
+    return bisect.bisect(ends, False, key=lambda end: one[:end] != other[:end])
+
+
+def enough_characters(limit: int) -> int:
+    """As a rule, that many give far more than `limit` tokens."""
+    return max(32 * limit, 2**16)
+
+
+def start_of(text: str, tokenizer: Any, limit: int | None) -> str:
+    """Of a very long text, a start that has the same first `limit` tokens, since it ends far beyond them."""
+    if limit is None:
+        return text
+    end = enough_characters(limit)
+    while end < len(text) and len(tokenizer(text[:end], verbose=False)["input_ids"]) <= 2 * limit:
+        end *= 4
+    return text[:end]
 
 
 def split_tokens(text: str, boundary: int, tokenizer: Any, special: bool) -> tuple[list[int], list[int]]:
@@ -87,15 +103,20 @@ def split_tokens(text: str, boundary: int, tokenizer: Any, special: bool) -> tup
     return ids[:cut], ids[cut:]
 
 
-def split_text_pair(prompt: str, completion: str, tokenizer: Any) -> tuple[list[int], list[int]]:
+def split_text_pair(
+    prompt: str, completion: str, tokenizer: Any, limit: int | None = None
+) -> tuple[list[int], list[int]]:
     """The ids of each. The completion's end in exactly one EOS."""
-    prompt_ids, completion_ids = split_tokens(prompt + completion, len(prompt), tokenizer, special=True)
+    text = start_of(prompt + completion, tokenizer, limit)
+    prompt_ids, completion_ids = split_tokens(text, len(prompt), tokenizer, special=True)
     while completion_ids and completion_ids[-1] == tokenizer.eos_token_id:
         completion_ids.pop()
     return prompt_ids, [*completion_ids, tokenizer.eos_token_id]
 
 
-def split_chat_pair(prompt: Chat, completion: Chat, tokenizer: Any, where: str) -> tuple[list[int], list[int]]:
+def split_chat_pair(
+    prompt: Chat, completion: Chat, tokenizer: Any, where: str, limit: int | None = None
+) -> tuple[list[int], list[int]]:
     """The ids of each, in the chat template. The completion's get an EOS if the template gives them none."""
     text = apply_template(prompt + completion, tokenizer, where, tokenize=False)
     prompt_text = apply_template(prompt, tokenizer, where, tokenize=False, add_generation_prompt=True)
@@ -104,21 +125,21 @@ def split_chat_pair(prompt: Chat, completion: Chat, tokenizer: Any, where: str) 
     if question in prompt_text and question not in text[:boundary]:
         message = f"{where} has a prompt that the chat template writes differently once the completion follows."
         raise BadData(f"{message} Join the two in one `messages` column.")
-    prompt_ids, completion_ids = split_tokens(text, boundary, tokenizer, special=False)
+    prompt_ids, completion_ids = split_tokens(start_of(text, tokenizer, limit), boundary, tokenizer, special=False)
     if tokenizer.eos_token_id not in completion_ids:
         completion_ids.append(tokenizer.eos_token_id)
     return prompt_ids, completion_ids
 
 
-def encode_pair(prompt: Any, completion: Any, tokenizer: Any, where: str) -> list[int] | None:
+def encode_pair(prompt: Any, completion: Any, tokenizer: Any, where: str, limit: int | None = None) -> list[int] | None:
     if isinstance(prompt, str) and isinstance(completion, str):
-        prompt_ids, completion_ids = split_text_pair(prompt, completion, tokenizer)
+        prompt_ids, completion_ids = split_text_pair(prompt, completion, tokenizer, limit)
     elif isinstance(prompt, list) and isinstance(completion, list):
         prompt_chat = messages_of(prompt, where)
         completion_chat = messages_of(completion, where)
         if not (prompt_chat and completion_chat):
             return None
-        prompt_ids, completion_ids = split_chat_pair(prompt_chat, completion_chat, tokenizer, where)
+        prompt_ids, completion_ids = split_chat_pair(prompt_chat, completion_chat, tokenizer, where, limit)
     else:
         message = f"{where} has the prompt {prompt!r:.40} and the completion {completion!r:.40}."
         raise BadData(f"{message} Make both text, or both lists of messages.")
@@ -130,11 +151,40 @@ def encode_pair(prompt: Any, completion: Any, tokenizer: Any, where: str) -> lis
     return [~token for token in prompt_ids] + completion_ids
 
 
-def encode_messages(messages: Any, tokenizer: Any, where: str) -> list[int] | None:
+def shorter_chats(chat: Chat, characters: int) -> Iterator[Chat]:
+    """Its first messages, up to that much content: with the last two messages, and then with all. Those are cut too."""
+    first: Chat = []
+    for message in chat:
+        if characters <= 0:
+            break
+        first.append(message | {"content": message["content"][: characters + STUB_CHARACTERS]})
+        characters -= len(message["content"])
+    later = [message | {"content": message["content"][:STUB_CHARACTERS]} for message in chat[len(first) :]]
+    yield first + later[-2 - len(later) % 2 :]  # An even number goes, so that the roles still take turns.
+    yield first + later
+
+
+def start_of_chat(chat: Chat, tokenizer: Any, where: str, limit: int | None) -> Chat:
+    """Of a very long chat, a shorter one with the same first `limit` tokens.
+
+    A template may write a turn by what ends it or follows it, so the shorter one must be seen to begin alike.
+    """
+    if limit is None or sum(len(message["content"]) for message in chat) <= 2 * enough_characters(limit):
+        return chat
+    start = start_of(apply_template(chat, tokenizer, where, tokenize=False), tokenizer, limit)
+    for shorter in shorter_chats(chat, len(start)):
+        with contextlib.suppress(BadData):  # The template refuses what is left.
+            if apply_template(shorter, tokenizer, where, tokenize=False).startswith(start):
+                return shorter
+    return chat
+
+
+def encode_messages(messages: Any, tokenizer: Any, where: str, limit: int | None = None) -> list[int] | None:
     """Every token is a target, unless the template marks the assistant's."""
     chat = messages_of(messages, where)
     if chat is None:
         return None
+    chat = start_of_chat(chat, tokenizer, where, limit)
     encoded = apply_template(chat, tokenizer, where, tokenize=True, return_dict=True)
     ids = encoded["input_ids"]
     targets = encoded.get("assistant_masks", [1] * len(ids))
@@ -143,11 +193,14 @@ def encode_messages(messages: Any, tokenizer: Any, where: str) -> list[int] | No
     return [token if is_target else ~token for token, is_target in zip(ids, targets, strict=True)]
 
 
-def encode_conversation(values: list[Any], tokenizer: Any, where: str) -> list[int] | None:
-    """The ids of `[messages]` or `[prompt, completion]`, or None for a row that is blank or has no target."""
+def encode_conversation(values: list[Any], tokenizer: Any, where: str, limit: int | None = None) -> list[int] | None:
+    """The ids of `[messages]` or `[prompt, completion]`, or None for a row that is blank or has no target.
+
+    With a `limit`, only that many at the start are sure to be right. A longer row still gives more than that.
+    """
     if any(map(blank, values)):
         return None
     if len(values) == 2:
         prompt, completion = values
-        return encode_pair(prompt, completion, tokenizer, where)
-    return encode_messages(values[0], tokenizer, where)
+        return encode_pair(prompt, completion, tokenizer, where, limit)
+    return encode_messages(values[0], tokenizer, where, limit)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import json
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 from unittest.mock import patch
@@ -50,6 +51,16 @@ def set_initialised(modules: Iterable[Any], initialised: bool) -> None:
 def find_model_file(home: str, name: str) -> str | None:
     """Its path, downloaded if need be, or None if the folder or repository has no such file."""
     return transformers.utils.cached_file(home, name, _raise_exceptions_for_missing_entries=False)
+
+
+def skipping_byte_order_marks() -> contextlib.AbstractContextManager[Any]:
+    """Windows editors begin a file with one. transformers reads config.json in several places, each as plain UTF-8."""
+    loads = json.loads
+
+    def tolerant_loads(text: str | bytes, **settings: Any) -> Any:
+        return loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, **settings)
+
+    return patch.object(json, "loads", tolerant_loads)
 
 
 def without_router_loss(model: Any) -> contextlib.AbstractContextManager[Any]:

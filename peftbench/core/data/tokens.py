@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 
 from ..addon_loader import addon_errors, load_addon
+from ..compat.transformers import skipping_byte_order_marks
 from ..errors import InputError, explain_source_error
 from ..flags import Json
 from ..model.config import model_home
@@ -24,7 +25,8 @@ FALLBACK_TOKENIZER = "openai-community/gpt2"
 def read_tokenizer(name: str, options: Options) -> Any:
     no_files = InputError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer.")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
+        with skipping_byte_order_marks():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code)
     except Exception as error:  # Each tokenizer class fails in its own way.
         if Path(name).is_dir() and not any(re.search("token|vocab|[.]model$", file) for file in os.listdir(name)):
             raise no_files from error
@@ -53,7 +55,7 @@ def tokenise(values: list[Any], tokenizer: Any, where: str, limit: int) -> list[
     if len(values) > 1 or not isinstance(text, str):
         conversations = load_addon("data_files", "A data set of conversations")
         with addon_errors(conversations.BadData):
-            return conversations.encode_conversation(values, tokenizer, where)
+            return conversations.encode_conversation(values, tokenizer, where, limit)
     if "\0" in text:
         raise InputError(f"{where} holds NUL characters, as UTF-16 and binary files do. Save it as UTF-8 text.")
     enough = max(32 * limit, 2**16)  # Of a very long row, the start will do, as long as it ends far beyond the cut.
