@@ -30,6 +30,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   flags.py                   How a flag is declared and parsed. The flags themselves are in options.py.
 #   options.py                 Every flag of a run, declared once.
 #   derived.py                 What follows from the options and the launcher's environment alone.
+#   limits.py                  The sizes past which a job is refused. They are well above real use, and catch a slip before it eats the machine.
 #   validation.py              Refuses the options that are wrong on any machine.
 #   command_line.py            From a command line to options, and back.
 #   startup.py                 The start of a run as a program: the options are read before the libraries are.
@@ -42,11 +43,12 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   data/batches.py            The rows of each step, collated into micro-batches.
 #   parallel/shards.py         Tensors that FSDP2 may have cut into a shard of rows for each rank.
 #   memory.py                  Free memory, peaks, and whether the weights can fit at all.
+#   compat/transformers.py     Work-arounds for transformers 5.17 to 5.27, and what is read off its private attributes.
+#   model/config_faults.py     The values in a config.json that no model can have.
 #   model/shapes.py            The built-in shapes: configs that need no network, token or licence.
 #   model/config.py            The model's config: built in, from a folder or from the hub.
 #   addon_loader.py            Add-ons and the user's own kernels, which are imported only when a flag asks for them.
 #   compat/peft.py             Work-arounds for peft 0.21 and 0.22, and the layers on which its all-linear would put a useless adapter.
-#   compat/transformers.py     Work-arounds for transformers 5.17 to 5.27, and what is read off its private attributes.
 #   model/structure.py         What is read off a model: its blocks, its vision and audio towers, and the names of its tensors.
 #   model/storage.py           Ways to store a frozen weight in fewer bits. Each is an add-on that follows one protocol.
 #   compat/conversions.py      From a checkpoint's keys to a model's, by the machinery inside `from_pretrained` of transformers 5.17 to 5.27.
@@ -750,20 +752,88 @@ def seed_for(seed: int, purpose: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed} {purpose}".encode()).digest()[:7], "big")
 
 
+# ---- limits.py -------------------------------------------------------------------------------------------------------
+# The sizes past which a job is refused. They are well above real use, and catch a slip before it eats the machine.
+
+
+MOST_LAYERS = 2**10
+MOST_RANKS = 2**14
+MOST_STEPS = 10**12
+MOST_ROWS_IN_STEP = 2**20  # Of one rank. A step's batches are all collated before it begins.
+MOST_TOKENS_IN_STEP = 2**26
+FLAG_LIMITS = {
+    "fixed_num_hidden_layers": MOST_LAYERS,
+    "lora_rank": 2**16,
+    "seq_length": 2**22,
+    "devices": MOST_RANKS,
+    "simulate_world_size": MOST_RANKS,
+    "prefetch": MOST_LAYERS,
+    "max_steps": MOST_STEPS,
+    "save_every": MOST_STEPS,
+}
+
+
+def limit_faults(options: Options) -> Iterator[str]:
+    for name, limit in FLAG_LIMITS.items():
+        value = getattr(options, name)
+        if value is not None and value > limit:
+            yield f"{flag_name(name)} {value} is past the limit of {limit:,}. Lower it."
+    rows = options.mbs * options.grad_acc_steps
+    tokens = rows * options.seq_length
+    if rows > MOST_ROWS_IN_STEP:
+        yield (
+            f"--mbs {options.mbs} and --grad-acc-steps {options.grad_acc_steps} give a rank's step more rows than "
+            f"the limit of {MOST_ROWS_IN_STEP:,}. Lower one."
+        )
+    elif tokens > MOST_TOKENS_IN_STEP:
+        yield (
+            f"a rank's step has {tokens:,} tokens, past the limit of {MOST_TOKENS_IN_STEP:,}. "
+            "Lower --mbs, --grad-acc-steps or --seq-length."
+        )
+
+
 # ---- validation.py ---------------------------------------------------------------------------------------------------
 # Refuses the options that are wrong on any machine.
 
 
 def validate(options: Options) -> None:
     """Raises UsageError, a kind of InputError, for the first fault."""
-    for find_faults in (rank_faults, training_faults, kernel_faults, data_faults, file_faults):
+    for find_faults in (
+        limit_faults,
+        rank_faults,
+        launcher_faults,
+        training_faults,
+        kernel_faults,
+        data_faults,
+        file_faults,
+    ):
         for message in find_faults(options):
             raise UsageError(message)
 
 
+def require_supported_system() -> None:
+    """For what takes real steps. It needs POSIX signals, and `resource` for the host's memory."""
+    if platform.system() not in ("Linux", "Darwin"):
+        raise UsageError(
+            f"a run needs Linux, or macOS for a run on the CPU, and this is {platform.system()}. On Windows, use WSL 2."
+        )
+
+
+def flag_conflicts(options: Options) -> set[str]:
+    """The faults that the flags have among themselves, whatever the files and the launcher."""
+    finders = (limit_faults, rank_faults, training_faults, kernel_faults, data_faults)
+    return {message for find_faults in finders for message in find_faults(options)}
+
+
+def would_be_refused(options: Options, changes: Json) -> bool:
+    """Whether advice to change these options would end in a refusal."""
+    if options.fast:  # It records a graph only where the other flags allow one.
+        options = altered(options, cuda_graphs=False)
+    return not flag_conflicts(altered(options, **changes)) <= flag_conflicts(options)
+
+
 def rank_faults(options: Options) -> Iterator[str]:
     sharding = sharding_flags(options)
-    launched = launched_ranks()
     if options.strategy == "ddp" and sharding:
         yield f"--strategy ddp shards nothing, so drop {' and '.join(sharding)}. Or use --strategy fsdp2."
     if options.simulate_world_size and options.devices > 1:
@@ -772,6 +842,10 @@ def rank_faults(options: Options) -> Iterator[str]:
         yield "--check compares losses, and that of --simulate-world-size means nothing. Check in a run of its own."
     if options.shard_size and job_size(options) % options.shard_size:
         yield f"--shard-size {options.shard_size} does not divide the {job_size(options)} rank(s). Choose a divisor."
+
+
+def launcher_faults(options: Options) -> Iterator[str]:
+    launched = launched_ranks()
     if launched not in (None, options.devices):
         yield (
             f"--devices is {options.devices}, but the launcher started {launched} ranks. "
@@ -945,7 +1019,9 @@ def read_options(argv: Sequence[str] | None = None) -> Options:
 def parse_options(argv: Sequence[str] | None = None) -> Options:
     """The same for a command line, where bad flags end the program."""
     with exiting_on_usage_errors():
-        return read_options(argv)
+        options = read_options(argv)
+        require_supported_system()
+    return options
 
 
 def changed_options(options: Options) -> Json:
@@ -1899,6 +1975,9 @@ def padded_bytes(weights: list[Tensor], shards: int, width: int | None = None) -
 # Free memory, peaks, and whether the weights can fit at all.
 
 
+RANK_BYTES = 2**28  # A process has at least that much of its own, once it has imported the libraries.
+
+
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
@@ -1969,6 +2048,16 @@ def offloaded_bytes(weights: list[Tensor], shards: int) -> int:
     return total
 
 
+def require_room_for_ranks(ranks: int) -> None:
+    """Before they are started on this machine's CPUs."""
+    free = free_host_bytes()
+    if ranks > 1 and ranks * RANK_BYTES > free:
+        raise InputError(
+            f"--devices {ranks} starts as many processes, each of over {size_text(RANK_BYTES)}, and {size_text(free)} "
+            "are free. Use fewer, or --simulate-world-size."
+        )
+
+
 def require_room(weights: list[Tensor], options: Options, world: World) -> None:
     whole = tensor_bytes(weights)
     offloaded = options.cpu_offload and world.on_gpu
@@ -1983,6 +2072,204 @@ def require_room(weights: list[Tensor], options: Options, world: World) -> None:
         free = min(world.gather(free_host_bytes()))
         if needed > free:
             raise MemoryError(f"--cpu-offload takes {size_text(needed)} a rank, and the host has {size_text(free)}")
+
+
+# ---- compat/transformers.py ------------------------------------------------------------------------------------------
+# Work-arounds for transformers 5.17 to 5.27, and what is read off its private attributes.
+
+
+def unsplit_module_names(model: Any) -> Collection[str]:
+    """The class names of the modules that transformers never spreads over devices."""
+    return model._no_split_modules or ()
+
+
+def takes_attention_functions(model: Any) -> bool:
+    """Whether the model calls a registered attention function, and can do without a mask there."""
+    return model._supports_flash_attn and model._can_set_attn_implementation()
+
+
+def takes_experts_functions(module: nn.Module) -> bool:
+    """Whether it is fused experts that run on a registered function, which by default is a grouped matmul."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def can_compile_float32_experts() -> bool:
+    """They then run on transformers' own operator. In 5.17 its backward pass reads values, which no tracer has."""
+    importlib.import_module("transformers.integrations.moe")
+    return hasattr(torch.ops.transformers, "grouped_mm_fallback_backward")
+
+
+def set_attention_function(model: Any, name: str, function: Callable[..., Any]) -> None:
+    """For the text decoder alone. The public setter would refuse a name that has no mask function."""
+    transformers.AttentionInterface.register(name, function)
+    model.config.get_text_config()._attn_implementation = name
+
+
+def set_initialised(modules: Iterable[Any], initialised: bool) -> None:
+    """`initialize_weights` passes over the modules that are marked so."""
+    for module in modules:
+        module._is_hf_initialized = initialised
+
+
+def find_model_file(home: str, name: str) -> str | None:
+    """Its path, downloaded if need be, or None if the folder or repository has no such file."""
+    return transformers.utils.cached_file(home, name, _raise_exceptions_for_missing_entries=False)
+
+
+def skipping_byte_order_marks() -> contextlib.AbstractContextManager[Any]:
+    """Windows editors begin a file with one. transformers reads config.json in several places, each as plain UTF-8."""
+    loads = json.loads
+
+    def tolerant_loads(text: str | bytes, **settings: Any) -> Any:
+        return loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, **settings)
+
+    return patch.object(json, "loads", tolerant_loads)
+
+
+def without_router_loss(model: Any) -> contextlib.AbstractContextManager[Any]:
+    return patch.object(model.config.get_text_config(), "output_router_logits", False, create=True)
+
+
+def calls_shared_loss(base: Any) -> bool:
+    """Whether a meta model hands its logits to transformers' `loss_function`, which shifts the labels.
+
+    A stand-in takes the decoder's place. False also if the model cannot run on that.
+    """
+    calls = []
+    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
+
+    def decoder(*_: Any, **__: Any) -> Any:
+        weight = base.get_output_embeddings().weight
+        return BaseModelOutputWithPast(last_hidden_state=weight.new_empty(*ids.shape, weight.shape[1]))
+
+    def loss_function(*_: Any, **__: Any) -> None:
+        calls.append(True)
+
+    with (
+        patch.object(base.base_model, "forward", decoder),
+        patch.object(type(base), "loss_function", loss_function, create=True),
+        contextlib.suppress(Exception),  # Each family asks other things of its decoder.
+    ):
+        base(input_ids=ids, labels=ids, use_cache=False)
+    return bool(calls)
+
+
+def windows_of_masks(base: Any, blocks: list[nn.Module]) -> list[int | None] | None:
+    """The sliding window of the mask that a meta model hands to each block. Stand-ins take the blocks' places.
+
+    None if the model cannot run on those, or does not take its masks from transformers.
+    """
+    probe = "peftbench_mask_probe"
+    made: dict[Tensor, int | None] = {}
+    handed: list[int | None] = []
+
+    def make_mask(*_: Any, local_size: int | None = None, **__: Any) -> Tensor:
+        mask = torch.empty(1, 1, 2, 2, device="meta")
+        made[mask] = local_size
+        return mask
+
+    def block_forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        handed.extend(made[value] for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value in made)
+        return hidden_states
+
+    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patch.dict(transformers.AttentionMaskInterface._global_mapping, {probe: make_mask}))
+        stack.enter_context(patch.dict(vars(base.config.get_text_config()), _attn_implementation_internal=probe))
+        for block in blocks:
+            stack.enter_context(patch.object(block, "forward", block_forward))
+        with contextlib.suppress(Exception):  # Each family asks other things of its blocks.
+            base.get_decoder()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    return handed if len(handed) == len(blocks) else None
+
+
+def keep_attention_maskless(stack: contextlib.ExitStack) -> None:
+    """When traced or recorded, transformers 5.17 to 5.27 assume packed rows and build a dense mask.
+
+    That turns flash attention off. Each of our rows is one document, so eager's answers are known beforehand.
+    """
+    masks = importlib.import_module("transformers.masking_utils")
+    is_tracing = masks.is_tracing
+    stack.enter_context(patch.object(masks, "find_packed_sequence_indices", lambda position_ids: None))
+    stack.enter_context(patch.object(masks, "is_torchdynamo_exporting", lambda: False, create=True))
+    stack.enter_context(patch.object(masks, "is_tracing", lambda mask=None: mask is not None and is_tracing(mask)))
+
+
+def skip_hub_kernel_routing(model: nn.Module) -> None:
+    """kernels 0.19 sets a global in each attention call, which neither thunder.jit nor a compiled checkpoint can trace.
+
+    The global routes calls to hub kernels, so a module that has none can do without it.
+    """
+    for module in model.modules():
+        slots = vars(module).get("_kernel_funcs", {})
+        forward = type(module).forward
+        is_routed = slots and "_ACTIVE_KERNEL_FUNCS" in forward.__code__.co_names
+        if is_routed and not any("forward" in vars(owner) for owner in (module, *slots.values())):
+            module.forward = forward.__wrapped__.__get__(module)  # type: ignore[attr-defined]
+
+
+# ---- model/config_faults.py ------------------------------------------------------------------------------------------
+# The values in a config.json that no model can have.
+
+
+HUGE_SIZE = 2**24
+# Every family that has these takes them in one sense. Other sizes may use 0 or -1 for "none".
+LEAST_VALUES = {
+    "vocab_size": 1, "hidden_size": 1, "num_hidden_layers": 1, "sliding_window": 0, "num_experts_per_tok": 0,
+}  # fmt: skip
+LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+
+
+def numbers_in(settings: Json) -> Iterator[tuple[str, Any]]:
+    """Each number with its key, also from the configs inside, such as `text_config`."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from numbers_in(value)
+        elif type(value) in (int, float):
+            yield key, value
+
+
+def depth_faults(settings: Json) -> Iterator[str]:
+    """For the file as it is read, since a config's class makes lists with an entry for each layer."""
+    for key, value in numbers_in(settings if isinstance(settings, dict) else {}):
+        if key in LAYER_COUNTS and value > MOST_LAYERS:
+            yield f"its {key} is {value}, past the limit of {MOST_LAYERS:,}. Correct the config"
+
+
+def value_faults(text: Any) -> Iterator[str]:
+    """Those with which transformers builds a model, which then fails or computes nonsense."""
+    settings = vars(text)
+    for name, least in LEAST_VALUES.items():
+        key = text.attribute_map.get(name, name)
+        if isinstance(settings.get(key), int) and settings[key] < least:
+            yield f"its {key} is {settings[key]}, and must be at least {least}. Correct the config"
+    for key, value in settings.items():
+        if key.endswith(("dropout", "pdrop")) and type(value) in (int, float) and not 0 <= value <= 1:
+            yield f"its {key} is {value}, and must be from 0 to 1. Correct the config"
+
+
+def likely_faults(settings: Json) -> list[str]:
+    """Some families have such values and ignore them, so they count only against a model that fails to build."""
+    faults = []
+    for key, value in numbers_in(settings):
+        is_size = isinstance(value, int) and key.endswith(("_size", "_dim", "_heads", "_experts", "_rank"))
+        is_out_of_range = isinstance(value, int) and not -1 <= value < HUGE_SIZE and "theta" not in key
+        if is_out_of_range or (is_size and value < 0) or (key.endswith("_heads") and value == 0):
+            faults.append(f"{key} is {value}")
+    numbers = dict(numbers_in(settings))
+    padding = numbers.get("pad_token_id")
+    vocabulary = numbers.get("vocab_size")
+    if isinstance(padding, int) and isinstance(vocabulary, int) and padding >= vocabulary:
+        faults.append(f"pad_token_id {padding} is outside the vocabulary of {vocabulary}")
+    return faults
+
+
+def require_likely_values(config: Any, name: str, failure: Exception) -> None:
+    """Put a failure to build the model down to its config, if that has a likely cause."""
+    if faults := likely_faults(config.to_dict()):
+        raise InputError(
+            f"Cannot build {name} ({first_line(failure):.100}). In its config, {' and '.join(faults)}. Correct that."
+        ) from failure
 
 
 # ---- model/shapes.py -------------------------------------------------------------------------------------------------
@@ -2108,6 +2395,18 @@ def config_source(options: Options) -> str:
     return "hub"
 
 
+def read_config(name: str, trust_remote_code: bool) -> Config:
+    try:
+        with skipping_byte_order_marks():
+            settings, _ = Config.get_config_dict(name)
+            fault = next(depth_faults(settings), None)
+            if fault is None:
+                return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The hub client and the config validators raise many kinds.
+        raise InputError(f"Cannot read the config of {name}: {explain_source_error(error)}") from error
+    raise InputError(f"Cannot measure {name}: {fault}.")
+
+
 def load_config(options: Options) -> tuple[Config, str]:
     """The model's config, and where it came from."""
     name = options.model
@@ -2115,10 +2414,7 @@ def load_config(options: Options) -> tuple[Config, str]:
     if source == "built-in":
         config = transformers.AutoConfig.for_model(**built_in_shapes()[name])
     else:
-        try:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
-        except Exception as error:  # The hub client and the config validators raise many kinds.
-            raise InputError(f"Cannot read the config of {name}: {explain_source_error(error)}") from error
+        config = read_config(name, options.trust_remote_code)
     if reason := why_unusable(config):
         raise InputError(f"Cannot measure {name}: {reason}.")
     config.get_text_config().use_cache = False
@@ -2142,7 +2438,7 @@ def why_unusable(config: Config) -> str | None:
     groups = vars(text).get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(groups, int) and groups and heads % groups:
         return f"its {heads} attention heads are no multiple of its {groups} key-value heads. Correct the config"
-    return None
+    return next(value_faults(text), None)
 
 
 def model_home(options: Options) -> str:
@@ -2367,140 +2663,6 @@ def takes_no_adapter(model: Any, path: str) -> bool:
         return True
     picks_positions = "Indexer" in type(parent).__name__
     return picks_positions or is_bypassed(parent, name)
-
-
-# ---- compat/transformers.py ------------------------------------------------------------------------------------------
-# Work-arounds for transformers 5.17 to 5.27, and what is read off its private attributes.
-
-
-def unsplit_module_names(model: Any) -> Collection[str]:
-    """The class names of the modules that transformers never spreads over devices."""
-    return model._no_split_modules or ()
-
-
-def takes_attention_functions(model: Any) -> bool:
-    """Whether the model calls a registered attention function, and can do without a mask there."""
-    return model._supports_flash_attn and model._can_set_attn_implementation()
-
-
-def takes_experts_functions(module: nn.Module) -> bool:
-    """Whether it is fused experts that run on a registered function, which by default is a grouped matmul."""
-    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
-
-
-def can_compile_float32_experts() -> bool:
-    """They then run on transformers' own operator. In 5.17 its backward pass reads values, which no tracer has."""
-    importlib.import_module("transformers.integrations.moe")
-    return hasattr(torch.ops.transformers, "grouped_mm_fallback_backward")
-
-
-def set_attention_function(model: Any, name: str, function: Callable[..., Any]) -> None:
-    """For the text decoder alone. The public setter would refuse a name that has no mask function."""
-    transformers.AttentionInterface.register(name, function)
-    model.config.get_text_config()._attn_implementation = name
-
-
-def set_initialised(modules: Iterable[Any], initialised: bool) -> None:
-    """`initialize_weights` passes over the modules that are marked so."""
-    for module in modules:
-        module._is_hf_initialized = initialised
-
-
-def find_model_file(home: str, name: str) -> str | None:
-    """Its path, downloaded if need be, or None if the folder or repository has no such file."""
-    return transformers.utils.cached_file(home, name, _raise_exceptions_for_missing_entries=False)
-
-
-def skipping_byte_order_marks() -> contextlib.AbstractContextManager[Any]:
-    """Windows editors begin a file with one. transformers reads config.json in several places, each as plain UTF-8."""
-    loads = json.loads
-
-    def tolerant_loads(text: str | bytes, **settings: Any) -> Any:
-        return loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, **settings)
-
-    return patch.object(json, "loads", tolerant_loads)
-
-
-def without_router_loss(model: Any) -> contextlib.AbstractContextManager[Any]:
-    return patch.object(model.config.get_text_config(), "output_router_logits", False, create=True)
-
-
-def calls_shared_loss(base: Any) -> bool:
-    """Whether a meta model hands its logits to transformers' `loss_function`, which shifts the labels.
-
-    A stand-in takes the decoder's place. False also if the model cannot run on that.
-    """
-    calls = []
-    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
-
-    def decoder(*_: Any, **__: Any) -> Any:
-        weight = base.get_output_embeddings().weight
-        return BaseModelOutputWithPast(last_hidden_state=weight.new_empty(*ids.shape, weight.shape[1]))
-
-    def loss_function(*_: Any, **__: Any) -> None:
-        calls.append(True)
-
-    with (
-        patch.object(base.base_model, "forward", decoder),
-        patch.object(type(base), "loss_function", loss_function, create=True),
-        contextlib.suppress(Exception),  # Each family asks other things of its decoder.
-    ):
-        base(input_ids=ids, labels=ids, use_cache=False)
-    return bool(calls)
-
-
-def windows_of_masks(base: Any, blocks: list[nn.Module]) -> list[int | None] | None:
-    """The sliding window of the mask that a meta model hands to each block. Stand-ins take the blocks' places.
-
-    None if the model cannot run on those, or does not take its masks from transformers.
-    """
-    probe = "peftbench_mask_probe"
-    made: dict[Tensor, int | None] = {}
-    handed: list[int | None] = []
-
-    def make_mask(*_: Any, local_size: int | None = None, **__: Any) -> Tensor:
-        mask = torch.empty(1, 1, 2, 2, device="meta")
-        made[mask] = local_size
-        return mask
-
-    def block_forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        handed.extend(made[value] for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value in made)
-        return hidden_states
-
-    ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(patch.dict(transformers.AttentionMaskInterface._global_mapping, {probe: make_mask}))
-        stack.enter_context(patch.dict(vars(base.config.get_text_config()), _attn_implementation_internal=probe))
-        for block in blocks:
-            stack.enter_context(patch.object(block, "forward", block_forward))
-        with contextlib.suppress(Exception):  # Each family asks other things of its blocks.
-            base.get_decoder()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-    return handed if len(handed) == len(blocks) else None
-
-
-def keep_attention_maskless(stack: contextlib.ExitStack) -> None:
-    """When traced or recorded, transformers 5.17 to 5.27 assume packed rows and build a dense mask.
-
-    That turns flash attention off. Each of our rows is one document, so eager's answers are known beforehand.
-    """
-    masks = importlib.import_module("transformers.masking_utils")
-    is_tracing = masks.is_tracing
-    stack.enter_context(patch.object(masks, "find_packed_sequence_indices", lambda position_ids: None))
-    stack.enter_context(patch.object(masks, "is_torchdynamo_exporting", lambda: False, create=True))
-    stack.enter_context(patch.object(masks, "is_tracing", lambda mask=None: mask is not None and is_tracing(mask)))
-
-
-def skip_hub_kernel_routing(model: nn.Module) -> None:
-    """kernels 0.19 sets a global in each attention call, which neither thunder.jit nor a compiled checkpoint can trace.
-
-    The global routes calls to hub kernels, so a module that has none can do without it.
-    """
-    for module in model.modules():
-        slots = vars(module).get("_kernel_funcs", {})
-        forward = type(module).forward
-        is_routed = slots and "_ACTIVE_KERNEL_FUNCS" in forward.__code__.co_names
-        if is_routed and not any("forward" in vars(owner) for owner in (module, *slots.values())):
-            module.forward = forward.__wrapped__.__get__(module)  # type: ignore[attr-defined]
 
 
 # ---- model/structure.py ----------------------------------------------------------------------------------------------
@@ -2796,6 +2958,13 @@ def active_experts(text: Any) -> int | None:
     """How many a token goes to, by the config."""
     active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
     return active if isinstance(active, int) else None
+
+
+def require_enough_experts(model: Any, name: str) -> None:
+    active = active_experts(model.config.get_text_config()) or 0
+    most = max(filter(None, expert_counts(model)), default=active)
+    if active > most:
+        raise InputError(f"Cannot measure {name}: it sends a token to {active} of {most} experts. Correct the config.")
 
 
 def router_weights(model: Any) -> dict[str, Tensor]:
@@ -3713,6 +3882,39 @@ def pack(lengths: Sequence[int], width: int) -> Iterator[list[int]]:
         rows[fullest].append(document)
 
 
+class PackedRows(Sequence[list[int]]):
+    """The first `count` rows of `pack`. Those that are not packed ahead are packed when they are asked for."""
+
+    def __init__(self, lengths: Sequence[int], width: int, count: int) -> None:
+        self.size = min(count, sys.maxsize)
+        self.source = pack(lengths, width)
+        self.packed: list[list[int]] = []
+        self.lock = threading.Lock()  # A thread collates the next step.
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, row: Any) -> Any:
+        rows = range(self.size)[row]
+        if isinstance(rows, range):
+            return [self[one] for one in rows]
+        self.pack_through(rows)
+        return self.packed[rows]
+
+    def pack_through(self, row: int) -> None:
+        with self.lock:
+            missing = max(0, row + 1 - len(self.packed))
+            self.packed += itertools.islice(self.source, missing)
+
+    def pack_ahead(self, documents: int) -> bool:
+        """Up to that many documents. Returns whether all the rows are then packed."""
+        for row in self:
+            documents -= len(row)
+            if documents < 0:
+                break
+        return len(self.packed) == self.size
+
+
 # ---- data/rows.py ----------------------------------------------------------------------------------------------------
 # The rows of --dataset as they are stored, and which of their columns to train on.
 
@@ -4007,6 +4209,8 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
 
 BUCKETS = 4  # With --var-seq-length, a compiled backend sees at most this many lengths.
 MOST_RANDOM_LENGTHS = 2**20  # Then they repeat.
+DOCUMENTS_PACKED_AHEAD = 2**18  # At least. A longer run packs the rest as it goes.
+EPOCHS_PACKED_AHEAD = 8  # Of a data set. That takes less time than tokenising it.
 
 
 def random_lengths(options: Options, rows: int) -> list[int]:
@@ -4029,19 +4233,36 @@ def padded_widths(options: Options, lengths: list[int]) -> list[int]:
     return sorted({min(options.seq_length, stride * math.ceil(length / stride)) for length in set(lengths)})
 
 
+def packed_rows(options: Options, lengths: list[int], rows: int, first_row: int) -> tuple[Sequence[list[int]], int]:
+    """The documents of each row, and the most that a row has. For a very long run, the most that one could have."""
+    packs = PackedRows(lengths, options.seq_length, rows)
+    of_data_set = EPOCHS_PACKED_AHEAD * len(lengths) if options.dataset else 0
+    if packs.pack_ahead(max(DOCUMENTS_PACKED_AHEAD, of_data_set)):
+        return packs.packed, max([2, *map(len, packs.packed)])
+    packs.pack_through(first_row)  # Catching up with a checkpoint belongs to no step.
+    return packs, max(2, options.seq_length // min(lengths))
+
+
+def warn_about_repeats(packs: Sequence[list[int]], rows: int, documents: int, report: Report) -> None:
+    known = packs.packed if isinstance(packs, PackedRows) else packs
+    taken = max(map(max, known)) + 1 if known else rows
+    amount = str(taken) if known is packs else f"over {taken}"
+    if taken > documents:
+        report.warn(
+            "data_repeats",
+            f"The run takes {amount} rows and the data set has {documents}, so it repeats, which lowers the loss. "
+            "Give more data or fewer --max-steps.",
+        )
+
+
 def load_data(config: Config, options: Options, report: Report, first_step: int = 0, first_row: int = 0) -> Data:
     text = config.get_text_config()
     rows = first_row + (options.max_steps - first_step) * rows_per_step(options)
     documents = read_documents(options, rows, text.vocab_size, report) if options.dataset else None
     lengths = [len(document) for document in documents] if documents else random_lengths(options, rows)
-    packs = list(itertools.islice(pack(lengths, options.seq_length), rows)) if options.packing else []
-    taken = max(map(max, packs)) + 1 if packs else rows
-    if documents and taken > len(documents):
-        report.warn(
-            "data_repeats",
-            f"The run takes {taken} rows and the data set has {len(documents)}, so it repeats, which lowers the loss. "
-            "Give more data or fewer --max-steps.",
-        )
+    packs, most_documents = packed_rows(options, lengths, rows, first_row) if options.packing else ([], 2)
+    if documents:
+        warn_about_repeats(packs, rows, len(documents), report)
     return Data(
         options,
         text.vocab_size,
@@ -4050,7 +4271,7 @@ def load_data(config: Config, options: Options, report: Report, first_step: int 
         widths=padded_widths(options, lengths),
         masked=bool(getattr(text, "output_router_logits", False)),
         packs=packs,
-        most_documents=max([2, *map(len, packs)]),
+        most_documents=most_documents,
         first_step=first_step,
         first_row=first_row,
     )

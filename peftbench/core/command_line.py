@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from .derived import launched_ranks, ranks_here, sharding_flags
 from .flags import Flag, Heading, Json, Parser, RaisingParser, as_flags, exiting_on_usage_errors, flag_name
 from .options import FAST_CHOICES, FAST_RECIPE, FLAGS, KERNEL_ADDONS, Options, default_options
-from .validation import validate
+from .validation import require_supported_system, validate
 
 
 def spellings(name: str, declared: Flag) -> list[str]:
@@ -89,7 +89,9 @@ def read_options(argv: Sequence[str] | None = None) -> Options:
 def parse_options(argv: Sequence[str] | None = None) -> Options:
     """The same for a command line, where bad flags end the program."""
     with exiting_on_usage_errors():
-        return read_options(argv)
+        options = read_options(argv)
+        require_supported_system()
+    return options
 
 
 def changed_options(options: Options) -> Json:

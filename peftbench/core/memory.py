@@ -15,12 +15,15 @@ import torch
 from torch import Tensor
 
 from .derived import shard_count
+from .errors import InputError
 from .flags import Json
 from .options import Options
 from .parallel.shards import padded_bytes, tensor_bytes
 from .parallel.world import World
 from .result import MemorySection
 from .text import size_text
+
+RANK_BYTES = 2**28  # A process has at least that much of its own, once it has imported the libraries.
 
 
 def release_memory() -> None:
@@ -91,6 +94,16 @@ def offloaded_bytes(weights: list[Tensor], shards: int) -> int:
         if weight.requires_grad:
             total += pinned + 2 * size  # Its gradient, and Adam's two moments.
     return total
+
+
+def require_room_for_ranks(ranks: int) -> None:
+    """Before they are started on this machine's CPUs."""
+    free = free_host_bytes()
+    if ranks > 1 and ranks * RANK_BYTES > free:
+        raise InputError(
+            f"--devices {ranks} starts as many processes, each of over {size_text(RANK_BYTES)}, and {size_text(free)} "
+            "are free. Use fewer, or --simulate-world-size."
+        )
 
 
 def require_room(weights: list[Tensor], options: Options, world: World) -> None:

@@ -3,26 +3,56 @@
 from __future__ import annotations
 
 import os
+import platform
 import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from .derived import job_size, launched_ranks, sharding_flags, why_no_graph
-from .flags import UsageError
-from .options import KERNEL_ADDONS, Options
+from .flags import Json, UsageError
+from .limits import limit_faults
+from .options import KERNEL_ADDONS, Options, altered
 
 
 def validate(options: Options) -> None:
     """Raises UsageError, a kind of InputError, for the first fault."""
-    for find_faults in (rank_faults, training_faults, kernel_faults, data_faults, file_faults):
+    for find_faults in (
+        limit_faults,
+        rank_faults,
+        launcher_faults,
+        training_faults,
+        kernel_faults,
+        data_faults,
+        file_faults,
+    ):
         for message in find_faults(options):
             raise UsageError(message)
 
 
+def require_supported_system() -> None:
+    """For what takes real steps. It needs POSIX signals, and `resource` for the host's memory."""
+    if platform.system() not in ("Linux", "Darwin"):
+        raise UsageError(
+            f"a run needs Linux, or macOS for a run on the CPU, and this is {platform.system()}. On Windows, use WSL 2."
+        )
+
+
+def flag_conflicts(options: Options) -> set[str]:
+    """The faults that the flags have among themselves, whatever the files and the launcher."""
+    finders = (limit_faults, rank_faults, training_faults, kernel_faults, data_faults)
+    return {message for find_faults in finders for message in find_faults(options)}
+
+
+def would_be_refused(options: Options, changes: Json) -> bool:
+    """Whether advice to change these options would end in a refusal."""
+    if options.fast:  # It records a graph only where the other flags allow one.
+        options = altered(options, cuda_graphs=False)
+    return not flag_conflicts(altered(options, **changes)) <= flag_conflicts(options)
+
+
 def rank_faults(options: Options) -> Iterator[str]:
     sharding = sharding_flags(options)
-    launched = launched_ranks()
     if options.strategy == "ddp" and sharding:
         yield f"--strategy ddp shards nothing, so drop {' and '.join(sharding)}. Or use --strategy fsdp2."
     if options.simulate_world_size and options.devices > 1:
@@ -31,6 +61,10 @@ def rank_faults(options: Options) -> Iterator[str]:
         yield "--check compares losses, and that of --simulate-world-size means nothing. Check in a run of its own."
     if options.shard_size and job_size(options) % options.shard_size:
         yield f"--shard-size {options.shard_size} does not divide the {job_size(options)} rank(s). Choose a divisor."
+
+
+def launcher_faults(options: Options) -> Iterator[str]:
+    launched = launched_ranks()
     if launched not in (None, options.devices):
         yield (
             f"--devices is {options.devices}, but the launcher started {launched} ranks. "

@@ -17,6 +17,7 @@ from peftbench.core.derived import job_size
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Json, Parser, RaisingParser, UsageError, exiting_on_usage_errors, number
 from peftbench.core.hardware import GPUS
+from peftbench.core.limits import MOST_RANKS
 from peftbench.core.options import FSDP2_OPTIONS, Options
 from peftbench.core.output import print_beside, set_up_logs, stdout_to_stderr, write_json
 from peftbench.core.resolve import choose_fast, resolve_options
@@ -79,10 +80,10 @@ def gpus_asked_for(own: argparse.Namespace, given: argparse.Namespace) -> int:
 
 
 def require_plannable(own: argparse.Namespace, given: argparse.Namespace) -> None:
+    if max(own.gpus, own.gpus_per_node) > MOST_RANKS:
+        raise UsageError(f"a plan has a limit of {MOST_RANKS:,} GPUs. Lower --gpus or --gpus-per-node.")
     if own.gpus > own.gpus_per_node and own.gpus % own.gpus_per_node:
         raise UsageError(f"{own.gpus} GPUs do not fill nodes of {own.gpus_per_node}. Change --gpus or --gpus-per-node.")
-    if given.mbs * given.grad_acc_steps * given.seq_length > 2**31:
-        raise UsageError("a rank's step has over 2 billion tokens. Check --mbs, --grad-acc-steps and --seq-length.")
     if given.device == "cpu":
         raise UsageError("a plan is for GPUs. Drop --device cpu.")
     if given.fp8 and not GPUS[own.gpu].has_fp8:

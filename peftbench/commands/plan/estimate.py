@@ -19,6 +19,7 @@ from peftbench.core.parallel.shards import padded_bytes, tensor_bytes
 
 from ..compat.fake_tensors import without_fake_tensor_logs
 from .ledger import COMPONENTS, GATHERED, GRADIENTS, OPTIMIZER, WEIGHTS, Peaks
+from .strategies import MOST_GPUS
 from .tracing import trace
 
 CUBLAS_BYTES = 32 * 2**20  # Its workspace on an H100, once for the forward thread and once for the backward thread.
@@ -101,6 +102,8 @@ def new_estimate(model: Any, config: Config, job: Options) -> Estimate:
     """With the job's own batch traced, and a larger one."""
     recipe, _ = traceable(job)
     ranks = job_size(job) if job.strategy == "fsdp2" and job_size(job) > 1 else None
+    if ranks and not job.shard_size:  # A trace takes longer with each shard, and other numbers can be derived.
+        ranks = min(ranks, MOST_GPUS)
     estimate = Estimate(model, config, altered(recipe, devices=1, simulate_world_size=ranks))
     estimate.add(job.mbs, job.mbs + max(2, 4096 // job.seq_length))
     return estimate

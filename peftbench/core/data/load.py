@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,10 +13,12 @@ from ..options import Options
 from ..result import Report
 from .batches import Data
 from .documents import read_documents
-from .packing import OPEN_ROWS, pack
+from .packing import OPEN_ROWS, PackedRows
 
 BUCKETS = 4  # With --var-seq-length, a compiled backend sees at most this many lengths.
 MOST_RANDOM_LENGTHS = 2**20  # Then they repeat.
+DOCUMENTS_PACKED_AHEAD = 2**18  # At least. A longer run packs the rest as it goes.
+EPOCHS_PACKED_AHEAD = 8  # Of a data set. That takes less time than tokenising it.
 
 
 def random_lengths(options: Options, rows: int) -> list[int]:
@@ -39,19 +41,36 @@ def padded_widths(options: Options, lengths: list[int]) -> list[int]:
     return sorted({min(options.seq_length, stride * math.ceil(length / stride)) for length in set(lengths)})
 
 
+def packed_rows(options: Options, lengths: list[int], rows: int, first_row: int) -> tuple[Sequence[list[int]], int]:
+    """The documents of each row, and the most that a row has. For a very long run, the most that one could have."""
+    packs = PackedRows(lengths, options.seq_length, rows)
+    of_data_set = EPOCHS_PACKED_AHEAD * len(lengths) if options.dataset else 0
+    if packs.pack_ahead(max(DOCUMENTS_PACKED_AHEAD, of_data_set)):
+        return packs.packed, max([2, *map(len, packs.packed)])
+    packs.pack_through(first_row)  # Catching up with a checkpoint belongs to no step.
+    return packs, max(2, options.seq_length // min(lengths))
+
+
+def warn_about_repeats(packs: Sequence[list[int]], rows: int, documents: int, report: Report) -> None:
+    known = packs.packed if isinstance(packs, PackedRows) else packs
+    taken = max(map(max, known)) + 1 if known else rows
+    amount = str(taken) if known is packs else f"over {taken}"
+    if taken > documents:
+        report.warn(
+            "data_repeats",
+            f"The run takes {amount} rows and the data set has {documents}, so it repeats, which lowers the loss. "
+            "Give more data or fewer --max-steps.",
+        )
+
+
 def load_data(config: Config, options: Options, report: Report, first_step: int = 0, first_row: int = 0) -> Data:
     text = config.get_text_config()
     rows = first_row + (options.max_steps - first_step) * rows_per_step(options)
     documents = read_documents(options, rows, text.vocab_size, report) if options.dataset else None
     lengths = [len(document) for document in documents] if documents else random_lengths(options, rows)
-    packs = list(itertools.islice(pack(lengths, options.seq_length), rows)) if options.packing else []
-    taken = max(map(max, packs)) + 1 if packs else rows
-    if documents and taken > len(documents):
-        report.warn(
-            "data_repeats",
-            f"The run takes {taken} rows and the data set has {len(documents)}, so it repeats, which lowers the loss. "
-            "Give more data or fewer --max-steps.",
-        )
+    packs, most_documents = packed_rows(options, lengths, rows, first_row) if options.packing else ([], 2)
+    if documents:
+        warn_about_repeats(packs, rows, len(documents), report)
     return Data(
         options,
         text.vocab_size,
@@ -60,7 +79,7 @@ def load_data(config: Config, options: Options, report: Report, first_step: int 
         widths=padded_widths(options, lengths),
         masked=bool(getattr(text, "output_router_logits", False)),
         packs=packs,
-        most_documents=max([2, *map(len, packs)]),
+        most_documents=most_documents,
         first_step=first_step,
         first_row=first_row,
     )

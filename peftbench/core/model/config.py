@@ -9,9 +9,11 @@ from pathlib import Path
 
 import transformers
 
+from ..compat.transformers import skipping_byte_order_marks
 from ..errors import InputError, explain_source_error
 from ..flags import Json
 from ..options import Options
+from .config_faults import depth_faults, value_faults
 from .shapes import built_in_shapes
 
 Config = transformers.PreTrainedConfig
@@ -38,6 +40,18 @@ def config_source(options: Options) -> str:
     return "hub"
 
 
+def read_config(name: str, trust_remote_code: bool) -> Config:
+    try:
+        with skipping_byte_order_marks():
+            settings, _ = Config.get_config_dict(name)
+            fault = next(depth_faults(settings), None)
+            if fault is None:
+                return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The hub client and the config validators raise many kinds.
+        raise InputError(f"Cannot read the config of {name}: {explain_source_error(error)}") from error
+    raise InputError(f"Cannot measure {name}: {fault}.")
+
+
 def load_config(options: Options) -> tuple[Config, str]:
     """The model's config, and where it came from."""
     name = options.model
@@ -45,10 +59,7 @@ def load_config(options: Options) -> tuple[Config, str]:
     if source == "built-in":
         config = transformers.AutoConfig.for_model(**built_in_shapes()[name])
     else:
-        try:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
-        except Exception as error:  # The hub client and the config validators raise many kinds.
-            raise InputError(f"Cannot read the config of {name}: {explain_source_error(error)}") from error
+        config = read_config(name, options.trust_remote_code)
     if reason := why_unusable(config):
         raise InputError(f"Cannot measure {name}: {reason}.")
     config.get_text_config().use_cache = False
@@ -72,7 +83,7 @@ def why_unusable(config: Config) -> str | None:
     groups = vars(text).get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(groups, int) and groups and heads % groups:
         return f"its {heads} attention heads are no multiple of its {groups} key-value heads. Correct the config"
-    return None
+    return next(value_faults(text), None)
 
 
 def model_home(options: Options) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..errors import InputError
 from .structure import idle_modules, is_adapter
 
 
@@ -48,6 +49,13 @@ def active_experts(text: Any) -> int | None:
     """How many a token goes to, by the config."""
     active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
     return active if isinstance(active, int) else None
+
+
+def require_enough_experts(model: Any, name: str) -> None:
+    active = active_experts(model.config.get_text_config()) or 0
+    most = max(filter(None, expert_counts(model)), default=active)
+    if active > most:
+        raise InputError(f"Cannot measure {name}: it sends a token to {active} of {most} experts. Correct the config.")
 
 
 def router_weights(model: Any) -> dict[str, Tensor]:
