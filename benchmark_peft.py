@@ -69,10 +69,13 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   data/documents.py          Reads as many documents of --dataset as the run needs, and no more.
 #   data/load.py               A run's data: the documents, the widths that they are padded to, and their packing.
 #   compile.py                 Compilation by inductor or Thunder, with an account of what really ran; and gradient checkpointing.
-#   clock.py                   Moments on the device's clock, which can be taken without waiting for it.
-#   parallel/sharding.py       FSDP2 and DDP.
 #   loss.py                    The root module that turns a batch into its mean loss: the model's own, or one that never holds all the logits.
+#   parallel/sharding.py       FSDP2 and DDP.
 #   trainer.py                 From a plan to a model that can train: meta model, kernels, compilation, sharding, and only then weights.
+#   hook_pass.py               A forward pass for the sake of hooks on the model, outside the steps.
+#   model/flops.py             Model FLOPs of a token, for MFU.
+#   row_probes.py              Probes of whether a document is computed as it would be alone, whatever its row's width and its place in it.
+#   clock.py                   Moments on the device's clock, which can be taken without waiting for it.
 #   steps.py                   The timed region, and one step inside it.
 #   warmup.py                  The passes before the steps: the probe of packing, compilation, and a first pass at each length.
 #   check/outcomes.py          The first step's loss and gradients, from the chosen recipe and from the stock model.
@@ -87,16 +90,16 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   summary.py                 The summary that a run prints. It reads only the result, so a stored one can be summarised too.
 #   publish.py                 Hands a result over: the summary, --output and --report-to.
 #   failures.py                Turns an exception into a message, a result and an exit status, on one rank only.
+#   gpu_watch.py               Warns when the GPU was shared or throttled while it was timed.
+#   gpu_support.py             Whether torch can use this machine's GPUs, and whether they can run the job.
 #   hardware.py                The GPUs that MFU and `peftbench plan` know.
 #   saving.py                  --save-dir and --resume: where the checkpoint add-on joins a run.
 #   measure.py                 Runs the warm-up steps and the timed steps, in stretches with the saves between them.
-#   model/flops.py             Model FLOPs of a token, for MFU.
 #   parallel/traffic.py        The collectives of a step, counted from the weights' shapes. A test holds this to what FSDP2 and DDP send.
 #   parallel/link_advice.py    Says when the links limit a run, and which flags would help and fit.
 #   model/describe.py          What a result says of the model, all of it read off the meta device.
 #   prepare.py                 Reads and tests every input before any weight takes memory, and then makes the trainer ready.
 #   figures.py                 From a measurement to the result's figures.
-#   gpu_watch.py               Warns when the GPU was shared or throttled while it was timed.
 #   model/attention_choice.py  The attention of a model that has no SDPA, where --attn-implementation does not name one.
 #   resolve.py                 The choices that depend on the machine: `auto`, the default model, its attention, and --fast.
 #   parallel/launch.py         Starts the ranks of --devices under torchrun.
@@ -107,7 +110,9 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 
 from __future__ import annotations
 import argparse
+import ast
 import atexit
+import bisect
 import contextlib
 import copy
 import enum
@@ -497,7 +502,7 @@ class Options(argparse.Namespace):
         None, "make random routers give their busiest expert about X times the mean number of tokens",
         Affects.MODEL | Affects.WORK, number(float, 1), "X", release=2, addons={ANY_VALUE: "routing_skew"})
     dtype: str = declare(
-        "auto", "auto is bfloat16 on a GPU and float32 on a CPU",
+        "auto", "auto is bfloat16 on an Ampere or later GPU, and otherwise float32",
         Affects.MODEL | Affects.UPDATE, DTYPES, in_peers=True)
 
     _training = Heading("training")
@@ -686,6 +691,9 @@ def altered(options: Options, **changes: Any) -> Options:
 # What follows from the options and the launcher's environment alone.
 
 
+AMPERE = (8, 0)
+
+
 def under_launcher() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
@@ -745,6 +753,31 @@ def why_no_graph(o: Options) -> str | None:
     if o.skip_iters < 2:
         return f"takes two warm-up steps to record, and --skip-iters is {o.skip_iters}"
     return None
+
+
+def ampere_flags(o: Options) -> dict[str, str]:
+    """Those of these resolved options that need an Ampere or later GPU, each with what to do on an older one."""
+    flags = {}
+    if o.kernels == "fused":
+        flags["--kernels fused"] = "Use --kernels stock"
+    if uses_varlen(o):
+        flags["--packing on flash attention"] = "Add --attn-implementation eager, or use --var-seq-length instead"
+    if o.sdpa_backend in ("flash", "cudnn"):
+        flags[f"--sdpa-backend {o.sdpa_backend}"] = "Use --sdpa-backend auto"
+    if re.search("flash.att", o.attn_implementation):
+        flags[f"--attn-implementation {o.attn_implementation}"] = "Use --attn-implementation sdpa"
+    for name in o.thunder_executors or ():
+        if name in ("cudnn", "transformer_engine"):
+            flags[f"--thunder-executors {name}"] = "Drop it"
+    if "bfloat16" not in (o.dtype, o.adapter_dtype):
+        return flags
+    only_in_float32 = {
+        f"--jit-backend {o.jit_backend}": o.jit_backend != "eager",  # inductor skips such graphs, also Thunder's.
+        "--attn-implementation flex_attention": o.attn_implementation == "flex_attention",  # It runs on inductor.
+        "--kernels liger": o.kernels == "liger",
+        "--sdpa-backend efficient": o.sdpa_backend == "efficient",
+    }
+    return flags | {f"In bfloat16, {flag}": "Use float32" for flag, applies in only_in_float32.items() if applies}
 
 
 def seed_for(seed: int, purpose: str) -> int:
@@ -1136,6 +1169,7 @@ class DataSection(TypedDict):
     rows: int
     rows_skipped: int
     rows_truncated: int
+    fingerprint: str
 
 
 class StepRecord(TypedDict):
@@ -1409,6 +1443,7 @@ def wiring_text(link: LinkSection) -> str:
 
 UNSTEADY_SPREAD = 0.1
 MOSTLY_PADDING = 0.5
+EXECUTOR_MODULES = {"cudnn": ("cudnn",), "nvfuser": ("nvfuser_direct", "nvfuser")}  # Those that Thunder looks for.
 
 
 def warn_about_idle_flags(o: Options, report: Report) -> None:
@@ -1454,6 +1489,22 @@ def warn_about_executors(report: Report, options: Options) -> None:
                 f"Thunder's {name} executor took no operation, so the figures say nothing about it. "
                 "Check --dtype, and its place in --thunder-executors.",
             )
+    if left_out := executors_left_out(options):
+        report.warn(
+            "executor_not_chosen",
+            f"Thunder could run {' and '.join(left_out)} here, and by itself it would, as in its own "
+            f"benchmark_peft.py. This run does not. To measure that, add {','.join(left_out)} to --thunder-executors.",
+        )
+
+
+def executors_left_out(options: Options) -> list[str]:
+    """Those of Thunder's own defaults that are installed and could take part of this job, and that it does not name."""
+    if "thunder" not in options.jit_backend or options.device != "cuda":
+        return []
+    suits_cudnn = options.attn_implementation == "sdpa" and options.dtype == "bfloat16" and not options.packing
+    names = ["cudnn", "nvfuser"] if suits_cudnn else ["nvfuser"]
+    unnamed = [name for name in names if name not in (options.thunder_executors or ())]
+    return [name for name in unnamed if any(map(importlib.util.find_spec, EXECUTOR_MODULES[name]))]
 
 
 def step_time_spread(timed: list[StepRecord]) -> float:
@@ -1505,10 +1556,13 @@ def warn_about_steps(report: Report, options: Options) -> None:
         )
 
 
-def failed_check_advice(check: CheckSection, options: Options) -> str:
+def failed_check_advice(check: CheckSection, options: Options, warnings: Sequence[WarningRecord] = ()) -> str:
     advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
     if options.fp8:
         advice += " Then drop --fp8, whose rounding can send a router's tokens to other experts."
+    for warning in warnings:
+        if warning["code"] == "loss_depends_on_padding":
+            advice = warning["message"]
     return f"The check failed: {check_text(check)}, worst in {check['worst_tensor']}. {advice}"
 
 
@@ -1518,6 +1572,18 @@ def holds_whole_logits(options: Options, model: ModelSection) -> bool:
     return not (options.loss == "chunked" or fused_loss or liger_loss)
 
 
+def could_take(options: Options, **changes: Any) -> bool:
+    """Whether these values are new to the job, and its other flags allow them."""
+    is_new = any(getattr(options, name) != value for name, value in changes.items())
+    return is_new and not would_be_refused(options, changes)
+
+
+def could_take_sdpa(options: Options) -> bool:
+    """In place of eager attention. For packed rows on a GPU it needs bfloat16."""
+    packs_float32 = options.packing and options.device == "cuda" and options.dtype == "float32"
+    return options.attn_implementation == "eager" and not packs_float32
+
+
 def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
     """What to try after running out of memory in that phase."""
     running = phase not in ("set-up", "building the model")
@@ -1525,22 +1591,25 @@ def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
     whole_logits = running and holds_whole_logits(options, model)
     on_gpu = options.device == "cuda"
     sharded = options.strategy == "fsdp2"
+    only_on_ampere = on_gpu and ampere_flags(altered(options, dtype="bfloat16")) != ampere_flags(options)
+    bfloat16 = "--dtype bfloat16 if the GPU is Ampere or later" if only_on_ampere else "--dtype bfloat16"
+    interpreted = options.kernels == "fused" and not on_gpu  # Triton's interpreter takes only float32.
     remedies = {
         "dropping --check": phase == "the check's reference",
-        "--attn-implementation sdpa": running and options.attn_implementation == "eager",
+        "--attn-implementation sdpa if the model has it": running and could_take_sdpa(options),
         "--loss chunked": whole_logits,
-        "--gradient-checkpointing": training and not options.gradient_checkpointing,
-        "--activation-offload": training and on_gpu and not options.activation_offload,
+        "--gradient-checkpointing": training and could_take(options, gradient_checkpointing=True),
+        "--activation-offload": training and on_gpu and could_take(options, activation_offload=True),
         "a smaller --mbs with more --grad-acc-steps": running and options.mbs > 1,
         "a shorter --seq-length": running,
-        "--dtype bfloat16": options.dtype == "float32",
+        bfloat16: options.dtype == "float32" and not interpreted,
         "--method lora": running and options.method == "full",
-        "--method qlora": options.method == "lora",
+        "--method qlora": options.method == "lora" and could_take(options, method="qlora"),
         "dropping --no-reshard-after-forward": options.no_reshard_after_forward,
         "a larger --shard-size": sharded and shard_count(options) < job_size(options),
         "a larger --simulate-world-size": options.simulate_world_size,
-        "--strategy fsdp2 on more GPUs": not options.simulate_world_size,
-        "--cpu-offload": sharded and on_gpu and not options.cpu_offload,
+        "--strategy fsdp2 on more GPUs": could_take(options, strategy="fsdp2", devices=2 * options.devices),
+        "--cpu-offload": sharded and on_gpu and could_take(options, cpu_offload=True),
         "--fixed-num-hidden-layers": not running,
     }
     advice = f"Try {', then '.join(those_that_apply(remedies))}."
@@ -1588,6 +1657,30 @@ def collective_function(kind: str) -> Callable[..., Any]:
 def norm_of_all(tensors: list[Tensor]) -> Tensor:
     """Their joint L2 norm in float32, in a few launches. torch's get_total_norm would sum in their own dtype."""
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).norm()
+
+
+def uses_tf32() -> bool:
+    """For float32 matmuls on a GPU. The older getters raise once torch's two ways of setting this have been mixed."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 is torch's default for convolutions, and with TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1 for matmuls too.
+
+    Only the older setters keep both of torch's records of it in agreement.
+    """
+    matmuls = "high" if uses_tf32() else "highest"
+    with contextlib.suppress(RuntimeError):
+        matmuls = torch.get_float32_matmul_precision()
+    convolutions = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmuls)
+        torch.backends.cudnn.allow_tf32 = convolutions
 
 
 def replace_own_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
@@ -1855,14 +1948,18 @@ class Data:
             yield range(start, start + mbs)
 
     def step(self, step: int, world: World, unpacked: bool = False) -> Iterator[Batch]:
-        """This rank's micro-batches. `unpacked` gives each packed document a pass, or for a router loss a row."""
+        """This rank's micro-batches. `unpacked` gives each document a pass of its own, with no padding.
+
+        Rows of one length have none anyway, and a router loss needs its documents in one pass, as masked rows.
+        """
         step_targets = sum(self.targets(document) for row in self.rows(step) for document in self.members(row))
         for rows in self.micro_batch_rows(self.rows(step), world):
             packs = [list(map(self.tokens, self.members(row))) for row in rows]
             documents = list(itertools.chain(*packs))
-            if self.packs and unpacked:
+            if unpacked:
                 plain = replace(self, packs=(), widths=[])
-                groups = [documents] if self.masked else [[document] for document in documents]
+                are_alike = not self.packs and len(set(map(len, documents))) == 1
+                groups = [documents] if self.masked or are_alike else [[document] for document in documents]
                 yield from (plain.collate(group, step_targets, world.device) for group in groups)
             else:
                 yield self.collate(packs if self.packs else documents, step_targets, world.device)
@@ -3691,6 +3788,11 @@ def recompile_limit_error() -> type[Exception]:
     return torch._dynamo.exc.FailOnRecompileLimitHit
 
 
+def declined_graph_error() -> type[Exception]:
+    """By this a backend has dynamo run a frame in eager, as inductor does for bfloat16 before Ampere."""
+    return torch._dynamo.exc.SkipFrame
+
+
 def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
@@ -4161,6 +4263,15 @@ def warn_about_padding(documents: list[Any], report: Report) -> None:
         )
 
 
+def fingerprint_of(documents: list[Any]) -> str:
+    """Of their tokens, targets and order, whatever file and tokenizer they came from."""
+    digest = hashlib.sha256()
+    for document in documents:
+        digest.update(len(document).to_bytes(4, "little"))
+        digest.update(document.astype("<i4").tobytes())
+    return digest.hexdigest()[:16]
+
+
 def read_documents(options: Options, needed: int, vocabulary: int, report: Report) -> list[Any]:
     """The first usable documents that fill `needed` rows, in order, each cut to --seq-length."""
     reader = RowReader(options, report)
@@ -4198,6 +4309,7 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
         "rows": len(documents),
         "rows_skipped": skipped,
         "rows_truncated": truncated,
+        "fingerprint": fingerprint_of(documents),
     }
     warn_about_padding(documents, report)
     return documents
@@ -4336,6 +4448,7 @@ def compiler_settings(options: Options) -> Iterator[None]:
     compiled = options.jit_backend != "eager"
     thunder = "thunder" in options.jit_backend
     with contextlib.ExitStack() as stack:
+        stack.enter_context(without_tf32())
         if options.sdpa_backend != "auto":
             name = "MATH" if options.sdpa_backend == "math" else f"{options.sdpa_backend.upper()}_ATTENTION"
             stack.enter_context(sdpa_kernel(getattr(SDPBackend, name)))
@@ -4365,6 +4478,7 @@ class Compiler:
         self.settings = thunder_settings(options) if "thunder" in self.backend else {}
         self.active = False  # Until `compile_ahead`, compiled functions run in eager.
         self.dynamo_graphs = 0
+        self.declined: list[str] = []  # Why the backend left a graph, and with it a whole frame, to eager.
         self.jitted: list[Any] = []  # Every function that went through thunder.jit.
         self.fallbacks: list[str] = []
         self.takes_graphs: Callable[..., Any] | None = None  # A dynamo backend that stands in for ours.
@@ -4380,8 +4494,16 @@ class Compiler:
         return lambda *args, **kwargs: (compiled if self.active else plain)(*args, **kwargs)
 
     def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        """The backend that dynamo calls."""
+        """The backend that dynamo calls. A graph counts once it is compiled, since a backend may leave it to eager."""
+        try:
+            compiled = self.run_backend(graph, inputs)
+        except declined_graph_error() as error:
+            self.declined.append(first_line(error))
+            raise
         self.dynamo_graphs += 1
+        return compiled
+
+    def run_backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         if self.takes_graphs:
             return self.takes_graphs(graph, inputs)
         if self.backend == "inductor":
@@ -4412,14 +4534,16 @@ class Compiler:
             return {"graphs": 0, "cache_hits": 0, "executors": ["eager"], "fallbacks": []}
         entries = self.thunder_entries()
         executors = {name for entry in entries for name in thunder_executors_of(entry)}
-        if self.backend == "inductor" or any(text.startswith("to inductor") for text in self.fallbacks):
+        by_inductor = self.backend == "inductor" and self.dynamo_graphs
+        if by_inductor or any(text.startswith("to inductor") for text in self.fallbacks):
             executors.add("inductor")
+        declined = [f"to eager: {reason}" for reason in self.declined]
         breaks = [f"graph break: {reason}" for reason in graph_break_reasons()]
         return {
             "graphs": len(entries) if self.backend == "thunder+jit" else self.dynamo_graphs,
             "cache_hits": inductor_cache_hits(),
             "executors": sorted(executors),
-            "fallbacks": list(dict.fromkeys(self.fallbacks + breaks)),
+            "fallbacks": list(dict.fromkeys(self.fallbacks + declined + breaks)),
         }
 
 
@@ -4448,149 +4572,6 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
     if scope == "model":
         base = base_of(model)
         base.forward = compiler.compile(base.forward)
-
-
-# ---- clock.py --------------------------------------------------------------------------------------------------------
-# Moments on the device's clock, which can be taken without waiting for it.
-
-
-def mark(device: torch.device) -> Any:
-    """The moment at which the work queued so far is done. On a GPU this does not wait for it."""
-    if device.type != "cuda":
-        return time.perf_counter()
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(device))
-    return event
-
-
-def seconds_between(start: Any, end: Any) -> float:
-    """Between two marks. On a GPU, call it after a sync."""
-    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
-
-
-# ---- parallel/sharding.py --------------------------------------------------------------------------------------------
-# FSDP2 and DDP.
-
-
-DDP_BUCKET_BYTES = 25 * 2**20
-
-
-class FakeCollectives:
-    """Stands in for FSDP2's all-gather and reduce-scatter on a simulated rank.
-
-    Every other rank's shard is taken to equal this one's. The fake group alone may leave zeros or NaNs in the
-    gathered weights, and those run at another speed.
-    """
-
-    def allocate(self, size: Sequence[int], **settings: Any) -> Tensor:
-        return torch.empty(*size, **settings)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
-        is_reduce_scatter = len(output_tensor) < len(input_tensor)
-        if is_reduce_scatter:
-            output_tensor.copy_(input_tensor[: len(output_tensor)])
-            return
-        done = len(input_tensor)  # Rank 0's input is the start of its output.
-        while more := min(done, len(output_tensor) - done):  # Contiguous copies are the cheapest.
-            output_tensor[done : done + more] = output_tensor[:more]
-            done += more
-
-
-def use_collectives(root: nn.Module, collectives: Any) -> None:
-    """In place of the process group's, in every group of FSDP2."""
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            module.set_custom_all_gather(collectives)
-            module.set_custom_reduce_scatter(collectives)
-
-
-def fsdp_settings(options: Options, world: World) -> Json:
-    settings: Json = {
-        "mesh": world.mesh(shard_count(options)),
-        "mp_policy": MixedPrecisionPolicy(reduce_dtype=getattr(torch, options.reduce_dtype)),
-    }
-    if options.cpu_offload:
-        settings["offload_policy"] = CPUOffloadPolicy(pin_memory=world.on_gpu)
-    if options.no_reshard_after_forward:
-        settings["reshard_after_forward"] = False
-    return settings
-
-
-def shard(root: Any, blocks: list[Any], world: World, options: Options | None = None) -> None:
-    """One group for each block, and one for the rest, so that a tied embedding and head share theirs.
-
-    Where the frozen base stays gathered, the adapters are a group apart, which each step gathers anew.
-    """
-    options = options or Options(strategy="fsdp2", devices=world.size)
-    settings = fsdp_settings(options, world)
-    weights = [weight for block in blocks for weight in block.parameters()]
-    if len(set(weights)) < len(weights):
-        raise InputError("This model's blocks share weights, which FSDP2 cannot put in two groups. Use --strategy ddp.")
-    groups = list(blocks)
-    adapters = None
-    if keeps_base(options):
-        groups.append(root.model)
-        adapters = {weight for weight in root.parameters() if weight.requires_grad}
-        owners = [module for module in root.modules() if adapters.intersection(module.parameters(recurse=False))]
-        root.adapters = nn.ModuleList(owners)
-    for module in groups:
-        fully_shard(module, ignored_params=adapters, **settings)
-        module.set_reshard_after_backward(not keeps_base(options), recurse=False)
-    fully_shard(root, **settings)
-    for index, block in enumerate(blocks):
-        later = blocks[index + 1 :]
-        earlier = blocks[:index][::-1]
-        block.set_modules_to_forward_prefetch(later[: options.prefetch])
-        block.set_modules_to_backward_prefetch(earlier[: options.prefetch])
-    if options.simulate_world_size:
-        use_collectives(root, FakeCollectives())
-
-
-def reduce_in_slices(dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
-    """A DDP hook that takes the mean of a bucket in another dtype than its gradients', beside the backward pass.
-
-    The first step has every gradient in one bucket, so a whole copy would take as much memory as Adam's state.
-    """
-    backend = torch.get_device_module(device)
-    stream = backend.Stream()
-    slice_length = DDP_BUCKET_BYTES // dtype.itemsize
-
-    def hook(_state: None, bucket: Any) -> Any:
-        stream.wait_stream(backend.current_stream())
-        with backend.stream(stream):
-            for part in bucket.buffer().split(slice_length):
-                share = part.to(dtype).div_(dist.get_world_size())
-                dist.all_reduce(share)
-                part.copy_(share)
-            done: Any = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
-            done.set_result(bucket.buffer())  # DDP's stream waits for this one's work up to here.
-        return done
-
-    hook.__annotations__.clear()  # DDP compares them with classes, and here they are text.
-    return hook
-
-
-def replicate(root: nn.Module, options: Options, world: World) -> Any:
-    ddp = DistributedDataParallel(root, init_sync=False, gradient_as_bucket_view=True)  # The ranks' weights are alike.
-    ddp.broadcast_buffers = False  # The argument's name depends on the torch version.
-    dtype = getattr(torch, options.reduce_dtype)
-    if options.devices > 1 and any(weight.dtype != dtype for weight in root.parameters() if weight.requires_grad):
-        ddp.register_comm_hook(None, reduce_in_slices(dtype, world.device))
-    return ddp
-
-
-def reducing_gradients(root: Any, last: bool, options: Options) -> contextlib.AbstractContextManager[Any]:
-    """Goes around a micro-batch's passes, so that the ranks reduce their gradients only in the step's last."""
-    if isinstance(root, FSDPModule):
-        # Holding back a full fine-tune's gradients would leave them unsharded.
-        root.set_requires_gradient_sync(last or options.method == "full")
-        if shard_count(options) < job_size(options):
-            root.set_requires_all_reduce(last)
-        if options.no_reshard_after_forward:
-            root.set_reshard_after_backward(last, recurse=not keeps_base(options))
-    if isinstance(root, DistributedDataParallel) and not last:
-        return root.no_sync()
-    return contextlib.nullcontext()
 
 
 # ---- loss.py ---------------------------------------------------------------------------------------------------------
@@ -4740,6 +4721,131 @@ class ChunkedLoss(nn.Module):
         return output.loss
 
 
+# ---- parallel/sharding.py --------------------------------------------------------------------------------------------
+# FSDP2 and DDP.
+
+
+DDP_BUCKET_BYTES = 25 * 2**20
+
+
+class FakeCollectives:
+    """Stands in for FSDP2's all-gather and reduce-scatter on a simulated rank.
+
+    Every other rank's shard is taken to equal this one's. The fake group alone may leave zeros or NaNs in the
+    gathered weights, and those run at another speed.
+    """
+
+    def allocate(self, size: Sequence[int], **settings: Any) -> Tensor:
+        return torch.empty(*size, **settings)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        is_reduce_scatter = len(output_tensor) < len(input_tensor)
+        if is_reduce_scatter:
+            output_tensor.copy_(input_tensor[: len(output_tensor)])
+            return
+        done = len(input_tensor)  # Rank 0's input is the start of its output.
+        while more := min(done, len(output_tensor) - done):  # Contiguous copies are the cheapest.
+            output_tensor[done : done + more] = output_tensor[:more]
+            done += more
+
+
+def use_collectives(root: nn.Module, collectives: Any) -> None:
+    """In place of the process group's, in every group of FSDP2."""
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.set_custom_all_gather(collectives)
+            module.set_custom_reduce_scatter(collectives)
+
+
+def fsdp_settings(options: Options, world: World) -> Json:
+    settings: Json = {
+        "mesh": world.mesh(shard_count(options)),
+        "mp_policy": MixedPrecisionPolicy(reduce_dtype=getattr(torch, options.reduce_dtype)),
+    }
+    if options.cpu_offload:
+        settings["offload_policy"] = CPUOffloadPolicy(pin_memory=world.on_gpu)
+    if options.no_reshard_after_forward:
+        settings["reshard_after_forward"] = False
+    return settings
+
+
+def shard(root: Any, blocks: list[Any], world: World, options: Options | None = None) -> None:
+    """One group for each block, and one for the rest, so that a tied embedding and head share theirs.
+
+    Where the frozen base stays gathered, the adapters are a group apart, which each step gathers anew.
+    """
+    options = options or Options(strategy="fsdp2", devices=world.size)
+    settings = fsdp_settings(options, world)
+    weights = [weight for block in blocks for weight in block.parameters()]
+    if len(set(weights)) < len(weights):
+        raise InputError("This model's blocks share weights, which FSDP2 cannot put in two groups. Use --strategy ddp.")
+    groups = list(blocks)
+    adapters = None
+    if keeps_base(options):
+        groups.append(root.model)
+        adapters = {weight for weight in root.parameters() if weight.requires_grad}
+        owners = [module for module in root.modules() if adapters.intersection(module.parameters(recurse=False))]
+        root.adapters = nn.ModuleList(owners)
+    for module in groups:
+        fully_shard(module, ignored_params=adapters, **settings)
+        module.set_reshard_after_backward(not keeps_base(options), recurse=False)
+    fully_shard(root, **settings)
+    for index, block in enumerate(blocks):
+        later = blocks[index + 1 :]
+        earlier = blocks[:index][::-1]
+        block.set_modules_to_forward_prefetch(later[: options.prefetch])
+        block.set_modules_to_backward_prefetch(earlier[: options.prefetch])
+    if options.simulate_world_size:
+        use_collectives(root, FakeCollectives())
+
+
+def reduce_in_slices(dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
+    """A DDP hook that takes the mean of a bucket in another dtype than its gradients', beside the backward pass.
+
+    The first step has every gradient in one bucket, so a whole copy would take as much memory as Adam's state.
+    """
+    backend = torch.get_device_module(device)
+    stream = backend.Stream()
+    slice_length = DDP_BUCKET_BYTES // dtype.itemsize
+
+    def hook(_state: None, bucket: Any) -> Any:
+        stream.wait_stream(backend.current_stream())
+        with backend.stream(stream):
+            for part in bucket.buffer().split(slice_length):
+                share = part.to(dtype).div_(dist.get_world_size())
+                dist.all_reduce(share)
+                part.copy_(share)
+            done: Any = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
+            done.set_result(bucket.buffer())  # DDP's stream waits for this one's work up to here.
+        return done
+
+    hook.__annotations__.clear()  # DDP compares them with classes, and here they are text.
+    return hook
+
+
+def replicate(root: nn.Module, options: Options, world: World) -> Any:
+    ddp = DistributedDataParallel(root, init_sync=False, gradient_as_bucket_view=True)  # The ranks' weights are alike.
+    ddp.broadcast_buffers = False  # The argument's name depends on the torch version.
+    dtype = getattr(torch, options.reduce_dtype)
+    if options.devices > 1 and any(weight.dtype != dtype for weight in root.parameters() if weight.requires_grad):
+        ddp.register_comm_hook(None, reduce_in_slices(dtype, world.device))
+    return ddp
+
+
+def reducing_gradients(root: Any, last: bool, options: Options) -> contextlib.AbstractContextManager[Any]:
+    """Goes around a micro-batch's passes, so that the ranks reduce their gradients only in the step's last."""
+    if isinstance(root, FSDPModule):
+        # Holding back a full fine-tune's gradients would leave them unsharded.
+        root.set_requires_gradient_sync(last or options.method == "full")
+        if shard_count(options) < job_size(options):
+            root.set_requires_all_reduce(last)
+        if options.no_reshard_after_forward:
+            root.set_reshard_after_backward(last, recurse=not keeps_base(options))
+    if isinstance(root, DistributedDataParallel) and not last:
+        return root.no_sync()
+    return contextlib.nullcontext()
+
+
 # ---- trainer.py ------------------------------------------------------------------------------------------------------
 # From a plan to a model that can train: meta model, kernels, compilation, sharding, and only then weights.
 
@@ -4830,6 +4936,356 @@ def require_gradients(trainer: Trainer) -> None:
             f"{len(idle)} trainable tensor(s) got no gradient, first {base_name(idle[0])}. The model does not call "
             "that layer, or --kernels cuts the graph. Choose --lora-targets among the layers that run."
         )
+
+
+# ---- hook_pass.py ----------------------------------------------------------------------------------------------------
+# A forward pass for the sake of hooks on the model, outside the steps.
+
+
+@torch.no_grad()
+def pass_for_hooks(trainer: Trainer, batch: Batch, chunked: bool) -> None:
+    """In eager, and without the logits."""
+    compiler = trainer.compiler
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, compiler, "active", compiler.active)
+        compiler.active = False  # A hook would make it compile again.
+        labels: Tensor | None = batch.labels
+        if not chunked:  # A kernel's own loss may hold all the logits where there are no gradients.
+            head = trainer.model.get_output_embeddings()
+            stack.enter_context(head.register_forward_pre_hook(lambda _head, inputs: inputs[0][..., :1, :]))
+            labels = None
+        trainer.root(batch.input_ids, labels, None, **batch.packing)
+    trainer.reshard()
+
+
+# ---- model/flops.py --------------------------------------------------------------------------------------------------
+# Model FLOPs of a token, for MFU.
+
+
+# Config keys of layers whose cost the formula does not describe. Their attention is latent, local, chunked, sparse,
+# differential, across to images, or uneven in its heads; or they run more than once, or on several streams.
+OTHER_ATTENTION = (
+    "kv_lora_rank", "window_size", "attention_chunk_size", "attention_window", "index_topk", "num_random_blocks",
+    "lambda_std_dev", "cross_attention_layers", "num_attention_heads_per_layer", "n_recurrent_loops",
+    "altup_num_inputs",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Flops:
+    """Model FLOPs of a token. Recomputation is not counted."""
+
+    matmuls: float
+    attention: int  # For one layer and one position of context.
+    windows: list[int | None]  # For each layer that has softmax attention.
+    attention_by_layer: list[int] | None = None  # In place of `attention`, where those layers differ in their heads.
+    recurrence: int = 0  # Of all layers of linear attention, at any length.
+
+    def per_token(self, length: int) -> float:
+        total = self.matmuls + self.recurrence
+        for cost, window in zip(self.layer_costs(), self.windows, strict=True):
+            beyond_window = max(0, length - (window or length))
+            total += cost * (length - beyond_window**2 / length)
+        return total
+
+    def layer_costs(self) -> list[int]:
+        return self.attention_by_layer or [self.attention] * len(self.windows)
+
+
+def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
+    """Two for each product that the weight takes part in: the output, the input's gradient and its own gradient."""
+    if forward_only:
+        return 2
+    return 6 if weight.requires_grad else 4
+
+
+def active_expert_share(text: Any, experts: int | None = None) -> float | None:
+    """Of that many experts, or else of as many as the config names."""
+    experts = experts or getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
+    active = active_experts(text)
+    return active / experts if isinstance(experts, int) and active else None
+
+
+def matmul_flops(model: Any, forward_only: bool) -> float | str:
+    """Those of the products with weights, or the reason why they are not known.
+
+    An adapter on experts counts as two thin products on the routed tokens, however it is computed.
+    """
+    idle = idle_modules(model)
+    convolutions = {
+        part for layer in delta_rule_layers(model) for part in layer.modules() if isinstance(part, nn.Conv1d)
+    }
+    counts = expert_counts(model)
+    active = active_expert_share(model.config.get_text_config(), counts.pop() if len(counts) == 1 else None)
+    total = 0.0
+    for path, module in model.named_modules():
+        if module in idle or isinstance(module, nn.Embedding):
+            continue
+        kind = type(module).__name__
+        multiplies = isinstance(module, (nn.Linear, Conv1D)) or module in convolutions or re.search("Router|Gate", kind)
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.ndim < 2:
+                continue
+            share = 1.0
+            if "experts" in path.split("."):
+                if active is None:
+                    return "the config does not say how many experts are active"
+                share = 0 if name.endswith("bias") else active
+            elif not multiplies:
+                return f"{base_name(path)}.{name} is not a matmul weight with a known cost"
+            total += share * weight.numel() * flops_per_weight(weight, forward_only)
+    return total
+
+
+def attention_modules(block: nn.Module) -> list[nn.Module]:
+    return [part for part in block.modules() if re.search("(Attention|MLA)$", type(part).__name__)]
+
+
+def attention_flops(layer: Any, block: nn.Module, forward_only: bool) -> int:
+    """For one position of context, by that layer's config. A `head_dim` that shapes none of its weights is ignored."""
+    width = layer.num_attention_heads * head_size_of(layer)
+    weights = nn.ModuleList(attention_modules(block) or [block]).named_parameters()
+    if not any(width in weight.shape for name, weight in weights if weight.ndim > 1 and not is_adapter(name)):
+        width = layer.hidden_size
+    return (2 if forward_only else 6) * width
+
+
+def counted_windows(model: Any) -> list[int | None]:
+    """Where the masks could not be observed, a window counts only if the config's class knows of one."""
+    windows = layer_windows(model)
+    if not any(windows) or getattr(base_of(model), "observed_windows", None):
+        return windows
+    text = model.config.get_text_config()
+    settings = {key: value for key, value in text.to_dict().items() if key != "sliding_window"}
+    return windows if hasattr(type(text).from_dict(settings), "sliding_window") else [None] * len(windows)
+
+
+def delta_rule_flops(layer: Any, forward_only: bool) -> int:
+    """A token makes three products with each head's state: it reads by its key, writes, and reads by its query."""
+    state_size = layer.num_v_heads * layer.head_k_dim * layer.head_v_dim
+    return 3 * (2 if forward_only else 6) * state_size
+
+
+def count_flops(model: Any, forward_only: bool) -> Flops | str:
+    """The FLOPs of a float model, or the reason why they are not known."""
+    matmuls = matmul_flops(model, forward_only)
+    if isinstance(matmuls, str):
+        return matmuls
+    unknown = "not every layer has plain causal, sliding-window or gated delta attention, run once"
+    text = model.config.get_text_config()
+    blocks = find_blocks(model)
+    kinds = layer_kinds(text)
+    if not len(kinds) == len(blocks) == text.num_hidden_layers:
+        return unknown
+    costs = []
+    windows = []
+    recurrence = 0
+    for block, kind, layer, window in zip(blocks, kinds, text.per_layer_config, counted_windows(model), strict=True):
+        if linear := delta_rule_layers(block):
+            recurrence += sum(delta_rule_flops(part, forward_only) for part in linear)
+            continue
+        if (
+            kind not in SOFTMAX_KINDS
+            or not has_attention(block)
+            or any(getattr(layer, key, None) for key in OTHER_ATTENTION)
+        ):
+            return unknown
+        costs.append(attention_flops(layer, block, forward_only))
+        windows.append(window)
+    by_layer = costs if len(set(costs)) > 1 else None
+    return Flops(matmuls, max(costs, default=0), windows, by_layer, recurrence)
+
+
+# ---- row_probes.py ---------------------------------------------------------------------------------------------------
+# Probes of whether a document is computed as it would be alone, whatever its row's width and its place in it.
+
+
+FEWEST_PROBED = 8  # Tokens. In a shorter document, positions hardly matter.
+MOST_PROBED = 32
+COPY_LENGTH = 15  # Odd, so that copies lie across the edges of chunks and tiles.
+
+Visit = Callable[[nn.Module, Tensor], None]
+
+
+def probe_tolerance(options: Options, by_place: bool) -> float:
+    """A few times what rounding does in one layer. By place, only attention is compared, and within one pass."""
+    if options.fp8:
+        return 0.1
+    if options.dtype == options.adapter_dtype == "float32":
+        return 1e-3
+    return 0.01 if by_place else 0.03
+
+
+def attention_layers(model: Any) -> list[nn.Module]:
+    """They show a change before the residual dilutes it."""
+    return [part for block in find_blocks(model) for part in attention_modules(block) if part is not block]
+
+
+def visit_layers(
+    trainer: Trainer, layers: list[nn.Module], batch: Batch, options: Options, on_input: Visit, on_output: Visit
+) -> None:
+    """A pass without dropout, which shows the first row's hidden states before and after each layer."""
+
+    def show(visit: Visit, layer: nn.Module, hidden: Any) -> None:
+        if isinstance(hidden, Tensor) and hidden.ndim > 2 and hidden.shape[:2] == batch.input_ids.shape:
+            visit(layer, hidden[0])
+
+    def before(layer: nn.Module, args: Any, kwargs: Json) -> None:
+        show(on_input, layer, args[0] if args else kwargs.get("hidden_states"))
+
+    def after(layer: nn.Module, _args: Any, output: Any) -> None:
+        show(on_output, layer, output[0] if isinstance(output, tuple) else output)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(trainer.model.train, trainer.model.training)
+        trainer.model.eval()
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+            stack.enter_context(layer.register_forward_hook(after))
+        pass_for_hooks(trainer, batch, options.loss == "chunked")
+
+
+def copy_errors(copies: Tensor, wanted: Tensor) -> list[float]:
+    """The relative error of each copy's median token. Rounding alone can send a few tokens to other experts."""
+    wanted = wanted.flatten(1).float()
+    distances = (copies.flatten(2).float() - wanted).norm(dim=-1)
+    errors = (distances / wanted.norm(dim=-1)).nan_to_num(nan=0.0)
+    return errors.median(dim=-1).values.tolist()
+
+
+def probe_tokens(length: int, data: Data, seed: int) -> Any:
+    """A longer document begins with the shorter."""
+    return (3 + 41 * seed + np.arange(length)) % data.vocabulary
+
+
+def errors_from_place(trainer: Trainer, data: Data, world: World, seed: int) -> list[float]:
+    """Fill a packed row with copies of one document, and hold each to the first.
+
+    Each layer gets the first copy's input for all of them, so rounding cannot build up from layer to layer.
+    """
+    width = data.options.seq_length
+    length = max(2, min(COPY_LENGTH, width // 2))
+    count = width // length
+    errors = [0.0]
+
+    def copies(hidden: Tensor) -> Tensor:
+        return hidden[: count * length].unflatten(0, (count, length))
+
+    def make_alike(_layer: nn.Module, hidden: Tensor) -> None:
+        copies(hidden)[1:] = hidden[:length].clone()
+
+    def compare(_layer: nn.Module, hidden: Tensor) -> None:
+        errors.extend(copy_errors(copies(hidden), hidden[:length]))
+
+    batch = data.collate([[probe_tokens(length, data, seed)] * count], 1, world.device)
+    visit_layers(trainer, attention_layers(trainer.model), batch, data.options, make_alike, compare)
+    return errors
+
+
+def errors_from_width(trainer: Trainer, data: Data, world: World, length: int, width: int, seed: int) -> list[float]:
+    """Hold the first tokens of a row of `width` to those of a row of `length`.
+
+    The short row is repeated up to as many tokens, so that its matmuls round alike. Each layer gets the same input in
+    both passes.
+    """
+    compared = min(length, MOST_PROBED)
+    inputs: dict[nn.Module, Tensor] = {}
+    outputs: dict[nn.Module, Tensor] = {}
+    repeated = set()  # A layer that runs twice in a pass has no one input.
+    errors = [0.0]
+
+    def keep(kept: dict[nn.Module, Tensor], layer: nn.Module, hidden: Tensor) -> None:
+        if layer in kept:
+            repeated.add(layer)
+        kept[layer] = hidden[:compared].clone()
+
+    def make_alike(layer: nn.Module, hidden: Tensor) -> None:
+        if layer in inputs and layer not in repeated:
+            hidden[:compared] = inputs[layer]
+
+    def compare(layer: nn.Module, hidden: Tensor) -> None:
+        if layer in inputs and layer in outputs and layer not in repeated:
+            errors.extend(copy_errors(hidden[None, :compared], outputs[layer]))
+
+    def rows_of(size: int) -> Batch:
+        document = probe_tokens(size, data, seed)
+        row = [document] if data.packs else document
+        return replace(data, widths=[]).collate([row] * (width // size), 1, world.device)
+
+    layers = [*find_blocks(trainer.model), *attention_layers(trainer.model)]  # Kernels may not call the latter.
+    keep_input = functools.partial(keep, inputs)
+    keep_output = functools.partial(keep, outputs)
+    visit_layers(trainer, layers, rows_of(length), data.options, keep_input, keep_output)
+    visit_layers(trainer, layers, rows_of(width), data.options, make_alike, compare)
+    return errors
+
+
+def finds_fault(probe: Callable[[int], list[float]], tolerance: float, world: World) -> bool:
+    """Whether, on any rank, two documents go wrong at the same spot. One may by chance, where attention is sharp."""
+    first = probe(0)
+    if max(world.gather(max(first))) <= tolerance:
+        return False
+    in_both = max(map(min, first, probe(1)))
+    return max(world.gather(in_both)) > tolerance
+
+
+def widest_gaps(data: Data) -> list[tuple[int, int]]:
+    """The lengths of the documents that are farthest from what surrounds them, each with the length of that."""
+    lengths = sorted(set(data.lengths))
+    if data.packs:  # Positions start anew, so the longest document sets the highest.
+        gaps = [(lengths[0], lengths[-1])]
+    elif data.options.mbs > 1:
+        gaps = [(lengths[0], max(data.widths or lengths))]
+    else:
+        narrower = [0, *data.widths]
+        shortest = [lengths[min(bisect.bisect(lengths, edge), len(lengths) - 1)] for edge in narrower]
+        gaps = list(zip(shortest, data.widths, strict=False))
+    probed = [(max(length, FEWEST_PROBED), width) for length, width in gaps]
+    return [(length, width) for length, width in probed if length < width]
+
+
+def probe_rows(trainer: Trainer, data: Data, world: World, report: Report) -> None:
+    """Refuses packing where a document's place matters, and warns where its row's width does."""
+    options = data.options
+    if options.simulate_world_size:  # Its loss means nothing.
+        return
+    name = type(base_of(trainer.model)).__name__
+    by_place = functools.partial(errors_from_place, trainer, data, world)
+    if data.packs and finds_fault(by_place, probe_tolerance(options, by_place=True), world):
+        raise InputError(
+            f"{name} computes a document differently by its place in a packed row, as happens where attention's "
+            "temperature follows that place. Use --var-seq-length instead of --packing."
+        )
+    gaps, *_ = world.gather(widest_gaps(data))  # A pass may communicate, so every rank makes the same ones.
+    for length, width in gaps:
+        by_width = functools.partial(errors_from_width, trainer, data, world, length, width)
+        if finds_fault(by_width, probe_tolerance(options, by_place=False), world):
+            beside = f"packed with one of {width}" if data.packs else f"padded to {width}"
+            report.warn(
+                "loss_depends_on_padding",
+                f"{name} computes a document of {length} tokens differently when it is {beside}, as happens where "
+                "rotary factors follow the length. Speed and memory hold. For the loss of each document alone, run "
+                "eager with --var-seq-length and --mbs 1, or shorten --seq-length.",
+            )
+            return
+
+
+# ---- clock.py --------------------------------------------------------------------------------------------------------
+# Moments on the device's clock, which can be taken without waiting for it.
+
+
+def mark(device: torch.device) -> Any:
+    """The moment at which the work queued so far is done. On a GPU this does not wait for it."""
+    if device.type != "cuda":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    """Between two marks. On a GPU, call it after a sync."""
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
 
 
 # ---- steps.py --------------------------------------------------------------------------------------------------------
@@ -5118,7 +5574,8 @@ def pin_routing_for_fused(model: Any, options: Options) -> None:
         addon.pin_routing(model.get_input_embeddings(), expert_routers(model).values(), *counts)
 
 
-def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
+def chosen_outcome(plan: Plan, data: Data, world: World, report: Report | None = None) -> Outcome:
+    """With a `report`, the rows are probed first, so that a failure can be put down to their padding."""
     options = plan.options
     loss = 0.0
     outputs = []
@@ -5127,6 +5584,8 @@ def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
         seen = watch_last_block(trainer.model, options)
         pin_routing_for_fused(trainer.model, options)
         compile_seconds = compile_ahead(trainer, data, world)
+        if report:
+            probe_rows(trainer, data, world, report)
         if options.lora_dropout:
             silence_dropout(trainer.model)
         batches = list(data.step(0, world))
@@ -5163,6 +5622,7 @@ def losses_by_token(logits: Tensor, batch: Batch) -> list[Tensor]:
     return [F.cross_entropy(row[: end - 1].float(), labels[1:end], reduction="none") for row, labels, end in rows]
 
 
+@without_tf32()
 def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool, rounded: bool = True) -> Outcome:
     """`rounded` gives the model the values that quantised weights are checked at."""
     release_memory()
@@ -5304,7 +5764,7 @@ def passes_check(plan: Plan, data: Data, world: World, report: Report) -> bool:
     if check["passed"]:
         forget_peaks(world.device)
     else:
-        report.end("check_failed", failed_check_advice(check, plan.options))
+        report.end("check_failed", failed_check_advice(check, plan.options, report.result["warnings"]))
     return check["passed"]
 
 
@@ -5320,7 +5780,7 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> CheckSect
         release_memory()
         if job.options.kernels == "fused":  # Dropout chooses their route, so it stays, and `chosen_outcome` idles it.
             job = replace(job, options=altered(job.options, lora_dropout=plan.options.lora_dropout))
-        return chosen_outcome(job, data, world)
+        return chosen_outcome(job, data, world, report)
 
     report.enter("the check's reference")  # It comes first, because --kernels may patch transformers' classes.
     if storage:
@@ -5411,20 +5871,42 @@ def source_files(module: str) -> list[Path]:
     return []
 
 
-def own_kernels_hash(spec: str) -> dict[str, str]:
-    """Of the module or package that --kernels names, so that runs before and after an edit are no repeats."""
+def own_kernels_files(spec: str) -> list[Path]:
+    """Those of the module or package that --kernels names."""
     if ":" not in spec:
-        return {}
+        return []
     package = spec.partition(":")[0].partition(".")[0]
-    with importing_from_working_folder(), contextlib.suppress(OSError):
-        if files := source_files(package):
+    with importing_from_working_folder():
+        return [file for file in source_files(package) if file.is_file()]
+
+
+def own_kernels_hash(spec: str) -> dict[str, str]:
+    """So that runs before and after an edit are no repeats."""
+    with contextlib.suppress(OSError):
+        if files := own_kernels_files(spec):
             return {"kernels_sha256": source_hash(files)}
     return {}  # It has no source file.
 
 
+def imported_modules(file: Path) -> Iterator[str]:
+    """The whole names of what its import statements take. None for a file that is not Python's source."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def addons_of_own_kernels(spec: str) -> list[str]:
+    """Those that they import, as to call `fp8.apply`. No flag names these."""
+    modules = [name for file in own_kernels_files(spec) for name in imported_modules(file)]
+    return sorted({name.split(".")[2] for name in modules if name.startswith("peftbench.addons.")})
+
+
 def addon_hashes(options: Options) -> dict[str, str]:
     """One for each add-on that shapes the timed steps. Each also covers the code that the add-ons share."""
-    names = list(addons_in_use(options))
+    names = [*addons_in_use(options), *addons_of_own_kernels(options.kernels)]
     if options.dataset:
         names.append("data_files")
     found = {}
@@ -5489,7 +5971,6 @@ def new_report(options: Options, quiet: bool = False) -> Report:
 COLLAPSED_SHARE = 0.75  # Of the tokens, at one expert.
 
 
-@torch.no_grad()
 def routing_choices(trainer: Trainer, batch: Batch, chunked: bool) -> dict[str, Tensor]:
     """The experts that each token goes to, by the path of the module that holds them and their router.
 
@@ -5502,20 +5983,11 @@ def routing_choices(trainer: Trainer, batch: Batch, chunked: bool) -> dict[str, 
             if isinstance(value, Tensor) and value.ndim == 2 and not value.is_floating_point():
                 choices[parent] = value
 
-    compiler = trainer.compiler
     with contextlib.ExitStack() as stack:
-        stack.callback(setattr, compiler, "active", compiler.active)
-        compiler.active = False  # A hook would make it compile again.
         for path, module in (expert_routers(trainer.model) | routed_experts(trainer.model)).items():
             hook = functools.partial(watch, path.rpartition(".")[0])
             stack.enter_context(module.register_forward_hook(hook))
-        labels: Tensor | None = batch.labels
-        if not chunked:  # A kernel's own loss may hold all the logits where there are no gradients.
-            head = trainer.model.get_output_embeddings()
-            stack.enter_context(head.register_forward_pre_hook(lambda _head, inputs: inputs[0][..., :1, :]))
-            labels = None
-        trainer.root(batch.input_ids, labels, None, **batch.packing)
-    trainer.reshard()
+        pass_for_hooks(trainer, batch, chunked)
     return choices
 
 
@@ -6035,6 +6507,183 @@ def report_death(result: Result, exit_codes: dict[int, int]) -> int:
     return 1
 
 
+# ---- gpu_watch.py ----------------------------------------------------------------------------------------------------
+# Warns when the GPU was shared or throttled while it was timed.
+
+
+# nvidia-smi's bits for a clock held down by a fault. The power cap is absent: it is normal under full load.
+THROTTLE_BITS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
+SHARED_BYTES = 2 * 2**30  # A container may hide other processes, but not their memory.
+
+
+def nvidia_smi(*arguments: str) -> str:
+    """Its output, or nothing if it does not run."""
+    try:
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def foreign_gpu_bytes(world: World) -> int:
+    """What others hold of the GPU, before the run takes any. With several ranks, NCCL's buffers would count."""
+    if not world.on_gpu or world.size > 1:
+        return 0
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
+@contextlib.contextmanager
+def sampling_throttle(card: list[str]) -> Iterator[list[int]]:
+    """Yields a list, which holds the card's throttle bits of every half second once the block has ended."""
+    samples: list[int] = []
+    query = shlex.join(["nvidia-smi", *card, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"])
+    script = f"trap '' INT; {query} & read line; kill $!; wait"  # It ends with its input, even if this rank is killed.
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=log, stderr=log):
+            deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
+            while not os.fstat(log.fileno()).st_size and time.monotonic() < deadline:
+                time.sleep(0.02)
+            yield samples
+        log.seek(0)
+        samples += [int(text, 16) for text in re.findall(r"^0x[0-9a-fA-F]+$", log.read(), re.MULTILINE)]
+
+
+def gpu_warnings(rank: int, shared: bool, samples: list[int]) -> Iterator[tuple[str, str]]:
+    name = f"the GPU of rank {rank}"
+    reasons = sorted({text for bit, text in THROTTLE_BITS.items() if any(bit & sample for sample in samples)})
+    if shared:
+        yield "gpu_shared", f"Another process uses {name}, which slows it. Pick a free one with CUDA_VISIBLE_DEVICES."
+    if reasons:
+        yield "gpu_throttled", f"Throttling ({', '.join(reasons)}) slowed {name}. Check its cooling and power supply."
+    if not samples:
+        yield "gpu_unwatched", "nvidia-smi gave no reading, so throttling would go unseen. Check that it runs."
+
+
+@contextlib.contextmanager
+def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None]:
+    """Sample this rank's GPU through nvidia-smi while the block runs."""
+    if world.device.type != "cuda":
+        yield
+        return
+    card = [f"--id=GPU-{torch.cuda.get_device_properties(world.device).uuid}", "--format=csv,noheader,nounits"]
+    processes = re.findall(r"^\d+$", nvidia_smi(*card, "--query-compute-apps=pid"), re.MULTILINE)
+    with sampling_throttle(card) as samples:
+        yield
+    shared = len(processes) > 1 or foreign_bytes > SHARED_BYTES
+    of_each_rank = world.gather(list(gpu_warnings(world.rank, shared, samples)))
+    for code, message in itertools.chain(*of_each_rank):
+        report.warn(code, message)
+
+
+# ---- gpu_support.py --------------------------------------------------------------------------------------------------
+# Whether torch can use this machine's GPUs, and whether they can run the job.
+
+
+ADA = (8, 9)
+OLDEST_DRIVERS = {"12": 525, "13": 580}  # By CUDA's major version.
+REINSTALL = "pip install --force-reinstall 'torch=={version}' --index-url https://download.pytorch.org/whl/{build}"
+
+
+def reinstall_command(build: str) -> str:
+    return REINSTALL.format(version=torch.__version__.partition("+")[0], build=build)
+
+
+def gpus_are_hidden() -> bool:
+    """On purpose, as by an empty CUDA_VISIBLE_DEVICES or by -1."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible is not None and not re.match(r"\s*(\d|GPU-|MIG-)", visible)
+
+
+def cuda_start_error() -> str:
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return first_line(error).partition(". Please")[0]
+    return "torch gives no reason"
+
+
+def why_gpu_is_unusable() -> str | None:
+    """For a torch that sees no GPU: the cause and the remedy, or None if the driver shows none either."""
+    if gpus_are_hidden():
+        return None
+    listing = nvidia_smi("--query-gpu=name,driver_version", "--format=csv,noheader")
+    if "version mismatch" in listing:
+        return "The NVIDIA driver that is loaded is not the one that is installed, so no GPU can be used. Reboot"
+    gpu = re.search(r"^(.+), (\d+)[\d.]*$", listing, re.MULTILINE)
+    if gpu is None:
+        return None
+    name, driver = gpu.groups()
+    fault = f"torch {torch.__version__} cannot use this machine's {name}"
+    if torch.version.cuda is None:
+        build = "cu130" if int(driver) >= OLDEST_DRIVERS["13"] else "cu126"
+        return f"{fault}: it is built without CUDA. Run `{reinstall_command(build)}`"
+    needed = OLDEST_DRIVERS.get(torch.version.cuda.partition(".")[0], 0)
+    if int(driver) >= needed:
+        return f"{fault}: {cuda_start_error()}. Check CUDA_VISIBLE_DEVICES and the driver"
+    remedy = "Update the driver"
+    if int(driver) >= OLDEST_DRIVERS["12"]:
+        remedy += f", or run `{reinstall_command('cu126')}`"
+    return f"{fault}: its CUDA {torch.version.cuda} needs driver {needed} or later, and this is {driver}. {remedy}"
+
+
+def has_usable_gpu() -> bool:
+    """Raises InputError for a GPU that torch cannot use, lest a CPU take its place unasked."""
+    if torch.cuda.is_available():
+        return True
+    if reason := why_gpu_is_unusable():
+        raise InputError(f"{reason}. To run on the CPU, give --device cpu.")
+    return False
+
+
+def require_gpu_count(options: Options) -> None:
+    needed = ranks_here(options)
+    seen = torch.cuda.device_count() if has_usable_gpu() else 0  # The count alone comes from the driver.
+    if needed > seen:
+        raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {seen}. Use fewer, or --device cpu.")
+
+
+def oldest_capability(options: Options) -> tuple[int, int]:
+    """Among this node's ranks, so that they all choose alike."""
+    return min(torch.cuda.get_device_capability(index) for index in range(ranks_here(options)))
+
+
+def is_before_ampere(options: Options) -> bool:
+    """Then there is no arithmetic in bfloat16, and no flash attention. AMD's cards are numbered in another way."""
+    return not torch.version.hip and oldest_capability(options) < AMPERE
+
+
+def is_built_for(capability: tuple[int, int]) -> bool:
+    """A card runs machine code of its own major version, and PTX of its own version or any earlier one."""
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    for kind, major, minor in builds:
+        if (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0]):
+            return True
+    return not builds
+
+
+def require_capable_gpus(options: Options) -> None:
+    """For options whose dtypes are resolved."""
+    capability = oldest_capability(options)
+    card = "sm_{}{}".format(*capability)
+    if not is_built_for(capability):
+        command = reinstall_command("cu126" if capability < AMPERE else "cu130")
+        raise InputError(f"torch {torch.__version__} has no kernels for this GPU, which is {card}. Run `{command}`.")
+    if options.fp8 and capability < ADA:
+        raise InputError("--fp8 needs an Ada, Hopper or later GPU. Drop it.")
+    if is_before_ampere(options):
+        for flag, remedy in ampere_flags(options).items():
+            raise InputError(f"{flag} needs an Ampere or later GPU (sm_80), and this one is {card}. {remedy}.")
+
+
+def warn_about_emulation(options: Options, report: Report) -> None:
+    if options.device == "cuda" and "bfloat16" in (options.dtype, options.adapter_dtype) and is_before_ampere(options):
+        report.warn(
+            "bfloat16_emulated",
+            "This GPU has no arithmetic in bfloat16, so torch emulates it. That saves memory, and may be slower than "
+            "--dtype float32.",
+        )
+
+
 # ---- hardware.py -----------------------------------------------------------------------------------------------------
 # The GPUs that MFU and `peftbench plan` know.
 
@@ -6342,144 +6991,6 @@ def memory_figures(
             "activations_bytes": None if peak is None else peak - weights - gradients - states,
         },
     }
-
-
-# ---- model/flops.py --------------------------------------------------------------------------------------------------
-# Model FLOPs of a token, for MFU.
-
-
-# Config keys of layers whose cost the formula does not describe. Their attention is latent, local, chunked, sparse,
-# differential, across to images, or uneven in its heads; or they run more than once, or on several streams.
-OTHER_ATTENTION = (
-    "kv_lora_rank", "window_size", "attention_chunk_size", "attention_window", "index_topk", "num_random_blocks",
-    "lambda_std_dev", "cross_attention_layers", "num_attention_heads_per_layer", "n_recurrent_loops",
-    "altup_num_inputs",
-)  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Flops:
-    """Model FLOPs of a token. Recomputation is not counted."""
-
-    matmuls: float
-    attention: int  # For one layer and one position of context.
-    windows: list[int | None]  # For each layer that has softmax attention.
-    attention_by_layer: list[int] | None = None  # In place of `attention`, where those layers differ in their heads.
-    recurrence: int = 0  # Of all layers of linear attention, at any length.
-
-    def per_token(self, length: int) -> float:
-        total = self.matmuls + self.recurrence
-        for cost, window in zip(self.layer_costs(), self.windows, strict=True):
-            beyond_window = max(0, length - (window or length))
-            total += cost * (length - beyond_window**2 / length)
-        return total
-
-    def layer_costs(self) -> list[int]:
-        return self.attention_by_layer or [self.attention] * len(self.windows)
-
-
-def flops_per_weight(weight: Tensor, forward_only: bool) -> int:
-    """Two for each product that the weight takes part in: the output, the input's gradient and its own gradient."""
-    if forward_only:
-        return 2
-    return 6 if weight.requires_grad else 4
-
-
-def active_expert_share(text: Any, experts: int | None = None) -> float | None:
-    """Of that many experts, or else of as many as the config names."""
-    experts = experts or getattr(text, "num_local_experts", None) or getattr(text, "num_experts", None)
-    active = active_experts(text)
-    return active / experts if isinstance(experts, int) and active else None
-
-
-def matmul_flops(model: Any, forward_only: bool) -> float | str:
-    """Those of the products with weights, or the reason why they are not known.
-
-    An adapter on experts counts as two thin products on the routed tokens, however it is computed.
-    """
-    idle = idle_modules(model)
-    convolutions = {
-        part for layer in delta_rule_layers(model) for part in layer.modules() if isinstance(part, nn.Conv1d)
-    }
-    counts = expert_counts(model)
-    active = active_expert_share(model.config.get_text_config(), counts.pop() if len(counts) == 1 else None)
-    total = 0.0
-    for path, module in model.named_modules():
-        if module in idle or isinstance(module, nn.Embedding):
-            continue
-        kind = type(module).__name__
-        multiplies = isinstance(module, (nn.Linear, Conv1D)) or module in convolutions or re.search("Router|Gate", kind)
-        for name, weight in module.named_parameters(recurse=False):
-            if weight.ndim < 2:
-                continue
-            share = 1.0
-            if "experts" in path.split("."):
-                if active is None:
-                    return "the config does not say how many experts are active"
-                share = 0 if name.endswith("bias") else active
-            elif not multiplies:
-                return f"{base_name(path)}.{name} is not a matmul weight with a known cost"
-            total += share * weight.numel() * flops_per_weight(weight, forward_only)
-    return total
-
-
-def attention_modules(block: nn.Module) -> list[nn.Module]:
-    return [part for part in block.modules() if re.search("(Attention|MLA)$", type(part).__name__)]
-
-
-def attention_flops(layer: Any, block: nn.Module, forward_only: bool) -> int:
-    """For one position of context, by that layer's config. A `head_dim` that shapes none of its weights is ignored."""
-    width = layer.num_attention_heads * head_size_of(layer)
-    weights = nn.ModuleList(attention_modules(block) or [block]).named_parameters()
-    if not any(width in weight.shape for name, weight in weights if weight.ndim > 1 and not is_adapter(name)):
-        width = layer.hidden_size
-    return (2 if forward_only else 6) * width
-
-
-def counted_windows(model: Any) -> list[int | None]:
-    """Where the masks could not be observed, a window counts only if the config's class knows of one."""
-    windows = layer_windows(model)
-    if not any(windows) or getattr(base_of(model), "observed_windows", None):
-        return windows
-    text = model.config.get_text_config()
-    settings = {key: value for key, value in text.to_dict().items() if key != "sliding_window"}
-    return windows if hasattr(type(text).from_dict(settings), "sliding_window") else [None] * len(windows)
-
-
-def delta_rule_flops(layer: Any, forward_only: bool) -> int:
-    """A token makes three products with each head's state: it reads by its key, writes, and reads by its query."""
-    state_size = layer.num_v_heads * layer.head_k_dim * layer.head_v_dim
-    return 3 * (2 if forward_only else 6) * state_size
-
-
-def count_flops(model: Any, forward_only: bool) -> Flops | str:
-    """The FLOPs of a float model, or the reason why they are not known."""
-    matmuls = matmul_flops(model, forward_only)
-    if isinstance(matmuls, str):
-        return matmuls
-    unknown = "not every layer has plain causal, sliding-window or gated delta attention, run once"
-    text = model.config.get_text_config()
-    blocks = find_blocks(model)
-    kinds = layer_kinds(text)
-    if not len(kinds) == len(blocks) == text.num_hidden_layers:
-        return unknown
-    costs = []
-    windows = []
-    recurrence = 0
-    for block, kind, layer, window in zip(blocks, kinds, text.per_layer_config, counted_windows(model), strict=True):
-        if linear := delta_rule_layers(block):
-            recurrence += sum(delta_rule_flops(part, forward_only) for part in linear)
-            continue
-        if (
-            kind not in SOFTMAX_KINDS
-            or not has_attention(block)
-            or any(getattr(layer, key, None) for key in OTHER_ATTENTION)
-        ):
-            return unknown
-        costs.append(attention_flops(layer, block, forward_only))
-        windows.append(window)
-    by_layer = costs if len(set(costs)) > 1 else None
-    return Flops(matmuls, max(costs, default=0), windows, by_layer, recurrence)
 
 
 # ---- parallel/traffic.py ---------------------------------------------------------------------------------------------
@@ -6842,9 +7353,11 @@ def record_figures(measurement: Measurement, job: Job, world: World, report: Rep
     if not timed:
         return
     options = job.plan.options
+    report.result["environment"]["tf32"] = world.on_gpu and uses_tf32()  # Only --kernels can have turned it on.
     record_rank_figures(measurement, world, report.result)
     report.result["throughput"] = throughput_figures(timed, job.flops, job.data, device_names(world))
     warn_about_steps(report, options)
+    warn_about_emulation(options, report)
     judge_links(job.weight_groups, options, report)
 
 
@@ -6878,6 +7391,8 @@ def mfu_or_reason(flops_per_second: float, options: Options, device_name: str) -
         return "--fp8 runs some of the matmuls in FP8"
     if "transformer_engine" in (options.thunder_executors or ()):
         return "Transformer Engine runs some of the matmuls in FP8"
+    if options.dtype == "float32" and options.device == "cuda" and uses_tf32():
+        return "--kernels turned TF32 on"
     peak = datasheet_rate(device_name, options.dtype)
     return flops_per_second / peak if peak else f"no datasheet rate for {device_name}"
 
@@ -6906,74 +7421,6 @@ def throughput_figures(timed: list[StepRecord], flops: Flops | str, data: Data, 
         "mfu": None if isinstance(mfu, str) else mfu,
         "mfu_reason": mfu if isinstance(mfu, str) else None,
     }
-
-
-# ---- gpu_watch.py ----------------------------------------------------------------------------------------------------
-# Warns when the GPU was shared or throttled while it was timed.
-
-
-# nvidia-smi's bits for a clock held down by a fault. The power cap is absent: it is normal under full load.
-THROTTLE_BITS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
-SHARED_BYTES = 2 * 2**30  # A container may hide other processes, but not their memory.
-
-
-def nvidia_smi(*arguments: str) -> str:
-    """Its output, or nothing if it does not run."""
-    try:
-        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""
-
-
-def foreign_gpu_bytes(world: World) -> int:
-    """What others hold of the GPU, before the run takes any. With several ranks, NCCL's buffers would count."""
-    if not world.on_gpu or world.size > 1:
-        return 0
-    free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved()
-
-
-@contextlib.contextmanager
-def sampling_throttle(card: list[str]) -> Iterator[list[int]]:
-    """Yields a list, which holds the card's throttle bits of every half second once the block has ended."""
-    samples: list[int] = []
-    query = shlex.join(["nvidia-smi", *card, "--query-gpu=clocks_throttle_reasons.active", "--loop-ms=500"])
-    script = f"trap '' INT; {query} & read line; kill $!; wait"  # It ends with its input, even if this rank is killed.
-    with tempfile.TemporaryFile("w+") as log:
-        with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=log, stderr=log):
-            deadline = time.monotonic() + 2  # Keep its start-up out of the steps.
-            while not os.fstat(log.fileno()).st_size and time.monotonic() < deadline:
-                time.sleep(0.02)
-            yield samples
-        log.seek(0)
-        samples += [int(text, 16) for text in re.findall(r"^0x[0-9a-fA-F]+$", log.read(), re.MULTILINE)]
-
-
-def gpu_warnings(rank: int, shared: bool, samples: list[int]) -> Iterator[tuple[str, str]]:
-    name = f"the GPU of rank {rank}"
-    reasons = sorted({text for bit, text in THROTTLE_BITS.items() if any(bit & sample for sample in samples)})
-    if shared:
-        yield "gpu_shared", f"Another process uses {name}, which slows it. Pick a free one with CUDA_VISIBLE_DEVICES."
-    if reasons:
-        yield "gpu_throttled", f"Throttling ({', '.join(reasons)}) slowed {name}. Check its cooling and power supply."
-    if not samples:
-        yield "gpu_unwatched", "nvidia-smi gave no reading, so throttling would go unseen. Check that it runs."
-
-
-@contextlib.contextmanager
-def watch_gpu(world: World, foreign_bytes: int, report: Report) -> Iterator[None]:
-    """Sample this rank's GPU through nvidia-smi while the block runs."""
-    if world.device.type != "cuda":
-        yield
-        return
-    card = [f"--id=GPU-{torch.cuda.get_device_properties(world.device).uuid}", "--format=csv,noheader,nounits"]
-    processes = re.findall(r"^\d+$", nvidia_smi(*card, "--query-compute-apps=pid"), re.MULTILINE)
-    with sampling_throttle(card) as samples:
-        yield
-    shared = len(processes) > 1 or foreign_bytes > SHARED_BYTES
-    of_each_rank = world.gather(list(gpu_warnings(world.rank, shared, samples)))
-    for code, message in itertools.chain(*of_each_rank):
-        report.warn(code, message)
 
 
 # ---- model/attention_choice.py ---------------------------------------------------------------------------------------

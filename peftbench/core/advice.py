@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from .command_line import changed_options
-from .derived import job_size, shard_count
+from .derived import ampere_flags, job_size, shard_count
 from .flags import flag_name
-from .options import Options
-from .result import CheckSection, ModelSection, Report, StepRecord, timed_steps
+from .options import Options, altered
+from .result import CheckSection, ModelSection, Report, StepRecord, WarningRecord, timed_steps
 from .text import check_text, size_text, those_that_apply
+from .validation import would_be_refused
 
 UNSTEADY_SPREAD = 0.1
 MOSTLY_PADDING = 0.5
+EXECUTOR_MODULES = {"cudnn": ("cudnn",), "nvfuser": ("nvfuser_direct", "nvfuser")}  # Those that Thunder looks for.
 
 
 def warn_about_idle_flags(o: Options, report: Report) -> None:
@@ -60,6 +65,22 @@ def warn_about_executors(report: Report, options: Options) -> None:
                 f"Thunder's {name} executor took no operation, so the figures say nothing about it. "
                 "Check --dtype, and its place in --thunder-executors.",
             )
+    if left_out := executors_left_out(options):
+        report.warn(
+            "executor_not_chosen",
+            f"Thunder could run {' and '.join(left_out)} here, and by itself it would, as in its own "
+            f"benchmark_peft.py. This run does not. To measure that, add {','.join(left_out)} to --thunder-executors.",
+        )
+
+
+def executors_left_out(options: Options) -> list[str]:
+    """Those of Thunder's own defaults that are installed and could take part of this job, and that it does not name."""
+    if "thunder" not in options.jit_backend or options.device != "cuda":
+        return []
+    suits_cudnn = options.attn_implementation == "sdpa" and options.dtype == "bfloat16" and not options.packing
+    names = ["cudnn", "nvfuser"] if suits_cudnn else ["nvfuser"]
+    unnamed = [name for name in names if name not in (options.thunder_executors or ())]
+    return [name for name in unnamed if any(map(importlib.util.find_spec, EXECUTOR_MODULES[name]))]
 
 
 def step_time_spread(timed: list[StepRecord]) -> float:
@@ -111,10 +132,13 @@ def warn_about_steps(report: Report, options: Options) -> None:
         )
 
 
-def failed_check_advice(check: CheckSection, options: Options) -> str:
+def failed_check_advice(check: CheckSection, options: Options, warnings: Sequence[WarningRecord] = ()) -> str:
     advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
     if options.fp8:
         advice += " Then drop --fp8, whose rounding can send a router's tokens to other experts."
+    for warning in warnings:
+        if warning["code"] == "loss_depends_on_padding":
+            advice = warning["message"]
     return f"The check failed: {check_text(check)}, worst in {check['worst_tensor']}. {advice}"
 
 
@@ -124,6 +148,18 @@ def holds_whole_logits(options: Options, model: ModelSection) -> bool:
     return not (options.loss == "chunked" or fused_loss or liger_loss)
 
 
+def could_take(options: Options, **changes: Any) -> bool:
+    """Whether these values are new to the job, and its other flags allow them."""
+    is_new = any(getattr(options, name) != value for name, value in changes.items())
+    return is_new and not would_be_refused(options, changes)
+
+
+def could_take_sdpa(options: Options) -> bool:
+    """In place of eager attention. For packed rows on a GPU it needs bfloat16."""
+    packs_float32 = options.packing and options.device == "cuda" and options.dtype == "float32"
+    return options.attn_implementation == "eager" and not packs_float32
+
+
 def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
     """What to try after running out of memory in that phase."""
     running = phase not in ("set-up", "building the model")
@@ -131,22 +167,25 @@ def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
     whole_logits = running and holds_whole_logits(options, model)
     on_gpu = options.device == "cuda"
     sharded = options.strategy == "fsdp2"
+    only_on_ampere = on_gpu and ampere_flags(altered(options, dtype="bfloat16")) != ampere_flags(options)
+    bfloat16 = "--dtype bfloat16 if the GPU is Ampere or later" if only_on_ampere else "--dtype bfloat16"
+    interpreted = options.kernels == "fused" and not on_gpu  # Triton's interpreter takes only float32.
     remedies = {
         "dropping --check": phase == "the check's reference",
-        "--attn-implementation sdpa": running and options.attn_implementation == "eager",
+        "--attn-implementation sdpa if the model has it": running and could_take_sdpa(options),
         "--loss chunked": whole_logits,
-        "--gradient-checkpointing": training and not options.gradient_checkpointing,
-        "--activation-offload": training and on_gpu and not options.activation_offload,
+        "--gradient-checkpointing": training and could_take(options, gradient_checkpointing=True),
+        "--activation-offload": training and on_gpu and could_take(options, activation_offload=True),
         "a smaller --mbs with more --grad-acc-steps": running and options.mbs > 1,
         "a shorter --seq-length": running,
-        "--dtype bfloat16": options.dtype == "float32",
+        bfloat16: options.dtype == "float32" and not interpreted,
         "--method lora": running and options.method == "full",
-        "--method qlora": options.method == "lora",
+        "--method qlora": options.method == "lora" and could_take(options, method="qlora"),
         "dropping --no-reshard-after-forward": options.no_reshard_after_forward,
         "a larger --shard-size": sharded and shard_count(options) < job_size(options),
         "a larger --simulate-world-size": options.simulate_world_size,
-        "--strategy fsdp2 on more GPUs": not options.simulate_world_size,
-        "--cpu-offload": sharded and on_gpu and not options.cpu_offload,
+        "--strategy fsdp2 on more GPUs": could_take(options, strategy="fsdp2", devices=2 * options.devices),
+        "--cpu-offload": sharded and on_gpu and could_take(options, cpu_offload=True),
         "--fixed-num-hidden-layers": not running,
     }
     advice = f"Try {', then '.join(those_that_apply(remedies))}."

@@ -14,12 +14,14 @@ from torch.utils.checkpoint import checkpoint
 
 from .compat.dynamo import (
     compile_with_inductor,
+    declined_graph_error,
     dynamo_graph_count,
     fresh_dynamo,
     graph_break_reasons,
     inductor_cache_hits,
 )
 from .compat.peft import make_parameter_adapters_traceable
+from .compat.pytorch import without_tf32
 from .compat.thunder import (
     THUNDER_EXECUTOR_PACKAGES,
     import_thunder,
@@ -41,7 +43,7 @@ from .compat.transformers import (
 )
 from .data.load import BUCKETS
 from .derived import uses_varlen
-from .errors import InputError
+from .errors import InputError, first_line
 from .flags import Json
 from .model.experts import routed_experts
 from .model.storage import storage_for
@@ -105,6 +107,7 @@ def compiler_settings(options: Options) -> Iterator[None]:
     compiled = options.jit_backend != "eager"
     thunder = "thunder" in options.jit_backend
     with contextlib.ExitStack() as stack:
+        stack.enter_context(without_tf32())
         if options.sdpa_backend != "auto":
             name = "MATH" if options.sdpa_backend == "math" else f"{options.sdpa_backend.upper()}_ATTENTION"
             stack.enter_context(sdpa_kernel(getattr(SDPBackend, name)))
@@ -134,6 +137,7 @@ class Compiler:
         self.settings = thunder_settings(options) if "thunder" in self.backend else {}
         self.active = False  # Until `compile_ahead`, compiled functions run in eager.
         self.dynamo_graphs = 0
+        self.declined: list[str] = []  # Why the backend left a graph, and with it a whole frame, to eager.
         self.jitted: list[Any] = []  # Every function that went through thunder.jit.
         self.fallbacks: list[str] = []
         self.takes_graphs: Callable[..., Any] | None = None  # A dynamo backend that stands in for ours.
@@ -149,8 +153,16 @@ class Compiler:
         return lambda *args, **kwargs: (compiled if self.active else plain)(*args, **kwargs)
 
     def compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        """The backend that dynamo calls."""
+        """The backend that dynamo calls. A graph counts once it is compiled, since a backend may leave it to eager."""
+        try:
+            compiled = self.run_backend(graph, inputs)
+        except declined_graph_error() as error:
+            self.declined.append(first_line(error))
+            raise
         self.dynamo_graphs += 1
+        return compiled
+
+    def run_backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         if self.takes_graphs:
             return self.takes_graphs(graph, inputs)
         if self.backend == "inductor":
@@ -181,14 +193,16 @@ class Compiler:
             return {"graphs": 0, "cache_hits": 0, "executors": ["eager"], "fallbacks": []}
         entries = self.thunder_entries()
         executors = {name for entry in entries for name in thunder_executors_of(entry)}
-        if self.backend == "inductor" or any(text.startswith("to inductor") for text in self.fallbacks):
+        by_inductor = self.backend == "inductor" and self.dynamo_graphs
+        if by_inductor or any(text.startswith("to inductor") for text in self.fallbacks):
             executors.add("inductor")
+        declined = [f"to eager: {reason}" for reason in self.declined]
         breaks = [f"graph break: {reason}" for reason in graph_break_reasons()]
         return {
             "graphs": len(entries) if self.backend == "thunder+jit" else self.dynamo_graphs,
             "cache_hits": inductor_cache_hits(),
             "executors": sorted(executors),
-            "fallbacks": list(dict.fromkeys(self.fallbacks + breaks)),
+            "fallbacks": list(dict.fromkeys(self.fallbacks + declined + breaks)),
         }
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 
 from .flags import flag_name
 from .options import FSDP2_OPTIONS, Options
+
+AMPERE = (8, 0)
 
 
 def under_launcher() -> bool:
@@ -68,6 +71,31 @@ def why_no_graph(o: Options) -> str | None:
     if o.skip_iters < 2:
         return f"takes two warm-up steps to record, and --skip-iters is {o.skip_iters}"
     return None
+
+
+def ampere_flags(o: Options) -> dict[str, str]:
+    """Those of these resolved options that need an Ampere or later GPU, each with what to do on an older one."""
+    flags = {}
+    if o.kernels == "fused":
+        flags["--kernels fused"] = "Use --kernels stock"
+    if uses_varlen(o):
+        flags["--packing on flash attention"] = "Add --attn-implementation eager, or use --var-seq-length instead"
+    if o.sdpa_backend in ("flash", "cudnn"):
+        flags[f"--sdpa-backend {o.sdpa_backend}"] = "Use --sdpa-backend auto"
+    if re.search("flash.att", o.attn_implementation):
+        flags[f"--attn-implementation {o.attn_implementation}"] = "Use --attn-implementation sdpa"
+    for name in o.thunder_executors or ():
+        if name in ("cudnn", "transformer_engine"):
+            flags[f"--thunder-executors {name}"] = "Drop it"
+    if "bfloat16" not in (o.dtype, o.adapter_dtype):
+        return flags
+    only_in_float32 = {
+        f"--jit-backend {o.jit_backend}": o.jit_backend != "eager",  # inductor skips such graphs, also Thunder's.
+        "--attn-implementation flex_attention": o.attn_implementation == "flex_attention",  # It runs on inductor.
+        "--kernels liger": o.kernels == "liger",
+        "--sdpa-backend efficient": o.sdpa_backend == "efficient",
+    }
+    return flags | {f"In bfloat16, {flag}": "Use float32" for flag, applies in only_in_float32.items() if applies}
 
 
 def seed_for(seed: int, purpose: str) -> int:

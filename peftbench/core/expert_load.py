@@ -8,10 +8,10 @@ import statistics
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from .data.batches import Batch, Data
+from .hook_pass import pass_for_hooks
 from .model.experts import active_experts, expert_count, expert_counts, expert_routers, routed_experts
 from .parallel.world import World
 from .result import ExpertLoadSection, Report
@@ -20,7 +20,6 @@ from .trainer import Trainer
 COLLAPSED_SHARE = 0.75  # Of the tokens, at one expert.
 
 
-@torch.no_grad()
 def routing_choices(trainer: Trainer, batch: Batch, chunked: bool) -> dict[str, Tensor]:
     """The experts that each token goes to, by the path of the module that holds them and their router.
 
@@ -33,20 +32,11 @@ def routing_choices(trainer: Trainer, batch: Batch, chunked: bool) -> dict[str, 
             if isinstance(value, Tensor) and value.ndim == 2 and not value.is_floating_point():
                 choices[parent] = value
 
-    compiler = trainer.compiler
     with contextlib.ExitStack() as stack:
-        stack.callback(setattr, compiler, "active", compiler.active)
-        compiler.active = False  # A hook would make it compile again.
         for path, module in (expert_routers(trainer.model) | routed_experts(trainer.model)).items():
             hook = functools.partial(watch, path.rpartition(".")[0])
             stack.enter_context(module.register_forward_hook(hook))
-        labels: Tensor | None = batch.labels
-        if not chunked:  # A kernel's own loss may hold all the logits where there are no gradients.
-            head = trainer.model.get_output_embeddings()
-            stack.enter_context(head.register_forward_pre_hook(lambda _head, inputs: inputs[0][..., :1, :]))
-            labels = None
-        trainer.root(batch.input_ids, labels, None, **batch.packing)
-    trainer.reshard()
+        pass_for_hooks(trainer, batch, chunked)
     return choices
 
 

@@ -9,8 +9,10 @@ from typing import cast
 import numpy as np
 
 from .advice import warn_about_steps
+from .compat.pytorch import uses_tf32
 from .data.batches import Data
 from .environment import device_names
+from .gpu_support import warn_about_emulation
 from .hardware import datasheet_rate
 from .measure import Measurement
 from .memory import worst_memory
@@ -29,9 +31,11 @@ def record_figures(measurement: Measurement, job: Job, world: World, report: Rep
     if not timed:
         return
     options = job.plan.options
+    report.result["environment"]["tf32"] = world.on_gpu and uses_tf32()  # Only --kernels can have turned it on.
     record_rank_figures(measurement, world, report.result)
     report.result["throughput"] = throughput_figures(timed, job.flops, job.data, device_names(world))
     warn_about_steps(report, options)
+    warn_about_emulation(options, report)
     judge_links(job.weight_groups, options, report)
 
 
@@ -65,6 +69,8 @@ def mfu_or_reason(flops_per_second: float, options: Options, device_name: str) -
         return "--fp8 runs some of the matmuls in FP8"
     if "transformer_engine" in (options.thunder_executors or ()):
         return "Transformer Engine runs some of the matmuls in FP8"
+    if options.dtype == "float32" and options.device == "cuda" and uses_tf32():
+        return "--kernels turned TF32 on"
     peak = datasheet_rate(device_name, options.dtype)
     return flops_per_second / peak if peak else f"no datasheet rate for {device_name}"
 

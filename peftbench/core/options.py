@@ -43,7 +43,7 @@ class Options(argparse.Namespace):
         None, "make random routers give their busiest expert about X times the mean number of tokens",
         Affects.MODEL | Affects.WORK, number(float, 1), "X", release=2, addons={ANY_VALUE: "routing_skew"})
     dtype: str = declare(
-        "auto", "auto is bfloat16 on a GPU and float32 on a CPU",
+        "auto", "auto is bfloat16 on an Ampere or later GPU, and otherwise float32",
         Affects.MODEL | Affects.UPDATE, DTYPES, in_peers=True)
 
     _training = Heading("training")

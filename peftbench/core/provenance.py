@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import hashlib
 import importlib
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from loguru import logger
@@ -53,20 +54,42 @@ def source_files(module: str) -> list[Path]:
     return []
 
 
-def own_kernels_hash(spec: str) -> dict[str, str]:
-    """Of the module or package that --kernels names, so that runs before and after an edit are no repeats."""
+def own_kernels_files(spec: str) -> list[Path]:
+    """Those of the module or package that --kernels names."""
     if ":" not in spec:
-        return {}
+        return []
     package = spec.partition(":")[0].partition(".")[0]
-    with importing_from_working_folder(), contextlib.suppress(OSError):
-        if files := source_files(package):
+    with importing_from_working_folder():
+        return [file for file in source_files(package) if file.is_file()]
+
+
+def own_kernels_hash(spec: str) -> dict[str, str]:
+    """So that runs before and after an edit are no repeats."""
+    with contextlib.suppress(OSError):
+        if files := own_kernels_files(spec):
             return {"kernels_sha256": source_hash(files)}
     return {}  # It has no source file.
 
 
+def imported_modules(file: Path) -> Iterator[str]:
+    """The whole names of what its import statements take. None for a file that is not Python's source."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def addons_of_own_kernels(spec: str) -> list[str]:
+    """Those that they import, as to call `fp8.apply`. No flag names these."""
+    modules = [name for file in own_kernels_files(spec) for name in imported_modules(file)]
+    return sorted({name.split(".")[2] for name in modules if name.startswith("peftbench.addons.")})
+
+
 def addon_hashes(options: Options) -> dict[str, str]:
     """One for each add-on that shapes the timed steps. Each also covers the code that the add-ons share."""
-    names = list(addons_in_use(options))
+    names = [*addons_in_use(options), *addons_of_own_kernels(options.kernels)]
     if options.dataset:
         names.append("data_files")
     found = {}

@@ -48,6 +48,7 @@ class DataSection(TypedDict):
     rows: int
     rows_skipped: int
     rows_truncated: int
+    fingerprint: str
 
 
 class StepRecord(TypedDict):

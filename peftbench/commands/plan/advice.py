@@ -2,6 +2,7 @@
 
 import math
 
+from peftbench.core.advice import could_take
 from peftbench.core.command_line import repeat_command
 from peftbench.core.derived import job_size, shard_count
 from peftbench.core.flags import Json
@@ -74,7 +75,7 @@ def memory_advice(job: Options) -> str:
         "dropping --no-reshard-after-forward": job.no_reshard_after_forward,
         "--gradient-checkpointing": not (job.gradient_checkpointing or job.forward_only),
         "--loss chunked": job.loss == "stock" and job.kernels == "stock",
-        "--cpu-offload": not job.cpu_offload,
+        "--cpu-offload": job.strategy != "ddp" and could_take(job, cpu_offload=True, strategy="fsdp2"),
         "a shorter --seq-length": True,
     }
     return f"To save memory, try {', '.join(those_that_apply(savers))}."

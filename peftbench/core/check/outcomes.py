@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..addon_loader import load_addon
+from ..compat.pytorch import without_tf32
 from ..compile import call_checkpointed, compiler_settings
 from ..data.batches import Batch, Data
 from ..memory import release_memory
@@ -23,6 +24,8 @@ from ..model.weights import Plan, materialise
 from ..options import Options, altered
 from ..parallel.shards import unsharded
 from ..parallel.world import World
+from ..result import Report
+from ..row_probes import probe_rows
 from ..steps import forward_backward
 from ..trainer import build_trainer, require_gradients
 from ..warmup import compile_ahead
@@ -72,7 +75,8 @@ def pin_routing_for_fused(model: Any, options: Options) -> None:
         addon.pin_routing(model.get_input_embeddings(), expert_routers(model).values(), *counts)
 
 
-def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
+def chosen_outcome(plan: Plan, data: Data, world: World, report: Report | None = None) -> Outcome:
+    """With a `report`, the rows are probed first, so that a failure can be put down to their padding."""
     options = plan.options
     loss = 0.0
     outputs = []
@@ -81,6 +85,8 @@ def chosen_outcome(plan: Plan, data: Data, world: World) -> Outcome:
         seen = watch_last_block(trainer.model, options)
         pin_routing_for_fused(trainer.model, options)
         compile_seconds = compile_ahead(trainer, data, world)
+        if report:
+            probe_rows(trainer, data, world, report)
         if options.lora_dropout:
             silence_dropout(trainer.model)
         batches = list(data.step(0, world))
@@ -117,6 +123,7 @@ def losses_by_token(logits: Tensor, batch: Batch) -> list[Tensor]:
     return [F.cross_entropy(row[: end - 1].float(), labels[1:end], reduction="none") for row, labels, end in rows]
 
 
+@without_tf32()
 def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool, rounded: bool = True) -> Outcome:
     """`rounded` gives the model the values that quantised weights are checked at."""
     release_memory()

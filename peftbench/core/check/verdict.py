@@ -33,7 +33,7 @@ def passes_check(plan: Plan, data: Data, world: World, report: Report) -> bool:
     if check["passed"]:
         forget_peaks(world.device)
     else:
-        report.end("check_failed", failed_check_advice(check, plan.options))
+        report.end("check_failed", failed_check_advice(check, plan.options, report.result["warnings"]))
     return check["passed"]
 
 
@@ -49,7 +49,7 @@ def run_check(plan: Plan, data: Data, world: World, report: Report) -> CheckSect
         release_memory()
         if job.options.kernels == "fused":  # Dropout chooses their route, so it stays, and `chosen_outcome` idles it.
             job = replace(job, options=altered(job.options, lora_dropout=plan.options.lora_dropout))
-        return chosen_outcome(job, data, world)
+        return chosen_outcome(job, data, world, report)
 
     report.enter("the check's reference")  # It comes first, because --kernels may patch transformers' classes.
     if storage:

@@ -29,6 +29,11 @@ def recompile_limit_error() -> type[Exception]:
     return torch._dynamo.exc.FailOnRecompileLimitHit
 
 
+def declined_graph_error() -> type[Exception]:
+    """By this a backend has dynamo run a frame in eager, as inductor does for bfloat16 before Ampere."""
+    return torch._dynamo.exc.SkipFrame
+
+
 def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 

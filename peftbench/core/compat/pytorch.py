@@ -52,6 +52,30 @@ def norm_of_all(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).norm()
 
 
+def uses_tf32() -> bool:
+    """For float32 matmuls on a GPU. The older getters raise once torch's two ways of setting this have been mixed."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 is torch's default for convolutions, and with TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1 for matmuls too.
+
+    Only the older setters keep both of torch's records of it in agreement.
+    """
+    matmuls = "high" if uses_tf32() else "highest"
+    with contextlib.suppress(RuntimeError):
+        matmuls = torch.get_float32_matmul_precision()
+    convolutions = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmuls)
+        torch.backends.cudnn.allow_tf32 = convolutions
+
+
 def replace_own_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
     """As `module.to` does, but by any function, and not in its children."""
     module._apply(change, False)

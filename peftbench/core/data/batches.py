@@ -115,14 +115,18 @@ class Data:
             yield range(start, start + mbs)
 
     def step(self, step: int, world: World, unpacked: bool = False) -> Iterator[Batch]:
-        """This rank's micro-batches. `unpacked` gives each packed document a pass, or for a router loss a row."""
+        """This rank's micro-batches. `unpacked` gives each document a pass of its own, with no padding.
+
+        Rows of one length have none anyway, and a router loss needs its documents in one pass, as masked rows.
+        """
         step_targets = sum(self.targets(document) for row in self.rows(step) for document in self.members(row))
         for rows in self.micro_batch_rows(self.rows(step), world):
             packs = [list(map(self.tokens, self.members(row))) for row in rows]
             documents = list(itertools.chain(*packs))
-            if self.packs and unpacked:
+            if unpacked:
                 plain = replace(self, packs=(), widths=[])
-                groups = [documents] if self.masked else [[document] for document in documents]
+                are_alike = not self.packs and len(set(map(len, documents))) == 1
+                groups = [documents] if self.masked or are_alike else [[document] for document in documents]
                 yield from (plain.collate(group, step_targets, world.device) for group in groups)
             else:
                 yield self.collate(packs if self.packs else documents, step_targets, world.device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,6 +78,15 @@ def warn_about_padding(documents: list[Any], report: Report) -> None:
         )
 
 
+def fingerprint_of(documents: list[Any]) -> str:
+    """Of their tokens, targets and order, whatever file and tokenizer they came from."""
+    digest = hashlib.sha256()
+    for document in documents:
+        digest.update(len(document).to_bytes(4, "little"))
+        digest.update(document.astype("<i4").tobytes())
+    return digest.hexdigest()[:16]
+
+
 def read_documents(options: Options, needed: int, vocabulary: int, report: Report) -> list[Any]:
     """The first usable documents that fill `needed` rows, in order, each cut to --seq-length."""
     reader = RowReader(options, report)
@@ -114,6 +124,7 @@ def read_documents(options: Options, needed: int, vocabulary: int, report: Repor
         "rows": len(documents),
         "rows_skipped": skipped,
         "rows_truncated": truncated,
+        "fingerprint": fingerprint_of(documents),
     }
     warn_about_padding(documents, report)
     return documents
