@@ -139,6 +139,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import textwrap
 import threading
 import time
 import types
@@ -2364,9 +2365,9 @@ def likely_faults(settings: Json) -> list[str]:
 def require_likely_values(config: Any, name: str, failure: Exception) -> None:
     """Put a failure to build the model down to its config, if that has a likely cause."""
     if faults := likely_faults(config.to_dict()):
-        raise InputError(
-            f"Cannot build {name} ({first_line(failure):.100}). In its config, {' and '.join(faults)}. Correct that."
-        ) from failure
+        cause = textwrap.shorten(first_line(failure), 100, placeholder=" ...")
+        remedy = f"In its config, {' and '.join(faults)}. Correct that."
+        raise InputError(f"Cannot build {name} ({cause}). {remedy}") from failure
 
 
 # ---- model/shapes.py -------------------------------------------------------------------------------------------------
@@ -3058,10 +3059,17 @@ def active_experts(text: Any) -> int | None:
 
 
 def require_enough_experts(model: Any, name: str) -> None:
-    active = active_experts(model.config.get_text_config()) or 0
-    most = max(filter(None, expert_counts(model)), default=active)
-    if active > most:
-        raise InputError(f"Cannot measure {name}: it sends a token to {active} of {most} experts. Correct the config.")
+    """transformers builds such a mixture, and it fails only when it runs."""
+    stacks = routed_experts(model).values()
+    if any(not weight.numel() for experts in stacks for weight in experts.parameters()):
+        raise InputError(f"Cannot measure {name}: the number or the size of its experts is 0. Correct the config.")
+    text = model.config.get_text_config()
+    active = 0 if vars(text).get("num_experts_per_tok") == 0 else active_experts(text)
+    counts = [count for count in map(expert_count, stacks) if count]
+    if counts and active is not None and not 1 <= active <= max(counts):
+        raise InputError(
+            f"Cannot measure {name}: it sends a token to {active} of {max(counts)} experts. Correct the config."
+        )
 
 
 def router_weights(model: Any) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,6 +65,6 @@ def likely_faults(settings: Json) -> list[str]:
 def require_likely_values(config: Any, name: str, failure: Exception) -> None:
     """Put a failure to build the model down to its config, if that has a likely cause."""
     if faults := likely_faults(config.to_dict()):
-        raise InputError(
-            f"Cannot build {name} ({first_line(failure):.100}). In its config, {' and '.join(faults)}. Correct that."
-        ) from failure
+        cause = textwrap.shorten(first_line(failure), 100, placeholder=" ...")
+        remedy = f"In its config, {' and '.join(faults)}. Correct that."
+        raise InputError(f"Cannot build {name} ({cause}). {remedy}") from failure

@@ -52,10 +52,17 @@ def active_experts(text: Any) -> int | None:
 
 
 def require_enough_experts(model: Any, name: str) -> None:
-    active = active_experts(model.config.get_text_config()) or 0
-    most = max(filter(None, expert_counts(model)), default=active)
-    if active > most:
-        raise InputError(f"Cannot measure {name}: it sends a token to {active} of {most} experts. Correct the config.")
+    """transformers builds such a mixture, and it fails only when it runs."""
+    stacks = routed_experts(model).values()
+    if any(not weight.numel() for experts in stacks for weight in experts.parameters()):
+        raise InputError(f"Cannot measure {name}: the number or the size of its experts is 0. Correct the config.")
+    text = model.config.get_text_config()
+    active = 0 if vars(text).get("num_experts_per_tok") == 0 else active_experts(text)
+    counts = [count for count in map(expert_count, stacks) if count]
+    if counts and active is not None and not 1 <= active <= max(counts):
+        raise InputError(
+            f"Cannot measure {name}: it sends a token to {active} of {max(counts)} experts. Correct the config."
+        )
 
 
 def router_weights(model: Any) -> dict[str, Tensor]:
