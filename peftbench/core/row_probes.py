@@ -30,17 +30,19 @@ COPY_LENGTH = 15  # Odd, so that copies lie across the edges of chunks and tiles
 Visit = Callable[[nn.Module, Tensor], None]
 
 
-def probe_tolerance(options: Options, by_place: bool) -> float:
-    """A few times what rounding does in one layer. By place, only attention is compared, and within one pass."""
+def probe_tolerance(options: Options, whole_blocks: bool) -> float:
+    """A few times what rounding does in one block, or in its attention alone."""
     if options.fp8:
         return 0.1
     if options.dtype == options.adapter_dtype == "float32":
         return 1e-3
-    return 0.01 if by_place else 0.03
+    return 0.03 if whole_blocks else 0.01
 
 
-def attention_layers(model: Any) -> list[nn.Module]:
-    """They show a change before the residual dilutes it."""
+def attention_layers(model: Any, options: Options) -> list[nn.Module]:
+    """They show a change before the residual dilutes it. But a hook there would send a fused block to stock code."""
+    if options.kernels not in ("stock", "liger"):
+        return []
     return [part for block in find_blocks(model) for part in attention_modules(block) if part is not block]
 
 
@@ -81,7 +83,7 @@ def probe_tokens(length: int, data: Data, seed: int) -> Any:
     return (3 + 41 * seed + np.arange(length)) % data.vocabulary
 
 
-def errors_from_place(trainer: Trainer, data: Data, world: World, seed: int) -> list[float]:
+def errors_from_place(trainer: Trainer, data: Data, world: World, layers: list[nn.Module], seed: int) -> list[float]:
     """Fill a packed row with copies of one document, and hold each to the first.
 
     Each layer gets the first copy's input for all of them, so rounding cannot build up from layer to layer.
@@ -101,7 +103,7 @@ def errors_from_place(trainer: Trainer, data: Data, world: World, seed: int) -> 
         errors.extend(copy_errors(copies(hidden), hidden[:length]))
 
     batch = data.collate([[probe_tokens(length, data, seed)] * count], 1, world.device)
-    visit_layers(trainer, attention_layers(trainer.model), batch, data.options, make_alike, compare)
+    visit_layers(trainer, layers, batch, data.options, make_alike, compare)
     return errors
 
 
@@ -135,7 +137,7 @@ def errors_from_width(trainer: Trainer, data: Data, world: World, length: int, w
         row = [document] if data.packs else document
         return replace(data, widths=[]).collate([row] * (width // size), 1, world.device)
 
-    layers = [*find_blocks(trainer.model), *attention_layers(trainer.model)]  # Kernels may not call the latter.
+    layers = [*find_blocks(trainer.model), *attention_layers(trainer.model, data.options)]
     keep_input = functools.partial(keep, inputs)
     keep_output = functools.partial(keep, outputs)
     visit_layers(trainer, layers, rows_of(length), data.options, keep_input, keep_output)
@@ -173,8 +175,9 @@ def probe_rows(trainer: Trainer, data: Data, world: World, report: Report) -> No
     if options.simulate_world_size:  # Its loss means nothing.
         return
     name = type(base_of(trainer.model)).__name__
-    by_place = functools.partial(errors_from_place, trainer, data, world)
-    if data.packs and finds_fault(by_place, probe_tolerance(options, by_place=True), world):
+    attention = attention_layers(trainer.model, options)
+    by_place = functools.partial(errors_from_place, trainer, data, world, attention or find_blocks(trainer.model))
+    if data.packs and finds_fault(by_place, probe_tolerance(options, whole_blocks=not attention), world):
         raise InputError(
             f"{name} computes a document differently by its place in a packed row, as happens where attention's "
             "temperature follows that place. Use --var-seq-length instead of --packing."
@@ -182,7 +185,7 @@ def probe_rows(trainer: Trainer, data: Data, world: World, report: Report) -> No
     gaps, *_ = world.gather(widest_gaps(data))  # A pass may communicate, so every rank makes the same ones.
     for length, width in gaps:
         by_width = functools.partial(errors_from_width, trainer, data, world, length, width)
-        if finds_fault(by_width, probe_tolerance(options, by_place=False), world):
+        if finds_fault(by_width, probe_tolerance(options, whole_blocks=True), world):
             beside = f"packed with one of {width}" if data.packs else f"padded to {width}"
             report.warn(
                 "loss_depends_on_padding",

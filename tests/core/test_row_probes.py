@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import built, codes, options_for
+from harness import INTERPRETED, built, codes, options_for
 from reference import ROWS, padded, stock_model, write_checkpoint, write_rows
 
 from peftbench.core.check.outcomes import stock_outcome
@@ -72,6 +72,13 @@ def test_padding_or_a_longer_neighbour_that_changes_the_loss_is_warned_of(model,
 def test_packing_is_refused_where_a_documents_place_matters(dtype, job):
     with pytest.raises(InputError, match="by its place in a packed row"):
         probed(f"{job('temperature')} --packing --attn-implementation eager --dtype {dtype}")
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
+@pytest.mark.filterwarnings("error:A fused block runs its stock code")
+def test_fused_blocks_are_probed_on_their_own_route(job):
+    flags = f"{job('longrope', [*SHORT, ROWS[3]])} --packing --kernels fused --fixed-num-hidden-layers 1"
+    assert probed(flags) == ["loss_depends_on_padding"]
 
 
 def test_an_error_counts_only_if_a_second_document_has_it_at_the_same_spot():
