@@ -17,6 +17,8 @@ def judge_all(turns: dict[str, list[Json]], job: Options, model: Json) -> dict[s
 
 def judge(turns: list[Json], first_loss: float | None, job: Options, model: Json) -> Json:
     """One contender's figures. One that failed, or that did other work, gets none."""
+    if len(turns) > 1 and turns[-1].get("timed_out"):
+        return judge(turns[:-1], first_loss, job, model) | {"cut_off": turns[-1]["error"]}
     entry: Json = {
         "status": "ok",
         "error": None,
@@ -53,6 +55,6 @@ def other_work(turn: Json, first_loss: float | None, job: Options, model: Json) 
 
 
 def overall_status(contenders: dict[str, Json]) -> str:
-    """A peer that is not installed is no error, as long as some contender ran."""
-    statuses = {entry["status"] for entry in contenders.values()} - {"absent"}
+    """A peer that is not installed, or has nothing for the model, is no error, as long as some contender ran."""
+    statuses = {entry["status"] for entry in contenders.values()} - {"absent", "unsupported"}
     return "ok" if statuses == {"ok"} else "error"
