@@ -3508,6 +3508,7 @@ def requiring_window(model: Any, options: Options) -> Iterator[None]:
 
 
 BUILD_ERRORS = (ValueError, ImportError, KeyError)
+SIZE_ERRORS = (RuntimeError, AssertionError, ArithmeticError, TypeError)  # What torch makes of an impossible size.
 
 
 def construct(config: Config, options: Options) -> Any:
@@ -3532,7 +3533,11 @@ def construct(config: Config, options: Options) -> Any:
                 f"Cannot build {options.model} with --attn-implementation {options.attn_implementation}: "
                 f"{first_line(error)}. Use --attn-implementation eager."
             ) from error
+        require_likely_values(config, options.model, error)
         raise InputError(f"Cannot build {options.model} as a causal LM: {explain_source_error(error)}") from error
+    except SIZE_ERRORS as error:
+        require_likely_values(config, options.model, error)
+        raise
 
 
 def build_meta_model(config: Config, options: Options) -> Any:
@@ -5514,6 +5519,9 @@ def graphed_update(trainer: Trainer, optimizer: Any, options: Options) -> Any:
 # The passes before the steps: the probe of packing, compilation, and a first pass at each length.
 
 
+MOST_ROWS_SEARCHED = 2**21
+
+
 def require_separate_documents(trainer: Trainer, data: Data, world: World) -> None:
     """The second document of a row must start as it would alone, and send no gradient at all to the first."""
     model = trainer.model
@@ -5575,6 +5583,11 @@ def time_compiled_pass(trainer: Trainer, batch: Batch, options: Options, world: 
         ) from error
     world.synchronize()
     seconds = time.perf_counter() - start
+    if compiler.declined:
+        raise CompileError(
+            f"{options.jit_backend} declined {len(compiler.declined)} graph(s) ({compiler.declined[0]}), so they would "
+            "run in eager under its name. Use --dtype float32, or --jit-backend eager."
+        )
     if options.jit_backend != "eager" and not graphs_in_model[0]:
         raise CompileError(
             f"--jit-backend {options.jit_backend} compiled nothing, so this run would be eager under another name. "
@@ -5610,7 +5623,10 @@ def warm_lengths(trainer: Trainer, data: Data, world: World) -> float:
     start = time.perf_counter()
     first_timed = data.first_step + options.skip_iters
     timed_rows = data.rows(first_timed, options.max_steps - first_timed)
-    widths = {max(map(data.length, rows)) for rows in data.micro_batch_rows(timed_rows, world)}
+    if timed_rows[MOST_ROWS_SEARCHED:]:  # So long a run meets about every length.
+        widths = set(data.lengths)
+    else:
+        widths = {max(map(data.length, rows)) for rows in data.micro_batch_rows(timed_rows, world)}
     passes = max(world.gather(len(widths)))  # A pass may communicate, so every rank makes as many.
     logger.info(f"Warming up {passes} length(s)")
     for width in itertools.islice(itertools.cycle(sorted(widths, reverse=True)), passes):
@@ -6283,6 +6299,7 @@ def summary(result: Result) -> str:
 
 def layout_text(result: Result, options: Options) -> str:
     layout = {
+        "no GPU": options.device == "cpu",
         options.strategy: options.strategy != "auto",
         f"one SIMULATED rank of {options.simulate_world_size}": result.get("simulation"),
         f"shards of {options.shard_size}": options.shard_size,
@@ -7243,6 +7260,7 @@ def draw_blueprint(options: Options, report: Report) -> Blueprint:
     """Raises InputError for a model that this job cannot run."""
     config, source = load_config(options)
     model = build_meta_model(config, options)
+    require_enough_experts(model, options.model)
     flops = count_flops(model, options.forward_only)
     forward_flops = count_flops(model, forward_only=True)
     section = model_section(model, flops, options)
@@ -7581,25 +7599,34 @@ def choose_attention(options: Options) -> str:
 def resolve_options(options: Options, any_gpu: bool = False) -> Options:
     """Fill in the choices that depend on the machine. `any_gpu` takes it to have the recent GPUs that the run needs."""
     options = altered(options)
+    if not any_gpu:
+        require_supported_system()
     if options.device == "auto":
-        options.device = "cuda" if any_gpu or torch.cuda.is_available() else "cpu"
+        options.device = "cuda" if any_gpu or has_usable_gpu() else "cpu"
     on_gpu = options.device == "cuda"
+    on_own_gpu = on_gpu and not any_gpu
+    if on_own_gpu:
+        require_gpu_count(options)
     if options.dtype == "auto":
-        options.dtype = "bfloat16" if on_gpu else "float32"
+        has_bfloat16 = not is_before_ampere(options) if on_own_gpu else on_gpu
+        options.dtype = "bfloat16" if has_bfloat16 else "float32"
     if options.adapter_dtype == "auto":
         options.adapter_dtype = options.dtype
+    if not on_gpu and (under_launcher() or options.devices == 1):
+        consequence = ", so the model is `tiny`. Choose another with --model" if options.model is None else ""
+        logger.info(f"This run is on a CPU{consequence}.")
     if options.model is None:
         options.model = "meta-llama/Llama-3.2-1B" if on_gpu else "tiny"
-        if not on_gpu and (under_launcher() or options.devices == 1):
-            logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
     if "thunder" in options.jit_backend:
         options.thunder_executors = with_default_executors(options.thunder_executors or [])
+    if on_own_gpu:
+        require_capable_gpus(options)
     if options.fp8 and options.dtype != "bfloat16":
         raise InputError("--fp8 runs between bfloat16 activations. Add --dtype bfloat16.")
     if not on_gpu:
         require_possible_on_cpu(options)
-    elif not any_gpu:
-        require_gpus(options)
+    if not (on_gpu or any_gpu or under_launcher()):
+        require_room_for_ranks(options.devices)
     if isinstance(options.attn_implementation, NotGiven):
         options.attn_implementation = choose_attention(options)
     return options
@@ -7611,15 +7638,6 @@ def with_default_executors(asked: list[str]) -> list[str]:
     if "torch" not in names:
         names += ["sdpa"] if "nvfuser" in names else ["sdpa", "torchcompile"]
     return list(dict.fromkeys(names))
-
-
-def require_gpus(options: Options) -> None:
-    needed = ranks_here(options)
-    seen = torch.cuda.device_count()
-    if needed > seen:
-        raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {seen}. Use fewer, or --device cpu.")
-    if options.fp8 and torch.cuda.get_device_capability(local_rank()) < (8, 9):
-        raise InputError("--fp8 needs an Ada, Hopper or later GPU. Drop it.")
 
 
 def require_possible_on_cpu(options: Options) -> None:
@@ -7652,7 +7670,7 @@ def suits_fused_kernels(options: Options, any_gpu: bool) -> bool:
     is_lora_training = options.method != "full" and not options.forward_only
     if options.device != "cuda" or not is_lora_training or {options.dtype, options.adapter_dtype} != {"bfloat16"}:
         return False
-    return any_gpu or (not torch.version.hip and torch.cuda.get_device_capability(local_rank()) >= (8, 0))
+    return any_gpu or not (torch.version.hip or is_before_ampere(options))
 
 
 def suits_cuda_graph(model: Any, options: Options) -> bool:

@@ -11,39 +11,51 @@ from loguru import logger
 
 from .addon_loader import load_addon
 from .command_line import build_parser
-from .derived import local_rank, ranks_here, under_launcher, why_no_graph
+from .derived import under_launcher, why_no_graph
 from .errors import InputError
 from .flags import NotGiven
+from .gpu_support import has_usable_gpu, is_before_ampere, require_capable_gpus, require_gpu_count
+from .memory import require_room_for_ranks
 from .model.attention_choice import choose_attention
 from .model.build import build_meta_model
 from .model.config import load_config
 from .model.storage import quantised
 from .options import FAST_OVERRIDES, FUSED_RECIPE, KERNEL_ADDONS, Options, altered
 from .text import those_that_apply
+from .validation import require_supported_system
 
 
 def resolve_options(options: Options, any_gpu: bool = False) -> Options:
     """Fill in the choices that depend on the machine. `any_gpu` takes it to have the recent GPUs that the run needs."""
     options = altered(options)
+    if not any_gpu:
+        require_supported_system()
     if options.device == "auto":
-        options.device = "cuda" if any_gpu or torch.cuda.is_available() else "cpu"
+        options.device = "cuda" if any_gpu or has_usable_gpu() else "cpu"
     on_gpu = options.device == "cuda"
+    on_own_gpu = on_gpu and not any_gpu
+    if on_own_gpu:
+        require_gpu_count(options)
     if options.dtype == "auto":
-        options.dtype = "bfloat16" if on_gpu else "float32"
+        has_bfloat16 = not is_before_ampere(options) if on_own_gpu else on_gpu
+        options.dtype = "bfloat16" if has_bfloat16 else "float32"
     if options.adapter_dtype == "auto":
         options.adapter_dtype = options.dtype
+    if not on_gpu and (under_launcher() or options.devices == 1):
+        consequence = ", so the model is `tiny`. Choose another with --model" if options.model is None else ""
+        logger.info(f"This run is on a CPU{consequence}.")
     if options.model is None:
         options.model = "meta-llama/Llama-3.2-1B" if on_gpu else "tiny"
-        if not on_gpu and (under_launcher() or options.devices == 1):
-            logger.info("This run is on a CPU, so the model is `tiny`. Choose another with --model.")
     if "thunder" in options.jit_backend:
         options.thunder_executors = with_default_executors(options.thunder_executors or [])
+    if on_own_gpu:
+        require_capable_gpus(options)
     if options.fp8 and options.dtype != "bfloat16":
         raise InputError("--fp8 runs between bfloat16 activations. Add --dtype bfloat16.")
     if not on_gpu:
         require_possible_on_cpu(options)
-    elif not any_gpu:
-        require_gpus(options)
+    if not (on_gpu or any_gpu or under_launcher()):
+        require_room_for_ranks(options.devices)
     if isinstance(options.attn_implementation, NotGiven):
         options.attn_implementation = choose_attention(options)
     return options
@@ -55,15 +67,6 @@ def with_default_executors(asked: list[str]) -> list[str]:
     if "torch" not in names:
         names += ["sdpa"] if "nvfuser" in names else ["sdpa", "torchcompile"]
     return list(dict.fromkeys(names))
-
-
-def require_gpus(options: Options) -> None:
-    needed = ranks_here(options)
-    seen = torch.cuda.device_count()
-    if needed > seen:
-        raise InputError(f"This run needs {needed} GPU(s) here, and torch sees {seen}. Use fewer, or --device cpu.")
-    if options.fp8 and torch.cuda.get_device_capability(local_rank()) < (8, 9):
-        raise InputError("--fp8 needs an Ada, Hopper or later GPU. Drop it.")
 
 
 def require_possible_on_cpu(options: Options) -> None:
@@ -96,7 +99,7 @@ def suits_fused_kernels(options: Options, any_gpu: bool) -> bool:
     is_lora_training = options.method != "full" and not options.forward_only
     if options.device != "cuda" or not is_lora_training or {options.dtype, options.adapter_dtype} != {"bfloat16"}:
         return False
-    return any_gpu or (not torch.version.hip and torch.cuda.get_device_capability(local_rank()) >= (8, 0))
+    return any_gpu or not (torch.version.hip or is_before_ampere(options))
 
 
 def suits_cuda_graph(model: Any, options: Options) -> bool:

@@ -33,6 +33,7 @@ def summary(result: Result) -> str:
 
 def layout_text(result: Result, options: Options) -> str:
     layout = {
+        "no GPU": options.device == "cpu",
         options.strategy: options.strategy != "auto",
         f"one SIMULATED rank of {options.simulate_world_size}": result.get("simulation"),
         f"shards of {options.shard_size}": options.shard_size,

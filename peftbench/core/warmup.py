@@ -24,6 +24,8 @@ from .parallel.world import World
 from .steps import forward_backward
 from .trainer import Trainer, require_gradients
 
+MOST_ROWS_SEARCHED = 2**21
+
 
 def require_separate_documents(trainer: Trainer, data: Data, world: World) -> None:
     """The second document of a row must start as it would alone, and send no gradient at all to the first."""
@@ -86,6 +88,11 @@ def time_compiled_pass(trainer: Trainer, batch: Batch, options: Options, world: 
         ) from error
     world.synchronize()
     seconds = time.perf_counter() - start
+    if compiler.declined:
+        raise CompileError(
+            f"{options.jit_backend} declined {len(compiler.declined)} graph(s) ({compiler.declined[0]}), so they would "
+            "run in eager under its name. Use --dtype float32, or --jit-backend eager."
+        )
     if options.jit_backend != "eager" and not graphs_in_model[0]:
         raise CompileError(
             f"--jit-backend {options.jit_backend} compiled nothing, so this run would be eager under another name. "
@@ -121,7 +128,10 @@ def warm_lengths(trainer: Trainer, data: Data, world: World) -> float:
     start = time.perf_counter()
     first_timed = data.first_step + options.skip_iters
     timed_rows = data.rows(first_timed, options.max_steps - first_timed)
-    widths = {max(map(data.length, rows)) for rows in data.micro_batch_rows(timed_rows, world)}
+    if timed_rows[MOST_ROWS_SEARCHED:]:  # So long a run meets about every length.
+        widths = set(data.lengths)
+    else:
+        widths = {max(map(data.length, rows)) for rows in data.micro_batch_rows(timed_rows, world)}
     passes = max(world.gather(len(widths)))  # A pass may communicate, so every rank makes as many.
     logger.info(f"Warming up {passes} length(s)")
     for width in itertools.islice(itertools.cycle(sorted(widths, reverse=True)), passes):

@@ -37,11 +37,12 @@ def declining(monkeypatch):
     return decline_after
 
 
-@pytest.mark.parametrize("compiled", [0])
+@pytest.mark.parametrize("compiled", [0, 1])
 def test_a_run_whose_graphs_inductor_declines_is_not_called_compiled(compiled, declining, bench):
     declining(compiled)
     result = bench("--jit-backend inductor --lora-targets q_proj")
     assert (result["exit"], result["steps"]) == (1, [])
+    assert "BF16 is not supported" in result["error"]
     assert "Traceback" not in result["stderr"]
 
 

@@ -4,16 +4,19 @@ import itertools
 import json
 import platform
 import shutil
+from types import SimpleNamespace
 
+import psutil
 import pytest
-from harness import ROOT, codes, options_for
-from reference import SMALL
+from harness import ROOT, built, codes, options_for
+from reference import ROWS, SMALL
 
 from peftbench.core.command_line import parse_options, read_options
 from peftbench.core.data import load, packing
 from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError
 from peftbench.core.model.config import load_config
+from peftbench.core.warmup import warm_lengths
 
 HUGE = 10**20
 
@@ -56,6 +59,21 @@ def test_windows_is_refused_at_the_start_and_still_gets_help(monkeypatch, capsys
     assert helped.value.code == 0
 
 
+def test_more_cpu_ranks_than_the_memory_holds_are_not_started(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**30))
+    assert options_for("--devices 4").devices == 4
+    with pytest.raises(InputError, match="--devices 5 starts as many processes"):
+        options_for("--devices 5")
+
+
+def test_a_very_long_run_warms_up_each_length_without_going_through_its_rows(rows_file):
+    with built(f"--dataset {rows_file} --var-seq-length --max-steps 1000000000000") as (trainer, data, world):
+        widths = []
+        trainer.root.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+        warm_lengths(trainer, data, world)
+    assert widths == sorted(set(map(len, ROWS)), reverse=True)
+
+
 def write_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(SMALL | {"model_type": "llama"} | changes))
     return folder
@@ -70,6 +88,14 @@ def write_config(folder, **changes):
         ({"model_type": "qwen2", "num_hidden_layers": 10**9}, "past the limit of 1,024"),
         ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 10**9}}, "past the limit of 1,024"),
         ({"model_type": "mistral", "sliding_window": -4}, "sliding_window is -4"),
+        ({"intermediate_size": -1}, "intermediate_size is -1"),
+        ({"head_dim": -4}, "head_dim is -4"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads is 0"),
+        ({"vocab_size": HUGE}, f"vocab_size is {HUGE}"),
+        ({"model_type": "mixtral", "num_local_experts": 0}, "its experts is 0"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 0}, "to 0 of 8 experts"),
+        ({"pad_token_id": 256}, "pad_token_id 256 is outside the vocabulary of 256"),
+        ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 4}, "to 4 of 2 experts"),
         ({"attention_dropout": 2.0}, "attention_dropout is 2.0"),
     ],
 )

@@ -38,6 +38,7 @@ def test_the_defaults_on_a_cpu():
 def test_the_defaults_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     o = resolve_options(parse_options(["--devices", "2"]))
     assert (o.model, o.dtype, o.adapter_dtype) == ("meta-llama/Llama-3.2-1B", "bfloat16", "bfloat16")
     assert o.strategy == "fsdp2"

@@ -7,6 +7,7 @@ import torch
 from harness import INTERPRETED, built, codes
 from reference import QWEN3_5, small_config
 
+from peftbench.core import gpu_support
 from peftbench.core.command_line import parse_options, recipe_flags
 from peftbench.core.expert_load import measure_expert_load
 from peftbench.core.resolve import choose_fast, resolve_options
@@ -84,6 +85,7 @@ def chosen(monkeypatch, tmp_path):
     """The recipe that --fast gives on a GPU. Choosing it touches no device."""
     pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(gpu_support, "has_usable_gpu", lambda: True)
 
     def choose(flags="", capability=(9, 0), family="llama", **changes):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)

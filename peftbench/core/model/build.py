@@ -14,6 +14,7 @@ from ..derived import uses_varlen
 from ..errors import InputError, explain_source_error, first_line
 from ..options import KERNEL_ADDONS, Options
 from .config import Config
+from .config_faults import require_likely_values
 from .linear_attention import pack_linear_attention
 from .lora import add_lora
 from .packed_attention import use_varlen_attention
@@ -21,6 +22,7 @@ from .storage import quantised
 from .structure import has_attention, idle_towers, is_adapter, observe_windows
 
 BUILD_ERRORS = (ValueError, ImportError, KeyError)
+SIZE_ERRORS = (RuntimeError, AssertionError, ArithmeticError, TypeError)  # What torch makes of an impossible size.
 
 
 def construct(config: Config, options: Options) -> Any:
@@ -45,7 +47,11 @@ def construct(config: Config, options: Options) -> Any:
                 f"Cannot build {options.model} with --attn-implementation {options.attn_implementation}: "
                 f"{first_line(error)}. Use --attn-implementation eager."
             ) from error
+        require_likely_values(config, options.model, error)
         raise InputError(f"Cannot build {options.model} as a causal LM: {explain_source_error(error)}") from error
+    except SIZE_ERRORS as error:
+        require_likely_values(config, options.model, error)
+        raise
 
 
 def build_meta_model(config: Config, options: Options) -> Any:

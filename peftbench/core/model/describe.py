@@ -14,6 +14,7 @@ from ..options import Options
 from ..result import ModelSection, Report
 from .build import build_meta_model
 from .config import Config, layer_count, load_config
+from .experts import require_enough_experts
 from .flops import Flops, count_flops
 from .linear_attention import warn_about_linear_attention
 from .skew import require_skew_in_reach
@@ -36,6 +37,7 @@ def draw_blueprint(options: Options, report: Report) -> Blueprint:
     """Raises InputError for a model that this job cannot run."""
     config, source = load_config(options)
     model = build_meta_model(config, options)
+    require_enough_experts(model, options.model)
     flops = count_flops(model, options.forward_only)
     forward_flops = count_flops(model, forward_only=True)
     section = model_section(model, flops, options)
