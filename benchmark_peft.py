@@ -180,6 +180,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
     with ready_trainer(job, world, report) as trainer:
         if world.on_gpu and not job.data.widths:
             result["timing"]["length_warmup_seconds"] = warm_lengths(trainer, job.data, world)
+        probe_rows(trainer, job.data, world, report)
         record_expert_load(trainer, job.data, world, report)
         release_memory()
 

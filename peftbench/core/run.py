@@ -33,6 +33,7 @@ from .profile import profile_run
 from .publish import publish, report_to_trackers
 from .resolve import choose_fast, resolve_options
 from .result import EXIT_STATUS, Report, Result, timed_steps
+from .row_probes import probe_rows
 from .signals import stopping_on_sigterm
 from .warmup import warm_lengths
 
@@ -56,6 +57,7 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
     with ready_trainer(job, world, report) as trainer:
         if world.on_gpu and not job.data.widths:
             result["timing"]["length_warmup_seconds"] = warm_lengths(trainer, job.data, world)
+        probe_rows(trainer, job.data, world, report)
         record_expert_load(trainer, job.data, world, report)
         release_memory()
 
