@@ -56,6 +56,7 @@ class Run:
     cached: bool = False
     splits: dict[str, dict[str, float]] = field(default_factory=dict)
     warnings: tuple[tuple[str, str], ...] = ()
+    data_fingerprint: str = ""  # Empty for random tokens, and in a result of release 1.
 
     @property
     def failed(self) -> bool:
@@ -193,6 +194,7 @@ def read_run(path: Path) -> Run:
             machine=machine_of(environment, config["device"]),
             software=software_of(environment),
             warnings=tuple((str(warning["code"]), str(warning["message"])) for warning in result["warnings"]),
+            data_fingerprint=str((result.get("data") or {}).get("fingerprint", "")),
             **figures,
         )
     except DAMAGE as problem:
