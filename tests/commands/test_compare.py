@@ -234,3 +234,28 @@ def test_a_hit_in_a_cache_that_started_empty_is_not_called_cached(cold, compared
     found = result(1000, jit_backend="thunder") | {"trial": {"name": "a", "status": "ok", "cold_caches": cold}}
     found["compile"] = found["compile"] | {"seconds": 9.0, "cache_hits": 1}
     assert compared(found)["rows"][0]["compile_cached"] is not cold
+
+
+def on_data(fingerprint, **options):
+    return result(changes={"data": {"rows": 4, "fingerprint": fingerprint}}, dataset="train.jsonl", **options)
+
+
+def test_runs_on_other_rows_under_one_file_name_are_not_repeats(compared):
+    found = compared(on_data("aaaaaaaa11"), on_data("bbbbbbbb22"), on_data("aaaaaaaa11"))
+    assert [(row["label"], row["runs"]) for row in found["rows"]] == [("[data aaaaaaaa]", 2), ("[data bbbbbbbb]", 1)]
+    (warning,) = [warning for warning in found["warnings"] if warning["code"] == "unlike_work"]
+    assert (warning["rows"], "the data differs" in warning["message"]) == ([2], True)
+
+
+@pytest.mark.parametrize(
+    ("other", "is_unlike"),
+    [
+        (on_data("bb", jit_backend="inductor"), True),
+        (on_data("aa", jit_backend="inductor"), False),
+        (on_data("bb", mbs=64), False),  # It read more of the file.
+        (result(dataset="train.jsonl", jit_backend="inductor"), False),  # Release 1 has no fingerprint.
+    ],
+)
+def test_data_is_called_unlike_only_where_the_fingerprints_can_tell(other, is_unlike, compared):
+    found = compared(on_data("aa"), other)
+    assert ("unlike_work" in [warning["code"] for warning in found["warnings"]]) == is_unlike

@@ -1,5 +1,6 @@
 """Models whose loss depends on a row's padding, or on a document's place in it, are found by what they do."""
 
+import forked
 import pytest
 import torch
 from harness import INTERPRETED, built, codes, options_for
@@ -106,3 +107,14 @@ def test_a_check_that_fails_by_padding_says_so_and_its_remedy_passes(job, bench)
     failed = bench(flags)
     assert (failed["exit"], "when it is padded to 32" in failed["error"]) == (4, True)
     assert bench(f"{flags} --var-seq-length")["check"]["passed"]
+
+
+def test_a_run_probes_its_rows_before_its_steps(job, bench):
+    assert "loss_depends_on_padding" in codes(bench(job("longrope")))
+    refused = bench(f"{job('temperature')} --packing --attn-implementation eager")
+    assert (refused["exit"], refused["steps"]) == (2, [])
+
+
+def test_two_ranks_probe_their_rows_together(job, tmp_path):
+    result = forked.run(2, tmp_path, f"{job('longrope')} --max-steps 3")
+    assert (result["exits"], "loss_depends_on_padding" in codes(result)) == ([0, 0], True)

@@ -1,11 +1,23 @@
 """The comparison's own warnings: where a ratio or an interval says less than it seems to."""
 
 from peftbench.core.command_line import recipe_flags
+from peftbench.core.derived import rows_per_step
 from peftbench.core.flags import Json, flag_name
 from peftbench.core.options import Options
 
-from .rows import WORK, Row
+from .rows import WORK, Row, key_of
 from .settings import Settings
+
+
+def rows_asked_for(row: Row) -> str:
+    """Runs that agree in this, and in their data flags, read the same rows of a data set."""
+    return key_of(rows_per_step(Options(**row.options)), row.values(["max_steps", "packing", "resume"]))
+
+
+def has_other_data(row: Row, other: Row) -> bool:
+    """Under the same name. A fingerprint covers only the rows that were read, so unlike numbers of them do not tell."""
+    fingerprints = {row.first.data_fingerprint, other.first.data_fingerprint}
+    return len(fingerprints - {""}) == 2 and rows_asked_for(row) == rows_asked_for(other)
 
 
 def unlike_work(row: Row, other: Row) -> list[str]:
@@ -14,6 +26,8 @@ def unlike_work(row: Row, other: Row) -> list[str]:
     flags = [flag_name(name) for name in names if row.values([name]) != other.values([name])]
     if not flags and row.first.parameters != other.first.parameters:
         return ["the number of parameters"]
+    if not flags and has_other_data(row, other):
+        return ["the data"]
     return flags
 
 

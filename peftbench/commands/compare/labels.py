@@ -39,6 +39,7 @@ def surroundings(row: Row) -> Json:
         "threads": f"{threads} thread(s)" if threads else None,
         **{name: f"{name} {version}" for name, version in run.software.items()},
         "parameters": f"{parameters:,} parameters" if parameters else None,
+        "data": f"data {run.data_fingerprint[:8]}" if run.data_fingerprint else None,
     }
 
 

@@ -44,7 +44,7 @@ def job_of(options: Json, without: Sequence[str] = ()) -> str:
 
 @dataclass(eq=False)
 class Row:
-    """Runs of one configuration, from one source, on one kind of machine, with the same software."""
+    """Runs of one configuration, from one source, on one kind of machine, with the same software and data."""
 
     source: str
     runs: list[Run] = field(default_factory=list)
@@ -90,7 +90,7 @@ def group(sourced: Sequence[tuple[str, bool, Run]]) -> list[Row]:
         job = key_of(source, job_of(options))
         job_and_machine = key_of(job, run.machine)
         if run.status == "ok":
-            repeat = key_of(source, options, run.machine, run.software, run.parameters)
+            repeat = key_of(source, options, run.machine, run.software, run.parameters, run.data_fingerprint)
             row = by_repeat.setdefault(repeat, Row(source))
         elif run.machine:
             row = by_job_and_machine.get(job_and_machine, Row(source))
