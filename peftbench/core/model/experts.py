@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..errors import InputError
 from .structure import idle_modules, is_adapter
 
 
@@ -48,6 +49,20 @@ def active_experts(text: Any) -> int | None:
     """How many a token goes to, by the config."""
     active = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
     return active if isinstance(active, int) else None
+
+
+def require_enough_experts(model: Any, name: str) -> None:
+    """transformers builds such a mixture, and it fails only when it runs."""
+    stacks = routed_experts(model).values()
+    if any(not weight.numel() for experts in stacks for weight in experts.parameters()):
+        raise InputError(f"Cannot measure {name}: the number or the size of its experts is 0. Correct the config.")
+    text = model.config.get_text_config()
+    active = 0 if vars(text).get("num_experts_per_tok") == 0 else active_experts(text)
+    counts = [count for count in map(expert_count, stacks) if count]
+    if counts and active is not None and not 1 <= active <= max(counts):
+        raise InputError(
+            f"Cannot measure {name}: it sends a token to {active} of {max(counts)} experts. Correct the config."
+        )
 
 
 def router_weights(model: Any) -> dict[str, Tensor]:
