@@ -1,9 +1,12 @@
 """The checkpoint add-on on one rank."""
 
 import argparse
+import errno
+import fcntl
 import functools
 import json
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -14,6 +17,7 @@ import forked
 import peft
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from harness import FORMATS
 from reference import GPT2, ROWS, padded, small_config
@@ -238,6 +242,72 @@ def test_a_zeroed_file_is_refused_when_it_is_read(file, folder):
     assert "an earlier step-N" in refusal(load, folder, *stock())
 
 
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"step": -3}, "step"),
+        ({"step": True}, "step"),
+        ({"step": "10"}, "step"),
+        ({"step": 10**20}, "step"),
+        ({"ranks": 0}, "ranks"),
+        ({"job": []}, "job"),
+        ({"position": {}}, "position.rows"),
+        ({"position": {"rows": -1}}, "position.rows"),
+        ({"position": {"rows": 1.5}}, "position.rows"),
+        ({"position": {"rows": 8, "data": []}}, "position.data"),
+        ({"position": {"rows": 8, "training": None}}, "position.training"),
+    ],
+)
+def test_a_manifest_with_a_wrong_value_is_refused_by_its_name(change, name, folder):
+    manifest = folder / "step-10/manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    assert f"has no usable {name}." in refusal(checkpoint.newest, folder / "step-10")
+    assert checkpoint.newest(folder).step == 9
+
+
+def test_a_deeply_nested_manifest_is_refused(folder):
+    (folder / "step-10/manifest.json").write_text("[" * 100_000)
+    assert "is damaged" in refusal(checkpoint.newest, folder / "step-10")
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+class TakesAttribute:
+    def __reduce__(self):
+        return getattr, (dcp.Metadata, "__init__")
+
+
+@pytest.mark.parametrize("place", ["the metadata", "an attribute", "an entry of bytes", "a tensor"])
+def test_no_pickle_in_a_checkpoint_runs_code(place, folder, tmp_path):
+    saved = checkpoint.newest(folder)
+    metadata = dcp.FileSystemReader(saved.path / "state").read_metadata()
+    metadata.storage_meta = None
+    if place == "the metadata":
+        metadata.planner_data = MakesFolder(tmp_path / "ran")
+    elif place == "an attribute":
+        metadata.planner_data = TakesAttribute()
+    else:
+        torch.save(MakesFolder(tmp_path / "ran"), file := saved.path / "state/other")
+        entry = metadata.storage_data.pop(next(one for one in metadata.storage_data if one.fqn == "rng.0.cpu"))
+        offset = [0] if place == "a tensor" else None
+        moved = type(entry)("other", 0, file.stat().st_size)
+        metadata.storage_data[dcp.metadata.MetadataIndex("rng.0.cpu", offset)] = moved
+    if place == "an entry of bytes":
+        key = next(key for key in metadata.state_dict_metadata if key.endswith(".exp_avg"))
+        metadata.state_dict_metadata[key] = dcp.BytesStorageMetadata()
+        metadata.storage_data[dcp.metadata.MetadataIndex(key)] = moved
+    (saved.path / "state/.metadata").write_bytes(pickle.dumps(metadata))
+    message = refusal(checkpoint.load, saved, *stock(), CPU, None)
+    assert not (tmp_path / "ran").exists()
+    assert ("Weights only load failed" if place == "a tensor" else "could run code") in message
+
+
 @pytest.mark.parametrize("name", [".", "absent", "file"])
 def test_a_place_without_a_checkpoint_is_refused(name, tmp_path):
     (tmp_path / "file").touch()
@@ -264,6 +334,43 @@ def test_the_folder_is_made_and_one_that_takes_no_writes_is_refused(tmp_path):
     assert list((tmp_path / "a/b").iterdir()) == []
     (tmp_path / "file").touch()
     assert "Cannot write" in refusal(checkpoint.require_writable, tmp_path / "file/b", 0)
+
+
+def test_a_folder_has_one_run_at_a_time_and_keeps_no_lock(tmp_path):
+    for _ in range(2):
+        with checkpoint.locked(tmp_path / "a", pytest.fail):
+            for _ in range(2):  # A refused run must not take the lock away with it.
+                assert "Another run is saving" in refusal(checkpoint.locked(tmp_path / "a", pytest.fail).__enter__)
+    assert list((tmp_path / "a").iterdir()) == []
+
+
+def test_a_file_system_without_locks_gets_a_warning(tmp_path):
+    warnings = {}
+    no_locks = OSError(errno.ENOSYS, "Function not implemented")
+    with patch.object(fcntl, "flock", side_effect=no_locks), checkpoint.locked(tmp_path, warnings.__setitem__):
+        assert "cannot be locked" in warnings["save_dir_unlocked"]
+
+
+def test_two_saves_of_one_step_that_no_lock_parts_never_mix(tmp_path):
+    """The second begins and writes its tensors in the midst of the first, and is then killed."""
+    export = checkpoint.state.export
+
+    def export_after_another_run(*arguments):
+        with (
+            patch.object(checkpoint.state, "export", side_effect=SystemExit),
+            patch.object(shutil, "rmtree"),
+            patch.object(Path, "mkdir", functools.partialmethod(Path.mkdir, exist_ok=True)),
+            pytest.raises(SystemExit),
+        ):
+            save(tmp_path, 1, *stock(seed=1))
+        export(*arguments)
+
+    first = stock(seed=0)
+    with patch.object(checkpoint.state, "export", export_after_another_run):
+        save(tmp_path, 1, *first)
+    resumed = stock(seed=2)
+    load(tmp_path, *resumed)
+    assert torch.equal(logits(resumed[0]), logits(first[0]))
 
 
 # ---- Failed saves ----------------------------------------------------------------------------------------------------

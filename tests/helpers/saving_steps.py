@@ -36,7 +36,7 @@ def refusal(function, *arguments):
 def files_limited_to(size):
     """Python ignores SIGXFSZ, so a write past the limit fails as on a full disk."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size or before[0], before[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (before[0] if size is None else size, before[1]))
     try:
         yield
     finally:

@@ -17,6 +17,7 @@ from peftbench.core.output import json_text
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 FIELDS = {"step": int, "job": dict, "position": dict, "ranks": int}
+LARGEST_COUNT = 2**53  # Of steps, rows or ranks.
 
 
 class CheckpointError(Exception):
@@ -42,6 +43,26 @@ def step_folders(folder: Path, suffix: str = "") -> list[Path]:
     return [path for _, path in sorted(numbered, reverse=True)]
 
 
+def is_count(value: Any, least: int) -> bool:
+    return type(value) is int and least <= value < LARGEST_COUNT
+
+
+def bad_field(fields: dict[str, Any]) -> str | None:
+    """The name of the first that a resumed run could not use."""
+    for key, kind in FIELDS.items():
+        if not isinstance(fields[key], kind):
+            return key
+    position = fields["position"]
+    usable = {
+        "step": is_count(fields["step"], 0),
+        "ranks": is_count(fields["ranks"], 1),
+        "position.rows": is_count(position.get("rows"), 0),
+        "position.data": isinstance(position.get("data", {}), dict),
+        "position.training": isinstance(position.get("training", {}), dict),
+    }
+    return next((name for name in usable if not usable[name]), None)
+
+
 def examine(path: Path) -> Saved | str:
     """A complete step, or what is wrong with it. One that cannot be judged is an error, lest it be replaced."""
     not_a_manifest = f"{path} is damaged: its {MANIFEST} is not a checkpoint's manifest."
@@ -59,10 +80,10 @@ def examine(path: Path) -> Saved | str:
         fields = {key: manifest[key] for key in FIELDS}
     except (FileNotFoundError, NotADirectoryError) as error:
         return f"{path} is incomplete: it has no {Path(error.filename).name}."
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return not_a_manifest
-    if not all(isinstance(fields[key], kind) for key, kind in FIELDS.items()):
-        return not_a_manifest
+    if name := bad_field(fields):
+        return f"{path} is damaged: its {MANIFEST} has no usable {name}."
     return Saved(path, **fields)
 
 
@@ -108,13 +129,21 @@ def require_writable(folder: Path, first_step: int) -> None:
                     f"Continue from there with --resume {folder}, or choose another --save-dir."
                 )
     except OSError as error:
-        raise CheckpointError(f"Cannot write to {folder}: {error.strerror}. Choose another --save-dir.") from error
+        raise unwritable(folder, error) from error
+
+
+def unwritable(folder: Path, error: OSError) -> CheckpointError:
+    return CheckpointError(f"Cannot write to {folder}: {error.strerror}. Choose another --save-dir.")
+
+
+def require_absent(final: Path) -> None:
+    if isinstance(examine(final), Saved):
+        raise CheckpointError("a complete checkpoint of that name exists. Choose another --save-dir.")
 
 
 def begin(partial: Path, final: Path) -> None:
     """Make `partial` an empty folder, and clear away what any interrupted save has left."""
-    if isinstance(examine(final), Saved):
-        raise CheckpointError("a complete checkpoint of that name exists. Choose another --save-dir.")
+    require_absent(final)
     partial.mkdir(parents=True, exist_ok=True)
     for stale in step_folders(partial.parent, r"\.partial"):
         shutil.rmtree(stale)
@@ -157,6 +186,7 @@ def commit(partial: Path, final: Path, fields: dict[str, Any]) -> None:
     for path in (*partial.rglob("*"), partial):
         sync(path)
     if final.exists():
+        require_absent(final)
         set_aside(final)
     partial.rename(final)
     sync(final.parent)

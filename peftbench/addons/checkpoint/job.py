@@ -1,6 +1,7 @@
 """What a checkpoint says of the run that saved it, and where a run that resumes it starts."""
 
 import hashlib
+import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from typing import Any
 from peftbench.core.flags import Affects, Json, flag_name
 from peftbench.core.options import Options, flags_affecting
 
-from .folder import CheckpointError, Saved, newest, require_same
+from .folder import MANIFEST, CheckpointError, Saved, newest, require_same, step_folders
 
 Warn = Callable[[str, str], None]  # Takes a warning's code and message.
 
@@ -71,15 +72,30 @@ def position(o: Namespace, rows: int, first_document: Any) -> Json:
     return {"rows": rows, "data": data, "training": training}
 
 
+def is_requeueable(o: Namespace) -> bool:
+    """Whether the run resumes from where it saves, so that one command serves its first start and every later one."""
+    return bool(o.resume and o.save_dir) and os.path.realpath(o.resume) == os.path.realpath(o.save_dir)
+
+
+def starts_afresh(o: Namespace) -> bool:
+    """Not where there are only damaged steps: their work may still be saved."""
+    folder = Path(o.resume)
+    if not is_requeueable(o) or (folder / MANIFEST).exists():
+        return False
+    return not folder.is_dir() or not step_folders(folder)
+
+
 def find_start(o: Namespace, job: Json, warn: Warn) -> Saved:
     saved = newest(Path(o.resume))
     require_same(saved, job)
     steps_left = o.max_steps - saved.step
-    if steps_left <= 0:
+    if steps_left < 0 or (steps_left == 0 and not is_requeueable(o)):
         raise CheckpointError(f"{saved.path} has done all of --max-steps {o.max_steps}. Raise --max-steps.")
     for message in saved.skipped:
         warn("checkpoint_skipped", message)
-    if steps_left <= o.skip_iters:
+    if steps_left == 0:
+        warn("nothing_timed", f"{saved.path} has done all of --max-steps {o.max_steps}. Raise it to train on.")
+    elif steps_left <= o.skip_iters:
         message = f"The {steps_left} step(s) that are left are all warm-up, so there are no figures."
         warn("nothing_timed", f"{message} Raise --max-steps.")
     return saved
@@ -97,7 +113,7 @@ def compare_position(saved: Saved, now: Json, warn: Warn) -> None:
         change = f"{flag_name(name)} was {training[name]} in the saved run, and is {now['training'][name]}"
         warn("training_changed", f"{change}. To keep it, give it again.")
 
-    data = saved.position["data"]
+    data = saved.position.get("data", {})
     if changed := changed_names(data, now["data"]):
         name = changed[0]
         if name == "first_document":

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import json
 import shutil
+import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from peftbench.core.errors import first_line
 
+from .compat import Reader
 from .folder import CheckpointError, Saved, begin, commit
 
 STATE = "state"
@@ -52,6 +54,13 @@ def first_problem(own_problem: str | None, group: Any) -> str | None:
     problems: list[str | None] = [None] * group.size()
     dist.all_gather_object(problems, own_problem, group=group)
     return next(filter(None, problems), None)
+
+
+def shared_unique_name(group: Any) -> str:
+    names = [uuid.uuid4().hex]
+    if group is not None:
+        dist.broadcast_object_list(names, group=group, group_src=0)
+    return names[0]
 
 
 @contextlib.contextmanager
@@ -134,7 +143,7 @@ def read_whole_weights(path: Path, model: Any) -> dict[str, Tensor]:
         whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         by_key[f"model.{names[0]}"] = whole
         by_name.update(dict.fromkeys(names, whole))
-    dcp.load(by_key, storage_reader=dcp.FileSystemReader(path / STATE), no_dist=True)  # It fills them in place.
+    dcp.load(by_key, storage_reader=Reader(path / STATE), no_dist=True)  # It fills them in place.
     return by_name
 
 
@@ -171,6 +180,7 @@ def save(
     rank, ranks = rank_and_size(group)
     final = folder / f"step-{step}"
     partial = folder / f"step-{step}.partial"
+    draft = partial / shared_unique_name(group)  # Where locks do not reach, two runs still never write one file.
     failed = f"Cannot save {final}"
     remedy = "Earlier checkpoints are intact. Free some space, or choose another --save-dir."
     state, _ = training_state(model, optimizer)
@@ -181,12 +191,14 @@ def save(
             if rank == 0:
                 begin(partial, final)
         with together(group, failed, remedy):
-            writer = Writer(partial / STATE, per_thread_copy_ahead=0)  # Copying ahead starts CUDA even in a CPU run.
+            writer = Writer(draft / STATE, per_thread_copy_ahead=0)  # Copying ahead starts CUDA even in a CPU run.
             dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
         with together(group, failed, remedy):
             if rank == 0:
-                export(partial, model, ranks)
-                commit(partial, final, {"step": step, "job": job, "position": position, "ranks": ranks})
+                export(draft, model, ranks)
+                commit(draft, final, {"step": step, "job": job, "position": position, "ranks": ranks})
+                with contextlib.suppress(OSError):
+                    partial.rmdir()
     except BaseException as error:
         if rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
@@ -215,7 +227,7 @@ def load(saved: Saved, model: Any, optimizer: Any, device: torch.device, group: 
     state, adam = training_state(model, optimizer)
     generators = random_state(rank, device)
     with together(group, f"Cannot resume from {saved.path}", "If it is damaged, give --resume an earlier step-N."):
-        reader = dcp.FileSystemReader(saved.path / STATE)
+        reader = Reader(saved.path / STATE)
         stored = reader.read_metadata().state_dict_metadata
         require_same_shapes(stored, state)
         stored_generators = {key for key in stored if key.startswith(f"rng.{rank}.")}
