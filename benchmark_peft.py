@@ -37,7 +37,8 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   text.py                    Sizes, recipes and parts of a result in words, for summaries and messages.
 #   advice.py                  Warnings about a run's flags and steps, and what to try when it fails.
 #   compat/pytorch.py          What a run needs of torch, and torch offers under no public name or under several.
-#   signals.py                 Ctrl-C and SIGTERM in one process.
+#   signals.py                 Ctrl-C, SIGTERM and SIGHUP in one process. The first of them asks it to stop and keep its work.
+#   parallel/nodes.py          What the nodes of a job settle before any collective: their kind of device, and gloo's network interface.
 #   parallel/world.py          The ranks of a job, and how they meet.
 #   data/batches.py            The rows of each step, collated into micro-batches.
 #   parallel/shards.py         Tensors that FSDP2 may have cut into a shard of rows for each rank.
@@ -80,6 +81,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   provenance.py              Which of our code runs: where the single file is, and the hashes that a result records.
 #   environment.py             The machine and the software that a result records.
 #   expert_load.py             How unevenly the routers of a mixture spread their tokens, from one pass before the steps.
+#   redact.py                  Keeps the passwords and tokens of URLs out of logs, results and trackers.
 #   output.py                  Files, logs and standard output.
 #   stats.py                   The 95% interval of one run's speed.
 #   summary.py                 The summary that a run prints. It reads only the result, so a stored one can be summarised too.
@@ -92,6 +94,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   parallel/traffic.py        The collectives of a step, counted from the weights' shapes. A test holds this to what FSDP2 and DDP send.
 #   parallel/link_advice.py    Says when the links limit a run, and which flags would help and fit.
 #   model/describe.py          What a result says of the model, all of it read off the meta device.
+#   parallel/replicas.py       Ranks on different kinds of device, which draw different numbers from one seed.
 #   prepare.py                 Reads and tests every input before any weight takes memory, and then makes the trainer ready.
 #   figures.py                 From a measurement to the result's figures.
 #   gpu_watch.py               Warns when the GPU was shared or throttled while it was timed.
@@ -101,6 +104,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   parallel/links.py          Measures the links between the ranks, before the model is built.
 #   parallel/watchdog.py       Ends every rank, with one report, when any rank fails, dies or stalls.
 #   profile.py                 --profile: a few more steps under torch's profiler, after the figures are made.
+#   inputs.py                  The files that a run reads, none of which --output may replace.
 #   released.py                Names of earlier releases, for the programs that take them from benchmark_peft.py. Nothing of ours uses them.
 
 from __future__ import annotations
@@ -108,7 +112,9 @@ import argparse
 import atexit
 import contextlib
 import copy
+import ctypes
 import enum
+import errno
 import functools
 import gc
 import glob
@@ -117,6 +123,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import ipaddress
 import itertools
 import json
 import logging
@@ -128,6 +135,7 @@ import re
 import select
 import shlex
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -143,7 +151,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, IO, NamedTuple, NoReturn, Protocol, TypedDict, cast
+from typing import Any, IO, NamedTuple, NoReturn, Protocol, TextIO, TypedDict, cast
 from unittest.mock import patch
 
 
@@ -153,16 +161,26 @@ from unittest.mock import patch
 
 def run(options: Options, world: World, report: Report, started: float) -> None:
     """One run, from resolved options to a filled-in report."""
+    require_same_flags(options, world)  # Which collectives follow depends on them.
     result = report.result
     result["environment"]["device_name"] = device_names(world)
     foreign_bytes = foreign_gpu_bytes(world)
 
-    # Read and test every input, while the model is still on the meta device.
-    job = prepare_job(options, world, report)
-    require_one_job(options, result["model"], world)
-    study_links(job.weight_groups, options, world, report)
-    if options.check and not passes_check(job.plan, job.data, world, report):
-        return
+    with holding_save_dir(options, world, report):
+        # Read and test every input, while the model is still on the meta device.
+        job = prepare_job(options, world, report)
+        require_one_job(options, result["model"], world)
+        if job.data.first_step == options.max_steps:  # A requeued job that was done.
+            return
+        study_links(job.weight_groups, options, world, report)
+        if options.check and not passes_check(job.plan, job.data, world, report):
+            return
+        build_and_measure(job, world, report, started, foreign_bytes)
+
+
+def build_and_measure(job: Job, world: World, report: Report, started: float, foreign_bytes: int) -> None:
+    options = job.plan.options
+    result = report.result
 
     # Apply the kernels, shard, give the weights their values, and compile.
     compiling = "" if options.jit_backend == "eager" else f" and compiling with {options.jit_backend}"
@@ -173,14 +191,15 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         record_expert_load(trainer, job.data, world, report)
         release_memory()
 
-        # The warm-up steps and the timed steps.
-        with watch_gpu(world, foreign_bytes, report):
-            result["timing"]["setup_seconds"] = time.perf_counter() - started
-            measurement = take_steps(trainer, job.data, world, report)
+        # The warm-up steps and the timed steps. From here on there is work to keep, so a signal has to wait.
+        with STOP.held():
+            with watch_gpu(world, foreign_bytes, report):
+                result["timing"]["setup_seconds"] = time.perf_counter() - started
+                measurement = take_steps(trainer, job.data, world, report)
+            result["compile"].update(trainer.compiler.describe())
+            warn_about_executors(report, options)
+            record_figures(measurement, job, world, report)
 
-        result["compile"].update(trainer.compiler.describe())
-        warn_about_executors(report, options)
-        record_figures(measurement, job, world, report)
         if options.profile and measurement.ran_to_the_end and timed_steps(measurement.steps):
             profile_run(trainer, job.data, world, report)
     if measurement.failed_save:
@@ -192,30 +211,31 @@ def run_and_publish(options: Options, argv: Sequence[str], started: float) -> in
     report = new_report(options)
     world = None
     watchdog = None
-    with contextlib.ExitStack() as stack:
-        try:
-            with stdout_to_stderr():
-                options = resolve_options(options)
-            if options.devices > 1 and not under_launcher():
-                return launch_ranks(options.devices, argv)
-            report = new_report(options)
-            with stdout_to_stderr():
-                if options.fast:
-                    options = choose_fast(options, argv)
+    with stdout_to_stderr(), STOP.held(), contextlib.ExitStack() as until_published:
+        with contextlib.ExitStack() as until_run_ends:
+            try:
+                with STOP.at_once():
+                    options = resolve_options(options)
+                    if options.devices > 1 and not under_launcher():
+                        with real_stdout(), STOP.held():
+                            return launch_ranks(options.devices, argv)
                     report = new_report(options)
-                    logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
-                world = join_world(options)
-            if world.size > 1:
-                watchdog = stack.enter_context(Watchdog(world, report))
-            with stdout_to_stderr():
-                run(options, world, report, started)
-        except (Exception, KeyboardInterrupt, SystemExit) as error:
-            if watchdog is None:
-                leave_world(world)
-            else:
-                watchdog.leaving.set()
-            return report_failure(error, report, world)
-    return finish(options, report.result, world)
+                    if options.fast:
+                        options = choose_fast(options, argv)
+                        report = new_report(options)
+                        logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
+                    world = join_world(options)
+                    if world.size > 1:
+                        until_published.enter_context(stopping_on_sigterm(is_rank=True))
+                        watchdog = until_run_ends.enter_context(Watchdog(world, report))
+                    run(options, world, report, started)
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                if watchdog is None:
+                    leave_world(world)
+                else:
+                    watchdog.leaving.set()
+                return report_failure(error, report, world)
+        return finish(options, report.result, world)
 
 
 def finish(options: Options, result: Result, world: World) -> int:
@@ -224,8 +244,11 @@ def finish(options: Options, result: Result, world: World) -> int:
     if world.rank == 0:
         if result["error"]:
             logger.error(result["error"])
-        if not publish(result, options.output):
+        if would_replace_figures(result, options.output):
+            logger.info(f"{options.output} has the figures of the run that saved that step, and stays as it is.")
+        elif not publish(result, options.output):
             status = 1
+        hand_over(status)
     if world.store is not None:
         world.synchronize()  # No rank may exit before the result is written.
     leave_world(world)
@@ -240,9 +263,15 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
     argv = sys.argv[1:] if argv is None else argv
     options = parse_options(argv)
     set_up_logs(options.verbose)
-    alone = options.devices == 1 and threading.current_thread() is threading.main_thread()
-    with stopping_on_sigterm() if alone else contextlib.nullcontext():  # Several ranks have the watchdog.
-        return run_and_publish(options, argv, started)
+    is_rank = under_launcher() and options.devices > 1  # While it waits to join the others, no handler could run.
+    with contextlib.nullcontext() if is_rank else stopping_on_sigterm():
+        try:
+            return run_and_publish(options, argv, started)
+        except KeyboardInterrupt:  # A second Ctrl-C, while the result was handed over.
+            return EXIT_STATUS["interrupted"]
+        finally:
+            if options.output == "-":
+                end_stdout_at_exit()
 
 
 # ---- errors.py -------------------------------------------------------------------------------------------------------
@@ -976,12 +1005,22 @@ def recipe_flags(options: Options) -> list[str]:
 STARTED = time.perf_counter()
 
 
+def reopen_closed_streams() -> None:
+    """Or the next file to be opened would take a closed one's descriptor, and get what is printed."""
+    for descriptor, name, access in ((1, "stdout", os.O_RDONLY), (2, "stderr", os.O_WRONLY)):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, access), descriptor)  # Standard output still refuses every write.
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "w", closefd=False))
+
+
 @contextlib.contextmanager
 def importing_libraries(as_program: bool) -> Iterator[None]:
     """Goes around the imports of torch and the rest, which take several seconds."""
     if not as_program:
         yield
         return
+    reopen_closed_streams()
     parse_options()  # --help and bad options answer now.
     gc.disable()  # The imports leave little garbage, and looking for it slows them.
     try:
@@ -1537,43 +1576,198 @@ def main_thread_place() -> str:
 
 
 # ---- signals.py ------------------------------------------------------------------------------------------------------
-# Ctrl-C and SIGTERM in one process.
+# Ctrl-C, SIGTERM and SIGHUP in one process. The first of them asks it to stop and keep its work.
 
 
-@contextlib.contextmanager
-def on_ctrl_c(handler: Callable[..., None]) -> Iterator[None]:
-    previous = signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
+STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+SAME_PRESS_SECONDS = 0.5  # `timeout` and its like send one signal twice: to the process, and to its group.
 
 
-@contextlib.contextmanager
-def stopping_on_sigterm() -> Iterator[None]:
-    """A scheduler's SIGTERM acts as Ctrl-C, and ends the process once the result is safe. A second ends it at once."""
-    terminated = False
+class StopRequest:
+    """Whether a signal has asked this process to stop, and whether the request must wait for now.
 
-    def stop(*_: Any) -> None:
-        nonlocal terminated
-        terminated = True
-        signal.signal(signal.SIGTERM, previous)
+    Only a second Ctrl-C cuts the wait short. Schedulers and launchers each send their own SIGTERM, and then SIGKILL.
+    """
+
+    def __init__(self) -> None:
+        self.replaced: dict[int, Any] = {}  # The handlers from before, while the signals are taken.
+        self.received: dict[int, float] = {}  # When each kind first came.
+        self.holding = False
+        self.is_rank = False  # One of several, which never stops alone in a step.
+
+    @property
+    def requested(self) -> bool:
+        return bool(self.received)
+
+    def is_second_ctrl_c(self, number: int) -> bool:
+        if number != signal.SIGINT or number not in self.received:
+            return False
+        return time.monotonic() - self.received[number] > SAME_PRESS_SECONDS
+
+    def note(self, number: int) -> bool:
+        """Returns whether this is the first request."""
+        first = not self.requested
+        self.received.setdefault(number, time.monotonic())
+        return first
+
+    def receive(self, number: int, _frame: Any) -> None:
+        if self.replaced.get(number) == signal.SIG_IGN and number == signal.SIGINT and not self.holding:
+            return  # A shell's background job.
+        insists = self.is_second_ctrl_c(number) and not self.is_rank
+        first = self.note(number)
+        if insists or (first and not self.holding):
+            self.interrupt()
+        elif first and not self.is_rank:
+            announce_stop(number)
+
+    def interrupt(self) -> None:
+        """Do what Ctrl-C does in this program, which as a rule is to raise KeyboardInterrupt."""
         handler = signal.getsignal(signal.SIGINT)
+        if handler == self.receive:
+            handler = self.replaced[signal.SIGINT]
         if not callable(handler):
             handler = signal.default_int_handler
         handler(signal.SIGINT, None)
 
-    previous = signal.signal(signal.SIGTERM, stop)
+    def take_signals(self) -> None:
+        for number in STOP_SIGNALS:
+            before = signal.getsignal(number)
+            if number.name != "SIGHUP" or before == signal.SIG_DFL:  # nohup ignores it, and a server has its own use.
+                self.replaced[number] = before or signal.SIG_DFL
+                signal.signal(number, self.receive)
+
+    def restore_signals(self) -> None:
+        for number, handler in self.replaced.items():
+            signal.signal(number, handler)
+        self.replaced = {}
+        self.received = {}
+
+    @contextlib.contextmanager
+    def held(self, holding: bool = True) -> Iterator[None]:
+        """In this block a request is only noted, for the code to act on where it can."""
+        before = self.holding
+        self.holding = holding
+        try:
+            yield
+        finally:
+            self.holding = before
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """This block has nothing to keep, so a request raises KeyboardInterrupt. So does one that was held."""
+        with self.held(False):
+            if self.requested:
+                raise KeyboardInterrupt
+            yield
+
+
+STOP = StopRequest()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=STOP.restore_signals)  # A forked worker must end when it is told to.
+
+
+def announce_stop(number: int) -> None:
+    """Not through the logger, whose lock the interrupted code may hold."""
+    at_once = "Ctrl-C again" if number == signal.SIGINT else "SIGKILL"
+    with contextlib.suppress(OSError):  # After SIGHUP there is no terminal.
+        os.write(2, f"Stopping. {at_once} ends the run at once, and loses what is not saved.\n".encode())
+
+
+@contextlib.contextmanager
+def stopping_on_sigterm(is_rank: bool = False) -> Iterator[None]:
+    """SIGTERM and SIGHUP act as Ctrl-C, and end the process after the block. A rank leaves that to its launcher.
+
+    Inside another such block, and outside the main thread, it does nothing.
+    """
+    if STOP.replaced or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    STOP.is_rank = is_rank
+    STOP.take_signals()
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
-        if terminated:
-            signal.raise_signal(signal.SIGTERM)
+        fatal = [number for number in STOP.received if number != signal.SIGINT]
+        STOP.restore_signals()
+        if fatal and not is_rank:
+            signal.raise_signal(fatal[0])
+
+
+@contextlib.contextmanager
+def on_signal(number: int, handler: Callable[..., None]) -> Iterator[None]:
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+def on_ctrl_c(handler: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+    return on_signal(signal.SIGINT, handler)
+
+
+# ---- parallel/nodes.py -----------------------------------------------------------------------------------------------
+# What the nodes of a job settle before any collective: their kind of device, and gloo's network interface.
+
+
+GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+
+
+class Introduction(NamedTuple):
+    """What a rank tells the others through the store."""
+
+    device: str
+    address: str | None  # From which it reaches the head node. None on that node, if its name is loopback there.
+
+
+def address_towards(host: str) -> str | None:
+    """This node's address on its route to the host, unless that is loopback. No packet is sent."""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, int(os.environ["MASTER_PORT"])))
+            address = probe.getsockname()[0].partition("%")[0]
+            return None if ipaddress.ip_address(address).is_loopback else address
+    return None
+
+
+def interface_with(address: str | None) -> str | None:
+    """gloo takes an interface's first address, so one that also has a loopback address does not count."""
+    for name, entries in psutil.net_if_addrs().items():
+        addresses = {entry.address.partition("%")[0] for entry in entries}
+        if address in addresses and addresses.isdisjoint({"127.0.0.1", "::1"}):
+            return name
+    return None
+
+
+def introduce_ranks(store: dist.Store, rank: int, size: int, device: str) -> list[Introduction]:
+    """Every rank's, on every rank."""
+    one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    own = Introduction(device, None if one_node else address_towards(os.environ["MASTER_ADDR"]))
+    store.set(f"introduction {rank}", json.dumps(own))
+    keys = [f"introduction {other}" for other in range(size)]
+    store.wait(keys)
+    return [Introduction(*json.loads(text)) for text in store.multi_get(keys)]
+
+
+def choose_gloo_interface(ranks: list[Introduction], rank: int) -> None:
+    """By itself gloo binds to what the hostname resolves to, which on Debian and Ubuntu is loopback."""
+    known = [other.address for other in ranks if other.address]
+    if os.environ.get(GLOO_INTERFACE) or not known:  # With none known, all ranks are on one host.
+        return
+    address = ranks[rank].address or address_towards(known[0])
+    if interface := interface_with(address):
+        os.environ[GLOO_INTERFACE] = interface
+        logger.debug(f"gloo uses {interface}, at {address}")
+    else:
+        logger.warning(f"No interface is known to reach the other nodes. If they cannot join, set {GLOO_INTERFACE}.")
 
 
 # ---- parallel/world.py -----------------------------------------------------------------------------------------------
 # The ranks of a job, and how they meet.
+
+
+class StoppedBetweenSteps(KeyboardInterrupt):
+    """Every rank raises it after the same step, so the weights can be saved."""
 
 
 @dataclass(frozen=True)
@@ -1635,7 +1829,12 @@ def join_world(options: Options) -> World:
     else:
         store, rank, size = dist.HashStore(), 0, 1
     store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)  # It outlives a restart.
-    backend: Json = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
+    devices = {device.type}
+    if size > 1:
+        ranks = introduce_ranks(store, rank, size, device.type)
+        choose_gloo_interface(ranks, rank)
+        devices = {other.device for other in ranks}  # If they differ, gloo lets the ranks meet and say so.
+    backend: Json = {"backend": "nccl", "device_id": device} if devices == {"cuda"} else {"backend": "gloo"}
     dist.init_process_group(store=store, rank=rank, world_size=size, timeout=patience, **backend)
     hosts = dist.new_group(backend="gloo", timeout=patience) if size > 1 else None
     return World(rank, size, device, store, hosts, patience)
@@ -1646,33 +1845,38 @@ def leave_world(world: World | None) -> None:
         dist.destroy_process_group()
 
 
+def asked_to_stop(world: World) -> bool:
+    """Whether a signal has reached any rank. It waits for them all."""
+    return any(world.gather(STOP.requested))
+
+
 @contextlib.contextmanager
 def interrupt_together(world: World, whole_steps: bool = False) -> Iterator[Callable[[], None]]:
-    """A rank that stopped mid-step would hang the others, so Ctrl-C is held until `poll` raises it on all of them.
+    """A rank that stopped mid-step would hang the others, so a signal is held until `poll` raises on all of them.
 
     A single rank holds it only with `whole_steps`.
     """
     if world.size == 1 and not whole_steps:
-        yield lambda: None
+        with STOP.at_once():
+            yield lambda: None
         return
-    presses: list[bool] = []
     votes = []
 
     def poll_alone() -> None:
-        if presses:
-            raise KeyboardInterrupt
+        if STOP.requested:
+            raise StoppedBetweenSteps
 
     def poll_ranks() -> None:
-        vote = torch.tensor([len(presses)])
+        vote = torch.tensor([int(STOP.requested)])
         votes.append((vote, dist.all_reduce(vote, group=world.hosts, async_op=True)))
         if len(votes) > 1:
             vote, work = votes.pop(0)  # The vote of the step before, which has long arrived.
             work.wait()
             if vote:
-                raise KeyboardInterrupt
+                raise StoppedBetweenSteps
 
     poll = poll_alone if world.size == 1 else poll_ranks
-    with on_ctrl_c(lambda *_: presses.append(True)):
+    with stopping_on_sigterm(is_rank=world.size > 1), STOP.held():
         yield poll
         poll()  # One to send the last step's vote,
         poll()  # and one to read it.
@@ -3361,6 +3565,13 @@ class Plan:
     options: Options
     config: Config
     checkpoint: dict[str, TensorSource] | None
+    draws_on_rank_0: bool = False  # Whether the other ranks take its random values, since their own would differ.
+
+
+def from_rank_0(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().contiguous()
+    dist.broadcast(tensor, 0)
+    return tensor
 
 
 def skeleton(config: Config, options: Options) -> Any:
@@ -3465,7 +3676,8 @@ def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: 
     unfilled = {}
     for name, parameter in allocate_parameters(model, torch.device("cpu") if offloaded else device).items():
         if is_adapter(name):
-            fill(parameter, adapter_weight(name, parameter, options.seed, nonzero_adapters, device))
+            drawn = adapter_weight(name, parameter, options.seed, nonzero_adapters, device)
+            fill(parameter, from_rank_0(drawn) if plan.draws_on_rank_0 else drawn)
         else:
             unfilled[base_name(name)] = parameter
     buffers = take_buffers(model, plain, device)
@@ -3474,6 +3686,8 @@ def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: 
     weights = stored_weights(plan.checkpoint) if plan.checkpoint else random_weights(plain, options.seed, device)
     if options.routing_skew:
         weights = with_skewed_routers(weights, plain, options)
+    if plan.draws_on_rank_0 and not plan.checkpoint:
+        weights = ((name, from_rank_0(whole)) for name, whole in weights)
     for name, whole in weights:
         if storage and name in converted:
             for leaf in fill_converted(converted[name], whole, storage, device):
@@ -4609,7 +4823,7 @@ def run_steps(
 ) -> tuple[list[Step], Any, float, bool]:
     """The timed region: steps between two syncs, with none between them.
 
-    Returns this rank's steps, their starting mark, the wall-clock seconds, and whether Ctrl-C came.
+    Returns this rank's steps, their starting mark, the wall-clock seconds, and whether a signal ended them.
     """
     steps = []
     interrupted = False
@@ -4621,7 +4835,11 @@ def run_steps(
             for step_number in numbers:
                 steps.append(step_once(step_number))
                 poll()
+    except StoppedBetweenSteps:
+        interrupted = True
     except KeyboardInterrupt:
+        if whole_steps:  # A second Ctrl-C. The weights may be half updated, and must not be saved.
+            raise
         interrupted = True
     world.synchronize()
     return steps, start, time.perf_counter() - wall_start, interrupted
@@ -5320,8 +5538,36 @@ def record_expert_load(trainer: Trainer, data: Data, world: World, report: Repor
         )
 
 
+# ---- redact.py -------------------------------------------------------------------------------------------------------
+# Keeps the passwords and tokens of URLs out of logs, results and trackers.
+
+
+HIDDEN = "***"
+URL_SECRETS = [
+    # user:password@, up to the last @, since people leave / and @ unescaped. Path() makes one slash of the two.
+    re.compile(r"(?<=\w)(://?[^\s/:@]*:)(?!\d+/)\S+(?=@)"),
+    re.compile(r"(?<=\w)(://)[^\s/:@]+(?=@)"),  # A token in the user's place.
+    re.compile(r"(?i)([?&][\w-]{0,40}(?:token|key|secret|password|signature|sig|credential)=)[^\s&'\"]+"),
+]
+
+
+def redacted(value: Any) -> Any:
+    """A text, or a copy of some nested dicts and lists."""
+    if isinstance(value, dict):
+        return {key: redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [redacted(item) for item in value]
+    if isinstance(value, str):
+        for pattern in URL_SECRETS:
+            value = pattern.sub(rf"\g<1>{HIDDEN}", value)
+    return value
+
+
 # ---- output.py -------------------------------------------------------------------------------------------------------
 # Files, logs and standard output.
+
+
+KEPT_STDOUTS: list[tuple[TextIO, int]] = []  # The stream and the descriptor from before each `stdout_to_stderr`.
 
 
 def strict(value: Any) -> Any:
@@ -5336,7 +5582,7 @@ def strict(value: Any) -> Any:
 
 
 def json_text(content: Mapping[str, Any]) -> str:
-    return json.dumps(strict(content), indent=1, allow_nan=False) + "\n"
+    return json.dumps(redacted(strict(content)), indent=1, allow_nan=False) + "\n"
 
 
 def write_whole(file: Path, text: str) -> None:
@@ -5355,16 +5601,46 @@ def write_whole(file: Path, text: str) -> None:
         raise
 
 
+def discard_buffer(stream: TextIO) -> None:
+    """Or Python would try to flush it again as it exits, and turn the exit status into 120."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+        descriptor = stream.fileno()
+        broken = os.dup(descriptor)
+        os.dup2(nowhere.fileno(), descriptor)
+        stream.flush()
+        os.dup2(broken, descriptor)  # So that the next write fails too, and is not lost in silence.
+        os.close(broken)
+
+
+def try_to_print(text: str, stream: TextIO) -> bool:
+    """False if the stream is closed or full, or its terminal is gone."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:
+        discard_buffer(stream)
+        logger.warning(f"Cannot write to standard {'error' if stream is sys.stderr else 'output'}: {error.strerror}.")
+        return False
+    return True
+
+
+def print_somewhere(text: str) -> bool:
+    """To standard output. If that fails, to standard error, and return False."""
+    if try_to_print(text, sys.stdout):
+        return True
+    try_to_print(text, sys.stderr)
+    return False
+
+
 def write_text(text: str, output: str | None) -> bool:
     """Write to --output, if it is given. If the file cannot be written, print the text and return False."""
     if output == "-":
-        print(text, end="", flush=True)
-    elif output is not None:
+        return print_somewhere(text)
+    if output is not None:
         try:
             write_whole(Path(output), text)
         except OSError as error:
             logger.error(f"Cannot write {output} ({error.strerror}), so the result goes to standard output.")
-            print(text, end="", flush=True)
+            print_somewhere(text)
             return False
     return True
 
@@ -5374,31 +5650,75 @@ def write_json(result: Mapping[str, Any], output: str | None) -> bool:
 
 
 def print_beside(text: str, output: str | None) -> None:
-    """Print text for people: to standard output, unless --output has taken that."""
-    print(text, file=sys.stderr if output == "-" else sys.stdout, flush=True)
+    """Print text for people: to standard output, unless --output has taken that. A failure must not lose --output."""
+    if output is None:
+        print(redacted(text), flush=True)
+    else:
+        try_to_print(redacted(text) + "\n", sys.stderr if output == "-" else sys.stdout)
 
 
 def writable_folder(name: Any, flag: str) -> Path:
     try:
         Path(name).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=name).close()
+        with tempfile.TemporaryFile(dir=name, buffering=0) as probe:
+            probe.write(b"\0")  # A full disk still takes an empty file.
     except OSError as error:
         raise InputError(f"Cannot write to {flag} {name}: {error.strerror}. Choose another folder.") from error
     return Path(name)
 
 
+def flush_stdout() -> None:
+    """Python's buffer and C's. What NCCL prints to a pipe waits in the latter."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        discard_buffer(sys.stdout)
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)
+
+
+@contextlib.contextmanager
+def stdout_to(stream: TextIO, descriptor: int) -> Iterator[tuple[TextIO, int]]:
+    """Yields the stream and the descriptor that it replaces."""
+    flush_stdout()
+    before = (sys.stdout, os.dup(1))
+    os.dup2(descriptor, 1)
+    try:
+        with contextlib.redirect_stdout(stream):
+            yield before
+    finally:
+        flush_stdout()  # While the descriptor is still the one that it was printed for.
+        os.dup2(before[1], 1)
+        os.close(before[1])
+
+
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """Keep what libraries print, from Python or C++, out of the summary and the JSON."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
+    with stdout_to(sys.stderr, 2) as before:
+        KEPT_STDOUTS.append(before)
+        try:
             yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)
+        finally:
+            KEPT_STDOUTS.pop()
+
+
+def real_stdout() -> contextlib.AbstractContextManager[Any]:
+    """Undoes `stdout_to_stderr` for a block."""
+    return stdout_to(*KEPT_STDOUTS[0]) if KEPT_STDOUTS else contextlib.nullcontext()
+
+
+def end_stdout() -> None:
+    """For what libraries print as the process exits."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+        os.dup2(2, 1)
+
+
+def end_stdout_at_exit() -> None:
+    """Before any exit handler that is registered so far."""
+    atexit.unregister(end_stdout)
+    atexit.register(end_stdout)
 
 
 def set_up_logs(verbose: bool) -> None:
@@ -5407,7 +5727,7 @@ def set_up_logs(verbose: bool) -> None:
     level = "DEBUG" if verbose else "INFO"
     logger.remove()
     logger.add(
-        lambda message: tqdm.write(message, file=sys.stderr, end=""),
+        lambda message: tqdm.write(redacted(message), file=sys.stderr, end=""),
         level=level if leader else "ERROR",
         format="{time:HH:mm:ss} {level: <7} {message}",
         backtrace=False,
@@ -5661,11 +5981,43 @@ def profile_rows(profile: Json) -> list[tuple[str, str]]:
 # Hands a result over: the summary, --output and --report-to.
 
 
+def thunder_lines(result: Result) -> list[str]:
+    """The three lines that scripts read from Thunder's benchmark_peft.py. As there, a GB is 2**30 bytes."""
+    milliseconds = 1000 * statistics.fmean(step["seconds"] for step in timed_steps(result["steps"]))
+    memory = result["memory"]
+    if memory["peak_allocated_bytes"] is None:
+        peak = f"{(memory['host_peak_bytes'] or 0) / 2**30:.2f} GB (resident in host memory: this run has no GPU)"
+    else:
+        peak = f"{memory['peak_allocated_bytes'] / 2**30:.2f} GB"
+    return [
+        f"Average iteration time (after {result['config']['skip_iters']} warmup): {milliseconds:.2f} ms",
+        f"Throughput (after warmup): {result['throughput']['tokens_per_second_total']:.2f} tokens/second",
+        f"Maximum allocated memory: {peak}",
+    ]
+
+
 def publish(result: Result, output: str | None) -> bool:
-    """Print the summary and write the result. If the file cannot be written, print the result and return False."""
-    if result["throughput"]["tokens_per_second_per_gpu"] is not None:
+    """Write the result, and only then print the summary. False if the figures did not get where they were to go."""
+    with real_stdout():
+        delivered = write_json(result, output)
+        if result["throughput"]["tokens_per_second_per_gpu"] is None:
+            return delivered
+        for line in thunder_lines(result):
+            logger.opt(raw=True).info(f"{line}\n")
+        if output is None:
+            return print_somewhere(redacted(summary(result)) + "\n")
         print_beside(summary(result), output)
-    return write_json(result, output)
+    return delivered
+
+
+def would_replace_figures(result: Result, output: str | None) -> bool:
+    """Whether this run found its job done, and --output is the result of the run that did the last of it."""
+    found_job_done = result["status"] == "ok" and result["resumed_from"] and not result["steps"]
+    if not found_job_done or output is None or not Path(output).is_file():
+        return False
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # It is no such result.
+        return result["resumed_from"] in json.loads(Path(output).read_bytes())["saved"]
+    return False
 
 
 def report_to_trackers(options: Options, result: Result) -> bool:
@@ -5675,7 +6027,7 @@ def report_to_trackers(options: Options, result: Result) -> bool:
     for name in options.report_to or ():
         try:
             with stdout_to_stderr():
-                place = load_addon("trackers", "--report-to").report(name, strict(result), folder)
+                place = load_addon("trackers", "--report-to").report(name, redacted(strict(result)), folder)
             logger.info(f"Reported to {place}")
         except Exception as error:  # Their clients raise many kinds.
             all_reported = False
@@ -5687,7 +6039,7 @@ def report_to_trackers(options: Options, result: Result) -> bool:
 # Turns an exception into a message, a result and an exit status, on one rank only.
 
 
-HANDOVER = "PEFTBENCH_HANDOVER"  # Names the file in which a failed run tells `launch_ranks` how it ended.
+HANDOVER = "PEFTBENCH_HANDOVER"  # Names the file in which a run tells `launch_ranks` how it ended.
 KNOCK_ON_SECONDS = 3.0  # A lost connection or a SIGTERM may only follow from another rank's end, which reports first.
 OUT_OF_MEMORY = (
     r"can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
@@ -5771,25 +6123,36 @@ def first_to_fail(world: World | None, witness: bool = False) -> Iterator[bool]:
             world.store.set("reported", "yes")
 
 
+def seconds_to_yield(error: BaseException, world: World | None) -> float:
+    """How long this rank leaves the report to another, which may know the true cause."""
+    if world is None or world.size == 1 or isinstance(error, RankFailure):
+        return 0
+    if isinstance(error, KeyboardInterrupt):  # If all ranks have the signal, the result belongs on rank 0's node.
+        return KNOCK_ON_SECONDS if world.rank else KNOCK_ON_SECONDS / 6
+    return KNOCK_ON_SECONDS if stems_from(error, (dist.DistError,), LOST_CONNECTION) else 0
+
+
+def hand_over(status: int, unpublished: Result | None = None) -> None:
+    """Tell `launch_ranks`, if it started this rank, how the run ended."""
+    if file := os.environ.get(HANDOVER):
+        Path(file).write_text(json.dumps({"status": status, "result": unpublished}))
+
+
 def report_failure(error: BaseException, report: Report, world: World | None) -> int:
     """Log a failure and write its result, unless another rank or thread came first. Returns the exit status."""
     from_watchdog = isinstance(error, RankFailure)
-    has_other_ranks = world is not None and world.size > 1
-    if has_other_ranks and not from_watchdog and stems_from(error, (dist.DistError,), LOST_CONNECTION):
-        time.sleep(KNOCK_ON_SECONDS)
+    time.sleep(seconds_to_yield(error, world))
     report = replace(report, result=report.result.copy())  # Two threads may be here at once.
     status = record_failure(error, report, world)
     with first_to_fail(world, witness=from_watchdog) as first:
         if not first:
             return status
-        handover = os.environ.get(HANDOVER)
-        launcher_reports = handover and isinstance(error, RankFailure) and error.died  # Only it knows of what.
-        if not launcher_reports:
+        if HANDOVER in os.environ and isinstance(error, RankFailure) and error.died:
+            hand_over(status, report.result)  # Only the launcher knows of what it died.
+        else:
             log_failure(error, status, report)
             publish(report.result, report.options.output)
-        if handover:
-            unpublished = report.result if launcher_reports else None
-            Path(handover).write_text(json.dumps({"status": status, "result": unpublished}))
+            hand_over(status)
     return status
 
 
@@ -5854,6 +6217,19 @@ def datasheet_rate(device_name: str, dtype: str) -> float | None:
 # --save-dir and --resume: where the checkpoint add-on joins a run.
 
 
+@contextlib.contextmanager
+def holding_save_dir(options: Options, world: World, report: Report) -> Iterator[None]:
+    """Keeps other runs out of --save-dir. No rank looks into it before rank 0 has the lock."""
+    with contextlib.ExitStack() as stack:
+        if options.save_dir:
+            checkpoints = load_addon("checkpoint", "--save-dir")
+            if world.rank == 0:
+                with addon_errors(checkpoints.CheckpointError):
+                    stack.enter_context(checkpoints.locked(Path(options.save_dir), report.warn))
+            world.synchronize()
+        yield
+
+
 def resumed_data(plan: Plan, world: World, report: Report) -> Data:
     """The data from where --resume left off, if it is given. Refuses what cannot be resumed or saved."""
     options = plan.options
@@ -5862,8 +6238,11 @@ def resumed_data(plan: Plan, world: World, report: Report) -> Data:
     sampled = stored_weights({name: sources[name] for name in checkpoints.one_of_each(sources)})
     settings = plan.config.get_text_config().to_dict()
     report.job = checkpoints.identify_job(options, report.result, settings, (whole for _, whole in sampled))
+    if plan.draws_on_rank_0 and not options.load_weights and options.method != "full":
+        report.job["random weights drawn on"] = world.gather(device_name(world.device))[0]
     with addon_errors(checkpoints.CheckpointError):
-        saved = checkpoints.find_start(options, report.job, report.warn) if options.resume else None
+        resumes = options.resume and not checkpoints.starts_afresh(options)
+        saved = checkpoints.find_start(options, report.job, report.warn) if resumes else None
         first_step = saved.step if saved else 0
         first_row = saved.position["rows"] if saved else 0
         if len(set(world.gather(first_step))) > 1:
@@ -5878,6 +6257,9 @@ def resumed_data(plan: Plan, world: World, report: Report) -> Data:
         report.result["resumed_from"] = str(saved.path)
         report.result["command"] = repeat_command(altered(options, resume=str(saved.path)))
         checkpoints.compare_position(saved, checkpoints.position(options, first_row, data.tokens(0)), report.warn)
+    elif options.resume:
+        logger.info(f"{options.resume} holds no step yet, so this run starts afresh.")
+        report.result["command"] = repeat_command(altered(options, resume=None))
     if options.save_dir:
         warn_about_saving_random(options, report)
     return data
@@ -5972,13 +6354,17 @@ class Measurement:
         self.forgotten_peaks |= Counter(setup_peak_bytes=take_peak(device) or 0, host_peak_bytes=host_peak_bytes())
 
 
-def stretches(options: Options, first_step: int) -> list[Stretch]:
-    first_timed = min(first_step + options.skip_iters, options.max_steps)
-    saves = set()
-    if options.save_dir:
-        saves = {*range(0, options.max_steps, options.save_every or options.max_steps), options.max_steps}
-    edges = sorted(edge for edge in {first_step, first_timed, options.max_steps, *saves} if edge >= first_step)
-    return [Stretch(range(begin, end), begin >= first_timed, end in saves) for begin, end in itertools.pairwise(edges)]
+def stretches(options: Options, first_step: int) -> Iterator[Stretch]:
+    """One at a time, since a long run may save after every step."""
+    first_timed = first_step + options.skip_iters
+    save_every = options.save_every or options.max_steps
+    begin = first_step
+    while begin < options.max_steps:
+        next_save = min((begin // save_every + 1) * save_every, options.max_steps)
+        timed = begin >= first_timed
+        end = next_save if timed else min(next_save, first_timed)
+        yield Stretch(range(begin, end), timed, then_save=bool(options.save_dir) and end == next_save)
+        begin = end
 
 
 def start_training(trainer: Trainer, data: Data, world: World, report: Report) -> Loop:
@@ -5999,7 +6385,8 @@ def start_training(trainer: Trainer, data: Data, world: World, report: Report) -
 def take_steps(trainer: Trainer, data: Data, world: World, report: Report) -> Measurement:
     """The steps go into the result stretch by stretch, so that a later failure leaves them there."""
     options = data.options
-    loop = start_training(trainer, data, world, report)
+    with STOP.at_once():
+        loop = start_training(trainer, data, world, report)
     measurement = Measurement()
     report.result["steps"] = measurement.steps
     compilations = None  # When the timed steps began.
@@ -6037,16 +6424,17 @@ def run_stretch(
     begin = stretch.numbers.start
     saving = bool(options.save_dir)
     steps, start, wall_seconds, interrupted = run_steps(step_once, stretch.numbers, world, whole_steps=saving)
-    measurement.interrupted = interrupted
     measurement.steps += merge_ranks(steps, start, begin, world, options, loop.data.first_step)
+    measurement.interrupted = interrupted or asked_to_stop(world)
     if not steps:
         return
     if stretch.timed:
         measurement.add_timed(steps, start, wall_seconds, loop)
     elif stretch.then_save:
         measurement.keep_peaks(world.device)
-    if stretch.then_save or (saving and interrupted):
+    if stretch.then_save or (saving and measurement.interrupted):
         measurement.failed_save = save(loop.trainer, loop.optimizer, loop.data, begin + len(steps), world, report)
+        measurement.interrupted |= asked_to_stop(world)
 
 
 def merge_ranks(
@@ -6476,6 +6864,34 @@ def warn_about_linear_attention(model: Any, options: Options, report: Report) ->
         )
 
 
+# ---- parallel/replicas.py --------------------------------------------------------------------------------------------
+# Ranks on different kinds of device, which draw different numbers from one seed.
+
+
+PROBE_DRAWS = 2**22  # A GPU deals the numbers out to its threads. Cards differ only once all of those are busy.
+
+
+def draws_fingerprint(device: torch.device) -> str:
+    generator = torch.Generator(device).manual_seed(0)
+    draws = torch.empty(PROBE_DRAWS, device=device).normal_(generator=generator)
+    return hashlib.sha256(draws.cpu().numpy().tobytes()).hexdigest()
+
+
+def ranks_draw_alike(world: World, report: Report) -> bool:
+    """Also warns of mixed devices. Those of one name can still differ, by their share of a card or by their torch."""
+    if world.size == 1:
+        return True
+    names = world.gather(device_name(world.device))
+    kinds = [f"{name} (first on rank {names.index(name)})" for name in dict.fromkeys(names)]
+    if len(kinds) > 1:
+        report.warn(
+            "mixed_devices",
+            f"The ranks run on {' and '.join(kinds)}. The slowest sets the pace, so the speed is no figure for any "
+            "one of them. Use devices of one kind; on GPUs, CUDA_VISIBLE_DEVICES picks them.",
+        )
+    return len(kinds) == 1 and len(set(world.gather(draws_fingerprint(world.device)))) == 1
+
+
 # ---- prepare.py ------------------------------------------------------------------------------------------------------
 # Reads and tests every input before any weight takes memory, and then makes the trainer ready.
 
@@ -6497,7 +6913,8 @@ def prepare_job(options: Options, world: World, report: Report) -> Job:
     require_traceable(blueprint.model, options)
     for name, flag in addons_in_use(options).items():
         load_addon(name, flag)
-    plan = Plan(options, blueprint.config, find_checkpoint(blueprint.model, options) if options.load_weights else None)
+    checkpoint = find_checkpoint(blueprint.model, options) if options.load_weights else None
+    plan = Plan(options, blueprint.config, checkpoint, draws_on_rank_0=not ranks_draw_alike(world, report))
     if options.save_dir or options.resume:
         data = resumed_data(plan, world, report)
     else:
@@ -6519,12 +6936,22 @@ def require_tools(options: Options, world: World) -> None:
         thunder_settings(options)
 
 
-def require_one_job(options: Options, model: ModelSection, world: World) -> None:
+def require_same_flags(options: Options, world: World) -> None:
     """Each node has a command line of its own, and only its paths and logs may differ."""
-    shared = {name: getattr(options, name) for name, declared in FLAGS.items() if not declared.per_node}
-    shared["model"] = f"of {model['parameters_base']:,} parameters"
+    shared: Json = {"device": options.device}  # First, since other flags follow from it.
+    shared |= {name: getattr(options, name) for name, declared in FLAGS.items() if not declared.per_node}
     shared["dataset"] = bool(options.dataset)
     shared["profile"] = bool(options.profile)
+    require_same_on_all_ranks(shared, world)
+
+
+def require_one_job(options: Options, model: ModelSection, world: World) -> None:
+    """A model's path may differ between the nodes, so it goes by its size."""
+    require_same_flags(options, world)
+    require_same_on_all_ranks({"model": f"of {model['parameters_base']:,} parameters"}, world)
+
+
+def require_same_on_all_ranks(shared: Json, world: World) -> None:
     first, *others = world.gather(shared)
     for rank, other in enumerate(others, 1):
         for name in shared:
@@ -6904,32 +7331,67 @@ def handover_file() -> Iterator[IO[str]]:
             del os.environ[HANDOVER]
 
 
-def pass_on_ctrl_c(presses: list[bool], stop: BaseException) -> None:
-    """The first Ctrl-C lets the ranks finish their step. The second kills them, and raises `stop`."""
-    presses.append(True)
+def signal_ranks(number: int) -> bool:
+    """False if none has started yet."""
     children = psutil.Process().children()
     for child in children:
         with contextlib.suppress(psutil.NoSuchProcess):
-            child.send_signal(signal.SIGINT if len(presses) == 1 else signal.SIGKILL)
-    if len(presses) > 1 or not children:
-        raise stop
-    os.write(2, b"Stopping. Ctrl-C again ends the run at once, with no result.\n")
+            child.send_signal(number)
+    return bool(children)
 
 
-def failed_launch_status(exit_codes: dict[int, int], handed_over: Json, interrupted: bool, argv: Sequence[str]) -> int:
+@contextlib.contextmanager
+def passing_signals_on(request: StopRequest, abort: BaseException) -> Iterator[None]:
+    """The first signal goes to the ranks, which may take their time. A second Ctrl-C kills them, and raises `abort`."""
+
+    def pass_on(number: int, _frame: Any) -> None:
+        if request.is_second_ctrl_c(number):
+            signal_ranks(signal.SIGKILL)
+            raise abort
+        if request.note(number):
+            if not signal_ranks(number):
+                raise abort
+            announce_stop(number)
+
+    with stopping_on_sigterm(), contextlib.ExitStack() as stack:
+        for number in STOP.replaced:
+            stack.enter_context(on_signal(number, pass_on))
+        yield
+
+
+def bare_result(argv: Sequence[str]) -> Result:
+    """For a run in which no rank lived to say anything."""
+    return new_report(resolve_options(parse_options(argv))).result
+
+
+def report_stop(handed_over: Json, argv: Sequence[str]) -> None:
+    """Write the result of an interrupted run, unless a rank has."""
+    if handed_over and not handed_over["result"]:
+        return
+    result = handed_over.get("result") or bare_result(argv)
+    result["status"] = "interrupted"
+    result["error"] = "Interrupted, and the ranks ended before they could write a result."
+    result["failed_rank"] = None
+    logger.error(result["error"])
+    publish(result, result["config"]["output"])
+
+
+def failed_launch_status(exit_codes: dict[int, int], handed_over: Json, argv: Sequence[str]) -> int:
     """Also reports the failure, where no rank could."""
+    worst_rank = min(exit_codes, key=exit_codes.__getitem__)
+    if handed_over.get("result"):
+        return report_death(handed_over["result"], exit_codes)
     if handed_over:
-        result = handed_over["result"]
-        return report_death(result, exit_codes) if result else handed_over["status"]
+        if not handed_over["status"] and exit_codes[worst_rank] < 0:
+            logger.error(f"Rank {worst_rank}, after the result was written: {death_text(exit_codes[worst_rank])}")
+        return handed_over["status"] or 1
     for code in exit_codes.values():
         if code in REPORTED_STATUSES:
             return code
-    if interrupted:
-        return 130
-    if min(exit_codes.values()) > 0:
+    if exit_codes[worst_rank] > 0:
         return 1
-    result = new_report(resolve_options(parse_options(argv))).result  # No rank lived to say anything.
-    result["failed_rank"] = min(exit_codes, key=exit_codes.__getitem__)
+    result = bare_result(argv)
+    result["failed_rank"] = worst_rank
     return report_death(result, exit_codes)
 
 
@@ -6943,18 +7405,21 @@ def launch_ranks(ranks: int, argv: Sequence[str]) -> int:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     launcher = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    launcher.append("--signals-to-handle=SIGTERM,SIGHUP,SIGQUIT")  # On Ctrl-C it would kill the ranks after 30 s.
-    presses: list[bool] = []
-    with handover_file() as handover:
+    launcher.append("--signals-to-handle=SIGQUIT")  # After a signal that it handles, it kills the ranks in 30 s.
+    request = StopRequest()
+    exit_codes: dict[int, int] = {}
+    with handover_file() as handover, passing_signals_on(request, SignalException("Stopped", signal.SIGTERM)):
         try:
-            with on_ctrl_c(lambda *_: pass_on_ctrl_c(presses, SignalException("Ctrl-C", signal.SIGTERM))):
-                torchrun.run(torchrun.parse_args([*launcher, "--", str(script_path()), *argv]))
+            torchrun.run(torchrun.parse_args([*launcher, "--", str(script_path()), *argv]))
         except SignalException as stop:
-            return 130 if presses else 128 + stop.sigval
+            request.note(stop.sigval)
         except ChildFailedError as failed:
             exit_codes = {rank: failure.exitcode for rank, failure in failed.failures.items()}
-            return failed_launch_status(exit_codes, json.loads(handover.read() or "{}"), bool(presses), argv)
-    return 0
+        handed_over = json.loads(handover.read() or "{}")
+        if request.requested:
+            report_stop(handed_over, argv)
+            return 128 + next(iter(request.received))
+    return failed_launch_status(exit_codes, handed_over, argv) if exit_codes else 0
 
 
 # ---- parallel/links.py -----------------------------------------------------------------------------------------------
@@ -7114,8 +7579,7 @@ class Watchdog:
         self.leaving = threading.Event()  # Set once the main thread is free, and can end the rank itself.
         self.left = threading.Event()
         self.ticks_unanswered = 0
-        self.stdout = sys.stdout  # The run redirects both this and its descriptor.
-        self.stdout_fd = os.dup(1)
+        self.taken_signals = contextlib.ExitStack()
         self.signals, self.wakeup = os.pipe()
         self.threads = [threading.Thread(target=job, daemon=True) for job in (self.listen, self.patrol, self.guard)]
 
@@ -7126,7 +7590,7 @@ class Watchdog:
     def __enter__(self) -> Watchdog:
         os.set_blocking(self.wakeup, False)
         self.old_wakeup = signal.set_wakeup_fd(self.wakeup)  # A handler alone would wait for the main thread.
-        self.old_handler = signal.signal(signal.SIGTERM, lambda *_: None)
+        self.taken_signals.enter_context(stopping_on_sigterm(is_rank=True))
         self.goodbye: Any = dist.irecv(torch.zeros(1), self.previous_rank, self.world.hosts)
         os.register_at_fork(after_in_child=lambda: None if self.leaving.is_set() else self.restore_signals())
         self.post()
@@ -7141,11 +7605,11 @@ class Watchdog:
         self.restore_signals()
         for thread in self.threads:
             thread.join(20)
-        for descriptor in (self.signals, self.wakeup, self.stdout_fd):
+        for descriptor in (self.signals, self.wakeup):
             os.close(descriptor)
 
     def restore_signals(self) -> None:
-        signal.signal(signal.SIGTERM, self.old_handler)
+        self.taken_signals.close()
         signal.set_wakeup_fd(self.old_wakeup)
 
     def say_goodbye(self) -> None:
@@ -7153,11 +7617,9 @@ class Watchdog:
             sent: Any = dist.isend(torch.zeros(1), (self.world.rank + 1) % self.world.size, self.world.hosts)
             sent.wait(timedelta(seconds=10))
 
-    def end(self, failure: RankFailure | None) -> None:
+    def end(self, failure: RankFailure | KeyboardInterrupt | None) -> None:
         """Report the failure, if this rank has one, and end the process unless the main thread will."""
         if failure is not None:
-            os.dup2(self.stdout_fd, 1)
-            sys.stdout = self.stdout
             report_failure(failure, self.report, self.world)
         if not self.leaving.is_set():
             self.say_goodbye()
@@ -7180,8 +7642,8 @@ class Watchdog:
             elif not self.leaving.is_set():
                 self.end(RankFailure(None, "The launcher is gone. Its log may say why."))
 
-    def wait_for_trouble(self) -> RankFailure | None:
-        """A stall or a SIGTERM. None once the run is over, or another rank has reported."""
+    def wait_for_trouble(self) -> RankFailure | KeyboardInterrupt | None:
+        """A stall, or a signal that the main thread cannot hear. None once the run is over or reported."""
         last_progress = None
         unchanged_since = time.monotonic()
         while not self.leaving.is_set() and not self.store.check(["reported"]):
@@ -7191,11 +7653,16 @@ class Watchdog:
                 unchanged_since = time.monotonic()
             elif time.monotonic() - unchanged_since > self.timeout and (stall := self.find_stall(progress)):
                 return stall
-            signalled, _, _ = select.select([self.signals], [], [], TICK_SECONDS)
-            if signalled and signal.SIGTERM in os.read(self.signals, 64):
-                self.leaving.wait(KNOCK_ON_SECONDS / 2)
-                return RankFailure(self.world.rank, f"Killed by SIGTERM in {self.report.phase}.")
+            if self.has_unheard_signal():
+                return KeyboardInterrupt()
         return None
+
+    def has_unheard_signal(self) -> bool:
+        """Waits a tick for one. While signals are held there is work to keep, and the main thread ends the run."""
+        signalled, _, _ = select.select([self.signals], [], [], TICK_SECONDS)
+        if not signalled or set(os.read(self.signals, 64)).isdisjoint(STOP_SIGNALS) or STOP.holding:
+            return False
+        return not self.leaving.wait(KNOCK_ON_SECONDS / 2) and not STOP.holding
 
     def guard(self) -> None:
         """A frozen store blocks every thread that calls it. Then the first rank of each node reports alone."""
@@ -7254,6 +7721,33 @@ PROFILED_STEPS = 3  # The trace has one more before them, in which the profiler 
 UNTRACED_STEPS = 2  # Before the trace. Recording each allocation's stack is slow, so it has these to itself.
 
 
+@contextlib.contextmanager
+def writing_profile(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "The figures are whole. Make room, or choose another folder."
+        raise InputError(f"Cannot write to --profile {folder}: {error.strerror}. {remedy}") from error
+
+
+def export_trace(profiler: torch.profiler.profile, file: Path) -> None:
+    """Raises OSError. torch only leaves no file or the start of one, so a write after its own must tell."""
+    draft = file.with_name(f"{file.name}.tmp")  # Where torch writes first.
+    profiler.export_chrome_trace(str(file))
+    try:
+        with (file if file.exists() else draft).open("ab") as written:
+            size = written.tell()
+            written.write(bytes(2**16))
+            written.flush()
+            written.truncate(size)
+        if not file.exists():
+            raise OSError(errno.EIO, f"torch wrote no {file.name}")
+    except OSError:
+        draft.unlink(missing_ok=True)  # --output may need the room.
+        file.unlink(missing_ok=True)
+        raise
+
+
 def trace_steps(trainer: Trainer, data: Data, world: World, numbers: Sequence[int]) -> dict[str, Path]:
     """Run some of the timed steps again, and write this rank's files."""
     folder = writable_folder(data.options.profile, "--profile")
@@ -7265,7 +7759,6 @@ def trace_steps(trainer: Trainer, data: Data, world: World, numbers: Sequence[in
     if world.on_gpu:
         files["memory"] = folder / f"rank-{world.rank}.memory.pickle"
         activities.append(torch.profiler.ProfilerActivity.CUDA)
-    files["trace"].unlink(missing_ok=True)  # torch only logs a failure to write it.
     marked = replace(trainer, span=lambda name: torch.profiler.record_function(f"peftbench {name}"))
     loop = Loop.start(marked, data, world)
     step_numbers = itertools.cycle(numbers)
@@ -7275,16 +7768,15 @@ def trace_steps(trainer: Trainer, data: Data, world: World, numbers: Sequence[in
             loop.step(step_number, fetch)
         world.synchronize()
 
-    with prefetching(data, world) as fetch:
+    with writing_profile(folder), prefetching(data, world) as fetch:
+        files["trace"].unlink(missing_ok=True)
         with recording_allocations(files["memory"]) if world.on_gpu else contextlib.nullcontext():
             run_more(UNTRACED_STEPS)
         with torch.profiler.profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
             run_more(1 + PROFILED_STEPS)
-    profiler.export_chrome_trace(str(files["trace"]))
-    order = "self_device_time_total" if world.on_gpu else "self_cpu_time_total"
-    files["operators"].write_text(profiler.key_averages().table(order, row_limit=-1, max_name_column_width=100))
-    if not files["trace"].exists():
-        raise InputError(f"torch could not write {files['trace']}. Check that the disk has room.")
+        export_trace(profiler, files["trace"])
+        order = "self_device_time_total" if world.on_gpu else "self_cpu_time_total"
+        files["operators"].write_text(profiler.key_averages().table(order, row_limit=-1, max_name_column_width=100))
     return files
 
 
@@ -7313,7 +7805,8 @@ def profile_run(trainer: Trainer, data: Data, world: World, report: Report) -> N
     timing = report.result["timing"]
     start = time.perf_counter()
     timed = timed_steps(report.result["steps"])
-    files = trace_steps(trainer, data, world, [step["step"] for step in timed])
+    with STOP.at_once():
+        files = trace_steps(trainer, data, world, [step["step"] for step in timed])
     split, problem = split_trace(files["trace"], world)
     ranks = world.gather({"rank": world.rank, "files": {kind: str(path) for kind, path in files.items()}, **split})
     profile = {"folder": options.profile, "steps": PROFILED_STEPS, "ranks": ranks}
@@ -7327,6 +7820,20 @@ def profile_run(trainer: Trainer, data: Data, world: World, report: Report) -> N
     if world.rank == 0 and leftover.exists():
         logger.warning(f"{leftover} and the files of higher ranks are from another run.")
     timing["profile_seconds"] = time.perf_counter() - start
+
+
+# ---- inputs.py -------------------------------------------------------------------------------------------------------
+# The files that a run reads, none of which --output may replace.
+
+
+def input_paths(options: Options) -> set[Path]:
+    """Files and folders, resolved. A --dataset stands for all that its reader would find by it."""
+    sources = [options.dataset, options.model, options.tokenizer, options.resume, options.save_dir]
+    if options.dataset:
+        dataset = os.path.expanduser(options.dataset)
+        matches = [dataset] if os.path.exists(dataset) else glob.iglob(dataset, recursive=True)
+        sources += [match for match in matches if match == dataset or os.path.isfile(match)]
+    return {Path(source).resolve() for source in sources if source}
 
 
 # ---- released.py -----------------------------------------------------------------------------------------------------

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from peftbench.core.errors import InputError, death_text
 from peftbench.core.flags import Json
-from peftbench.core.output import write_json
+from peftbench.core.output import try_to_print, write_json
 from peftbench.core.provenance import script_path, warn_if_script_is_stale
+from peftbench.core.signals import STOP, stopping_on_sigterm
 
 PR_SET_PDEATHSIG = 1
 
@@ -27,27 +28,32 @@ def dying_with_parent() -> Callable[[], None] | None:
 
 
 def relay(process: subprocess.Popen[str]) -> bool:
-    """Copy its output to `sys.stderr`, which a notebook shows, until it ends. Returns whether Ctrl-C came.
+    """Copy its output to `sys.stderr`, which a notebook shows, until it ends. Returns whether a signal came.
 
-    The first Ctrl-C is passed on, so that the run can write its result. A second is raised at once.
+    The first is passed on, so that the run can save and write its result. A second Ctrl-C is raised at once.
     """
     interrupted = False
     while True:
         try:
             for line in process.stdout or ():
-                print(line, end="", file=sys.stderr, flush=True)
+                try_to_print(line, sys.stderr)
             process.wait()
             return interrupted
         except KeyboardInterrupt:
             if interrupted:
                 raise
             interrupted = True
-            process.send_signal(signal.SIGINT)
+            process.send_signal(next(iter(STOP.received), signal.SIGINT))
 
 
 def run_in_child(argv: Sequence[str], output: str | None) -> Json:
     """The result, which is also written to `output`. The child finds the same modules as this process does."""
     warn_if_script_is_stale()
+    with stopping_on_sigterm():  # If this process ended first, it would take the child along in the midst of a save.
+        return result_of_child(argv, output)
+
+
+def result_of_child(argv: Sequence[str], output: str | None) -> Json:
     with tempfile.TemporaryDirectory(prefix="peftbench-") as folder:
         file = Path(folder, "result.json")
         with subprocess.Popen(

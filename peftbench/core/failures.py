@@ -24,7 +24,7 @@ from .publish import publish
 from .result import EXIT_STATUS, Report, Result
 from .text import size_text
 
-HANDOVER = "PEFTBENCH_HANDOVER"  # Names the file in which a failed run tells `launch_ranks` how it ended.
+HANDOVER = "PEFTBENCH_HANDOVER"  # Names the file in which a run tells `launch_ranks` how it ended.
 KNOCK_ON_SECONDS = 3.0  # A lost connection or a SIGTERM may only follow from another rank's end, which reports first.
 OUT_OF_MEMORY = (
     r"can't allocate memory|CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED"
@@ -108,25 +108,36 @@ def first_to_fail(world: World | None, witness: bool = False) -> Iterator[bool]:
             world.store.set("reported", "yes")
 
 
+def seconds_to_yield(error: BaseException, world: World | None) -> float:
+    """How long this rank leaves the report to another, which may know the true cause."""
+    if world is None or world.size == 1 or isinstance(error, RankFailure):
+        return 0
+    if isinstance(error, KeyboardInterrupt):  # If all ranks have the signal, the result belongs on rank 0's node.
+        return KNOCK_ON_SECONDS if world.rank else KNOCK_ON_SECONDS / 6
+    return KNOCK_ON_SECONDS if stems_from(error, (dist.DistError,), LOST_CONNECTION) else 0
+
+
+def hand_over(status: int, unpublished: Result | None = None) -> None:
+    """Tell `launch_ranks`, if it started this rank, how the run ended."""
+    if file := os.environ.get(HANDOVER):
+        Path(file).write_text(json.dumps({"status": status, "result": unpublished}))
+
+
 def report_failure(error: BaseException, report: Report, world: World | None) -> int:
     """Log a failure and write its result, unless another rank or thread came first. Returns the exit status."""
     from_watchdog = isinstance(error, RankFailure)
-    has_other_ranks = world is not None and world.size > 1
-    if has_other_ranks and not from_watchdog and stems_from(error, (dist.DistError,), LOST_CONNECTION):
-        time.sleep(KNOCK_ON_SECONDS)
+    time.sleep(seconds_to_yield(error, world))
     report = replace(report, result=report.result.copy())  # Two threads may be here at once.
     status = record_failure(error, report, world)
     with first_to_fail(world, witness=from_watchdog) as first:
         if not first:
             return status
-        handover = os.environ.get(HANDOVER)
-        launcher_reports = handover and isinstance(error, RankFailure) and error.died  # Only it knows of what.
-        if not launcher_reports:
+        if HANDOVER in os.environ and isinstance(error, RankFailure) and error.died:
+            hand_over(status, report.result)  # Only the launcher knows of what it died.
+        else:
             log_failure(error, status, report)
             publish(report.result, report.options.output)
-        if handover:
-            unpublished = report.result if launcher_reports else None
-            Path(handover).write_text(json.dumps({"status": status, "result": unpublished}))
+            hand_over(status)
     return status
 
 

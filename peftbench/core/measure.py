@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,9 +22,10 @@ from .errors import InputError
 from .memory import host_peak_bytes, spare_bytes, take_peak
 from .options import Options
 from .parallel.shards import local, tensor_bytes
-from .parallel.world import World
+from .parallel.world import World, asked_to_stop
 from .result import MemorySection, Report, StepRecord
 from .saving import resume_training, save
+from .signals import STOP
 from .steps import Loop, Step, run_steps
 from .trainer import Trainer
 
@@ -72,13 +72,17 @@ class Measurement:
         self.forgotten_peaks |= Counter(setup_peak_bytes=take_peak(device) or 0, host_peak_bytes=host_peak_bytes())
 
 
-def stretches(options: Options, first_step: int) -> list[Stretch]:
-    first_timed = min(first_step + options.skip_iters, options.max_steps)
-    saves = set()
-    if options.save_dir:
-        saves = {*range(0, options.max_steps, options.save_every or options.max_steps), options.max_steps}
-    edges = sorted(edge for edge in {first_step, first_timed, options.max_steps, *saves} if edge >= first_step)
-    return [Stretch(range(begin, end), begin >= first_timed, end in saves) for begin, end in itertools.pairwise(edges)]
+def stretches(options: Options, first_step: int) -> Iterator[Stretch]:
+    """One at a time, since a long run may save after every step."""
+    first_timed = first_step + options.skip_iters
+    save_every = options.save_every or options.max_steps
+    begin = first_step
+    while begin < options.max_steps:
+        next_save = min((begin // save_every + 1) * save_every, options.max_steps)
+        timed = begin >= first_timed
+        end = next_save if timed else min(next_save, first_timed)
+        yield Stretch(range(begin, end), timed, then_save=bool(options.save_dir) and end == next_save)
+        begin = end
 
 
 def start_training(trainer: Trainer, data: Data, world: World, report: Report) -> Loop:
@@ -99,7 +103,8 @@ def start_training(trainer: Trainer, data: Data, world: World, report: Report) -
 def take_steps(trainer: Trainer, data: Data, world: World, report: Report) -> Measurement:
     """The steps go into the result stretch by stretch, so that a later failure leaves them there."""
     options = data.options
-    loop = start_training(trainer, data, world, report)
+    with STOP.at_once():
+        loop = start_training(trainer, data, world, report)
     measurement = Measurement()
     report.result["steps"] = measurement.steps
     compilations = None  # When the timed steps began.
@@ -137,16 +142,17 @@ def run_stretch(
     begin = stretch.numbers.start
     saving = bool(options.save_dir)
     steps, start, wall_seconds, interrupted = run_steps(step_once, stretch.numbers, world, whole_steps=saving)
-    measurement.interrupted = interrupted
     measurement.steps += merge_ranks(steps, start, begin, world, options, loop.data.first_step)
+    measurement.interrupted = interrupted or asked_to_stop(world)
     if not steps:
         return
     if stretch.timed:
         measurement.add_timed(steps, start, wall_seconds, loop)
     elif stretch.then_save:
         measurement.keep_peaks(world.device)
-    if stretch.then_save or (saving and interrupted):
+    if stretch.then_save or (saving and measurement.interrupted):
         measurement.failed_save = save(loop.trainer, loop.optimizer, loop.data, begin + len(steps), world, report)
+        measurement.interrupted |= asked_to_stop(world)
 
 
 def merge_ranks(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import ctypes
 import json
 import logging
 import math
@@ -11,13 +13,16 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from loguru import logger
 from tqdm import tqdm
 
 from .derived import under_launcher
 from .errors import InputError
+from .redact import redacted
+
+KEPT_STDOUTS: list[tuple[TextIO, int]] = []  # The stream and the descriptor from before each `stdout_to_stderr`.
 
 
 def strict(value: Any) -> Any:
@@ -32,7 +37,7 @@ def strict(value: Any) -> Any:
 
 
 def json_text(content: Mapping[str, Any]) -> str:
-    return json.dumps(strict(content), indent=1, allow_nan=False) + "\n"
+    return json.dumps(redacted(strict(content)), indent=1, allow_nan=False) + "\n"
 
 
 def write_whole(file: Path, text: str) -> None:
@@ -51,16 +56,46 @@ def write_whole(file: Path, text: str) -> None:
         raise
 
 
+def discard_buffer(stream: TextIO) -> None:
+    """Or Python would try to flush it again as it exits, and turn the exit status into 120."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+        descriptor = stream.fileno()
+        broken = os.dup(descriptor)
+        os.dup2(nowhere.fileno(), descriptor)
+        stream.flush()
+        os.dup2(broken, descriptor)  # So that the next write fails too, and is not lost in silence.
+        os.close(broken)
+
+
+def try_to_print(text: str, stream: TextIO) -> bool:
+    """False if the stream is closed or full, or its terminal is gone."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:
+        discard_buffer(stream)
+        logger.warning(f"Cannot write to standard {'error' if stream is sys.stderr else 'output'}: {error.strerror}.")
+        return False
+    return True
+
+
+def print_somewhere(text: str) -> bool:
+    """To standard output. If that fails, to standard error, and return False."""
+    if try_to_print(text, sys.stdout):
+        return True
+    try_to_print(text, sys.stderr)
+    return False
+
+
 def write_text(text: str, output: str | None) -> bool:
     """Write to --output, if it is given. If the file cannot be written, print the text and return False."""
     if output == "-":
-        print(text, end="", flush=True)
-    elif output is not None:
+        return print_somewhere(text)
+    if output is not None:
         try:
             write_whole(Path(output), text)
         except OSError as error:
             logger.error(f"Cannot write {output} ({error.strerror}), so the result goes to standard output.")
-            print(text, end="", flush=True)
+            print_somewhere(text)
             return False
     return True
 
@@ -70,31 +105,75 @@ def write_json(result: Mapping[str, Any], output: str | None) -> bool:
 
 
 def print_beside(text: str, output: str | None) -> None:
-    """Print text for people: to standard output, unless --output has taken that."""
-    print(text, file=sys.stderr if output == "-" else sys.stdout, flush=True)
+    """Print text for people: to standard output, unless --output has taken that. A failure must not lose --output."""
+    if output is None:
+        print(redacted(text), flush=True)
+    else:
+        try_to_print(redacted(text) + "\n", sys.stderr if output == "-" else sys.stdout)
 
 
 def writable_folder(name: Any, flag: str) -> Path:
     try:
         Path(name).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=name).close()
+        with tempfile.TemporaryFile(dir=name, buffering=0) as probe:
+            probe.write(b"\0")  # A full disk still takes an empty file.
     except OSError as error:
         raise InputError(f"Cannot write to {flag} {name}: {error.strerror}. Choose another folder.") from error
     return Path(name)
 
 
+def flush_stdout() -> None:
+    """Python's buffer and C's. What NCCL prints to a pipe waits in the latter."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        discard_buffer(sys.stdout)
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)
+
+
+@contextlib.contextmanager
+def stdout_to(stream: TextIO, descriptor: int) -> Iterator[tuple[TextIO, int]]:
+    """Yields the stream and the descriptor that it replaces."""
+    flush_stdout()
+    before = (sys.stdout, os.dup(1))
+    os.dup2(descriptor, 1)
+    try:
+        with contextlib.redirect_stdout(stream):
+            yield before
+    finally:
+        flush_stdout()  # While the descriptor is still the one that it was printed for.
+        os.dup2(before[1], 1)
+        os.close(before[1])
+
+
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """Keep what libraries print, from Python or C++, out of the summary and the JSON."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
+    with stdout_to(sys.stderr, 2) as before:
+        KEPT_STDOUTS.append(before)
+        try:
             yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)
+        finally:
+            KEPT_STDOUTS.pop()
+
+
+def real_stdout() -> contextlib.AbstractContextManager[Any]:
+    """Undoes `stdout_to_stderr` for a block."""
+    return stdout_to(*KEPT_STDOUTS[0]) if KEPT_STDOUTS else contextlib.nullcontext()
+
+
+def end_stdout() -> None:
+    """For what libraries print as the process exits."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+        os.dup2(2, 1)
+
+
+def end_stdout_at_exit() -> None:
+    """Before any exit handler that is registered so far."""
+    atexit.unregister(end_stdout)
+    atexit.register(end_stdout)
 
 
 def set_up_logs(verbose: bool) -> None:
@@ -103,7 +182,7 @@ def set_up_logs(verbose: bool) -> None:
     level = "DEBUG" if verbose else "INFO"
     logger.remove()
     logger.add(
-        lambda message: tqdm.write(message, file=sys.stderr, end=""),
+        lambda message: tqdm.write(redacted(message), file=sys.stderr, end=""),
         level=level if leader else "ERROR",
         format="{time:HH:mm:ss} {level: <7} {message}",
         backtrace=False,

@@ -16,7 +16,7 @@ from .data.batches import Data
 from .data.load import load_data
 from .environment import new_report
 from .errors import InputError
-from .flags import flag_name
+from .flags import Json, flag_name
 from .memory import require_room
 from .model.describe import draw_blueprint
 from .model.flops import Flops
@@ -25,6 +25,7 @@ from .model.structure import weight_groups
 from .model.weights import Plan
 from .options import FLAGS, Options
 from .output import writable_folder
+from .parallel.replicas import ranks_draw_alike
 from .parallel.world import World, join_world, leave_world
 from .provenance import extension_hashes
 from .result import ModelSection, Report
@@ -50,7 +51,8 @@ def prepare_job(options: Options, world: World, report: Report) -> Job:
     require_traceable(blueprint.model, options)
     for name, flag in addons_in_use(options).items():
         load_addon(name, flag)
-    plan = Plan(options, blueprint.config, find_checkpoint(blueprint.model, options) if options.load_weights else None)
+    checkpoint = find_checkpoint(blueprint.model, options) if options.load_weights else None
+    plan = Plan(options, blueprint.config, checkpoint, draws_on_rank_0=not ranks_draw_alike(world, report))
     if options.save_dir or options.resume:
         data = resumed_data(plan, world, report)
     else:
@@ -72,12 +74,22 @@ def require_tools(options: Options, world: World) -> None:
         thunder_settings(options)
 
 
-def require_one_job(options: Options, model: ModelSection, world: World) -> None:
+def require_same_flags(options: Options, world: World) -> None:
     """Each node has a command line of its own, and only its paths and logs may differ."""
-    shared = {name: getattr(options, name) for name, declared in FLAGS.items() if not declared.per_node}
-    shared["model"] = f"of {model['parameters_base']:,} parameters"
+    shared: Json = {"device": options.device}  # First, since other flags follow from it.
+    shared |= {name: getattr(options, name) for name, declared in FLAGS.items() if not declared.per_node}
     shared["dataset"] = bool(options.dataset)
     shared["profile"] = bool(options.profile)
+    require_same_on_all_ranks(shared, world)
+
+
+def require_one_job(options: Options, model: ModelSection, world: World) -> None:
+    """A model's path may differ between the nodes, so it goes by its size."""
+    require_same_flags(options, world)
+    require_same_on_all_ranks({"model": f"of {model['parameters_base']:,} parameters"}, world)
+
+
+def require_same_on_all_ranks(shared: Json, world: World) -> None:
     first, *others = world.gather(shared)
     for rank, other in enumerate(others, 1):
         for name in shared:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,11 +25,39 @@ from .options import Options
 from .output import writable_folder
 from .parallel.world import World
 from .result import Report, StepRecord, timed_steps
+from .signals import STOP
 from .steps import Loop
 from .trainer import Trainer
 
 PROFILED_STEPS = 3  # The trace has one more before them, in which the profiler starts and the host gets ahead.
 UNTRACED_STEPS = 2  # Before the trace. Recording each allocation's stack is slow, so it has these to itself.
+
+
+@contextlib.contextmanager
+def writing_profile(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "The figures are whole. Make room, or choose another folder."
+        raise InputError(f"Cannot write to --profile {folder}: {error.strerror}. {remedy}") from error
+
+
+def export_trace(profiler: torch.profiler.profile, file: Path) -> None:
+    """Raises OSError. torch only leaves no file or the start of one, so a write after its own must tell."""
+    draft = file.with_name(f"{file.name}.tmp")  # Where torch writes first.
+    profiler.export_chrome_trace(str(file))
+    try:
+        with (file if file.exists() else draft).open("ab") as written:
+            size = written.tell()
+            written.write(bytes(2**16))
+            written.flush()
+            written.truncate(size)
+        if not file.exists():
+            raise OSError(errno.EIO, f"torch wrote no {file.name}")
+    except OSError:
+        draft.unlink(missing_ok=True)  # --output may need the room.
+        file.unlink(missing_ok=True)
+        raise
 
 
 def trace_steps(trainer: Trainer, data: Data, world: World, numbers: Sequence[int]) -> dict[str, Path]:
@@ -42,7 +71,6 @@ def trace_steps(trainer: Trainer, data: Data, world: World, numbers: Sequence[in
     if world.on_gpu:
         files["memory"] = folder / f"rank-{world.rank}.memory.pickle"
         activities.append(torch.profiler.ProfilerActivity.CUDA)
-    files["trace"].unlink(missing_ok=True)  # torch only logs a failure to write it.
     marked = replace(trainer, span=lambda name: torch.profiler.record_function(f"peftbench {name}"))
     loop = Loop.start(marked, data, world)
     step_numbers = itertools.cycle(numbers)
@@ -52,16 +80,15 @@ def trace_steps(trainer: Trainer, data: Data, world: World, numbers: Sequence[in
             loop.step(step_number, fetch)
         world.synchronize()
 
-    with prefetching(data, world) as fetch:
+    with writing_profile(folder), prefetching(data, world) as fetch:
+        files["trace"].unlink(missing_ok=True)
         with recording_allocations(files["memory"]) if world.on_gpu else contextlib.nullcontext():
             run_more(UNTRACED_STEPS)
         with torch.profiler.profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
             run_more(1 + PROFILED_STEPS)
-    profiler.export_chrome_trace(str(files["trace"]))
-    order = "self_device_time_total" if world.on_gpu else "self_cpu_time_total"
-    files["operators"].write_text(profiler.key_averages().table(order, row_limit=-1, max_name_column_width=100))
-    if not files["trace"].exists():
-        raise InputError(f"torch could not write {files['trace']}. Check that the disk has room.")
+        export_trace(profiler, files["trace"])
+        order = "self_device_time_total" if world.on_gpu else "self_cpu_time_total"
+        files["operators"].write_text(profiler.key_averages().table(order, row_limit=-1, max_name_column_width=100))
     return files
 
 
@@ -90,7 +117,8 @@ def profile_run(trainer: Trainer, data: Data, world: World, report: Report) -> N
     timing = report.result["timing"]
     start = time.perf_counter()
     timed = timed_steps(report.result["steps"])
-    files = trace_steps(trainer, data, world, [step["step"] for step in timed])
+    with STOP.at_once():
+        files = trace_steps(trainer, data, world, [step["step"] for step in timed])
     split, problem = split_trace(files["trace"], world)
     ranks = world.gather({"rank": world.rank, "files": {kind: str(path) for kind, path in files.items()}, **split})
     profile = {"folder": options.profile, "steps": PROFILED_STEPS, "ranks": ranks}

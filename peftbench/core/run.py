@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import shlex
 import sys
-import threading
 import time
 from collections.abc import Sequence
 
@@ -17,38 +16,49 @@ from .command_line import parse_options, recipe_flags
 from .derived import under_launcher
 from .environment import device_names, new_report
 from .expert_load import record_expert_load
-from .failures import report_failure
+from .failures import hand_over, report_failure
 from .figures import record_figures
 from .gpu_watch import foreign_gpu_bytes, watch_gpu
 from .measure import take_steps
 from .memory import release_memory
 from .options import Options
-from .output import set_up_logs, stdout_to_stderr
+from .output import end_stdout_at_exit, real_stdout, set_up_logs, stdout_to_stderr
 from .parallel.launch import launch_ranks
 from .parallel.links import study_links
 from .parallel.watchdog import Watchdog
 from .parallel.world import World, join_world, leave_world
-from .prepare import prepare_job, ready_trainer, require_one_job
+from .prepare import Job, prepare_job, ready_trainer, require_one_job, require_same_flags
 from .profile import profile_run
-from .publish import publish, report_to_trackers
+from .publish import publish, report_to_trackers, would_replace_figures
 from .resolve import choose_fast, resolve_options
 from .result import EXIT_STATUS, Report, Result, timed_steps
-from .signals import stopping_on_sigterm
+from .saving import holding_save_dir
+from .signals import STOP, stopping_on_sigterm
 from .warmup import warm_lengths
 
 
 def run(options: Options, world: World, report: Report, started: float) -> None:
     """One run, from resolved options to a filled-in report."""
+    require_same_flags(options, world)  # Which collectives follow depends on them.
     result = report.result
     result["environment"]["device_name"] = device_names(world)
     foreign_bytes = foreign_gpu_bytes(world)
 
-    # Read and test every input, while the model is still on the meta device.
-    job = prepare_job(options, world, report)
-    require_one_job(options, result["model"], world)
-    study_links(job.weight_groups, options, world, report)
-    if options.check and not passes_check(job.plan, job.data, world, report):
-        return
+    with holding_save_dir(options, world, report):
+        # Read and test every input, while the model is still on the meta device.
+        job = prepare_job(options, world, report)
+        require_one_job(options, result["model"], world)
+        if job.data.first_step == options.max_steps:  # A requeued job that was done.
+            return
+        study_links(job.weight_groups, options, world, report)
+        if options.check and not passes_check(job.plan, job.data, world, report):
+            return
+        build_and_measure(job, world, report, started, foreign_bytes)
+
+
+def build_and_measure(job: Job, world: World, report: Report, started: float, foreign_bytes: int) -> None:
+    options = job.plan.options
+    result = report.result
 
     # Apply the kernels, shard, give the weights their values, and compile.
     compiling = "" if options.jit_backend == "eager" else f" and compiling with {options.jit_backend}"
@@ -59,14 +69,15 @@ def run(options: Options, world: World, report: Report, started: float) -> None:
         record_expert_load(trainer, job.data, world, report)
         release_memory()
 
-        # The warm-up steps and the timed steps.
-        with watch_gpu(world, foreign_bytes, report):
-            result["timing"]["setup_seconds"] = time.perf_counter() - started
-            measurement = take_steps(trainer, job.data, world, report)
+        # The warm-up steps and the timed steps. From here on there is work to keep, so a signal has to wait.
+        with STOP.held():
+            with watch_gpu(world, foreign_bytes, report):
+                result["timing"]["setup_seconds"] = time.perf_counter() - started
+                measurement = take_steps(trainer, job.data, world, report)
+            result["compile"].update(trainer.compiler.describe())
+            warn_about_executors(report, options)
+            record_figures(measurement, job, world, report)
 
-        result["compile"].update(trainer.compiler.describe())
-        warn_about_executors(report, options)
-        record_figures(measurement, job, world, report)
         if options.profile and measurement.ran_to_the_end and timed_steps(measurement.steps):
             profile_run(trainer, job.data, world, report)
     if measurement.failed_save:
@@ -78,30 +89,31 @@ def run_and_publish(options: Options, argv: Sequence[str], started: float) -> in
     report = new_report(options)
     world = None
     watchdog = None
-    with contextlib.ExitStack() as stack:
-        try:
-            with stdout_to_stderr():
-                options = resolve_options(options)
-            if options.devices > 1 and not under_launcher():
-                return launch_ranks(options.devices, argv)
-            report = new_report(options)
-            with stdout_to_stderr():
-                if options.fast:
-                    options = choose_fast(options, argv)
+    with stdout_to_stderr(), STOP.held(), contextlib.ExitStack() as until_published:
+        with contextlib.ExitStack() as until_run_ends:
+            try:
+                with STOP.at_once():
+                    options = resolve_options(options)
+                    if options.devices > 1 and not under_launcher():
+                        with real_stdout(), STOP.held():
+                            return launch_ranks(options.devices, argv)
                     report = new_report(options)
-                    logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
-                world = join_world(options)
-            if world.size > 1:
-                watchdog = stack.enter_context(Watchdog(world, report))
-            with stdout_to_stderr():
-                run(options, world, report, started)
-        except (Exception, KeyboardInterrupt, SystemExit) as error:
-            if watchdog is None:
-                leave_world(world)
-            else:
-                watchdog.leaving.set()
-            return report_failure(error, report, world)
-    return finish(options, report.result, world)
+                    if options.fast:
+                        options = choose_fast(options, argv)
+                        report = new_report(options)
+                        logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
+                    world = join_world(options)
+                    if world.size > 1:
+                        until_published.enter_context(stopping_on_sigterm(is_rank=True))
+                        watchdog = until_run_ends.enter_context(Watchdog(world, report))
+                    run(options, world, report, started)
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                if watchdog is None:
+                    leave_world(world)
+                else:
+                    watchdog.leaving.set()
+                return report_failure(error, report, world)
+        return finish(options, report.result, world)
 
 
 def finish(options: Options, result: Result, world: World) -> int:
@@ -110,8 +122,11 @@ def finish(options: Options, result: Result, world: World) -> int:
     if world.rank == 0:
         if result["error"]:
             logger.error(result["error"])
-        if not publish(result, options.output):
+        if would_replace_figures(result, options.output):
+            logger.info(f"{options.output} has the figures of the run that saved that step, and stays as it is.")
+        elif not publish(result, options.output):
             status = 1
+        hand_over(status)
     if world.store is not None:
         world.synchronize()  # No rank may exit before the result is written.
     leave_world(world)
@@ -126,6 +141,12 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
     argv = sys.argv[1:] if argv is None else argv
     options = parse_options(argv)
     set_up_logs(options.verbose)
-    alone = options.devices == 1 and threading.current_thread() is threading.main_thread()
-    with stopping_on_sigterm() if alone else contextlib.nullcontext():  # Several ranks have the watchdog.
-        return run_and_publish(options, argv, started)
+    is_rank = under_launcher() and options.devices > 1  # While it waits to join the others, no handler could run.
+    with contextlib.nullcontext() if is_rank else stopping_on_sigterm():
+        try:
+            return run_and_publish(options, argv, started)
+        except KeyboardInterrupt:  # A second Ctrl-C, while the result was handed over.
+            return EXIT_STATUS["interrupted"]
+        finally:
+            if options.output == "-":
+                end_stdout_at_exit()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +17,7 @@ from .command_line import repeat_command
 from .data.batches import Data
 from .data.load import load_data
 from .derived import keeps_base
+from .environment import device_name
 from .errors import InputError
 from .memory import forget_peaks
 from .model.pretrained import stored_weights
@@ -26,6 +29,19 @@ from .result import Report
 from .trainer import Trainer
 
 
+@contextlib.contextmanager
+def holding_save_dir(options: Options, world: World, report: Report) -> Iterator[None]:
+    """Keeps other runs out of --save-dir. No rank looks into it before rank 0 has the lock."""
+    with contextlib.ExitStack() as stack:
+        if options.save_dir:
+            checkpoints = load_addon("checkpoint", "--save-dir")
+            if world.rank == 0:
+                with addon_errors(checkpoints.CheckpointError):
+                    stack.enter_context(checkpoints.locked(Path(options.save_dir), report.warn))
+            world.synchronize()
+        yield
+
+
 def resumed_data(plan: Plan, world: World, report: Report) -> Data:
     """The data from where --resume left off, if it is given. Refuses what cannot be resumed or saved."""
     options = plan.options
@@ -34,8 +50,11 @@ def resumed_data(plan: Plan, world: World, report: Report) -> Data:
     sampled = stored_weights({name: sources[name] for name in checkpoints.one_of_each(sources)})
     settings = plan.config.get_text_config().to_dict()
     report.job = checkpoints.identify_job(options, report.result, settings, (whole for _, whole in sampled))
+    if plan.draws_on_rank_0 and not options.load_weights and options.method != "full":
+        report.job["random weights drawn on"] = world.gather(device_name(world.device))[0]
     with addon_errors(checkpoints.CheckpointError):
-        saved = checkpoints.find_start(options, report.job, report.warn) if options.resume else None
+        resumes = options.resume and not checkpoints.starts_afresh(options)
+        saved = checkpoints.find_start(options, report.job, report.warn) if resumes else None
         first_step = saved.step if saved else 0
         first_row = saved.position["rows"] if saved else 0
         if len(set(world.gather(first_step))) > 1:
@@ -50,6 +69,9 @@ def resumed_data(plan: Plan, world: World, report: Report) -> Data:
         report.result["resumed_from"] = str(saved.path)
         report.result["command"] = repeat_command(altered(options, resume=str(saved.path)))
         checkpoints.compare_position(saved, checkpoints.position(options, first_row, data.tokens(0)), report.warn)
+    elif options.resume:
+        logger.info(f"{options.resume} holds no step yet, so this run starts afresh.")
+        report.result["command"] = repeat_command(altered(options, resume=None))
     if options.save_dir:
         warn_about_saving_random(options, report)
     return data

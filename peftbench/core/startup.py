@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -14,12 +15,22 @@ from .command_line import parse_options
 STARTED = time.perf_counter()
 
 
+def reopen_closed_streams() -> None:
+    """Or the next file to be opened would take a closed one's descriptor, and get what is printed."""
+    for descriptor, name, access in ((1, "stdout", os.O_RDONLY), (2, "stderr", os.O_WRONLY)):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, access), descriptor)  # Standard output still refuses every write.
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "w", closefd=False))
+
+
 @contextlib.contextmanager
 def importing_libraries(as_program: bool) -> Iterator[None]:
     """Goes around the imports of torch and the rest, which take several seconds."""
     if not as_program:
         yield
         return
+    reopen_closed_streams()
     parse_options()  # --help and bad options answer now.
     gc.disable()  # The imports leave little garbage, and looking for it slows them.
     try:

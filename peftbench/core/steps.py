@@ -17,7 +17,7 @@ from .data.batches import Batch, Data
 from .options import Options
 from .parallel.sharding import reducing_gradients
 from .parallel.shards import local
-from .parallel.world import World, interrupt_together
+from .parallel.world import StoppedBetweenSteps, World, interrupt_together
 from .trainer import Trainer, require_gradients
 
 
@@ -26,7 +26,7 @@ def run_steps(
 ) -> tuple[list[Step], Any, float, bool]:
     """The timed region: steps between two syncs, with none between them.
 
-    Returns this rank's steps, their starting mark, the wall-clock seconds, and whether Ctrl-C came.
+    Returns this rank's steps, their starting mark, the wall-clock seconds, and whether a signal ended them.
     """
     steps = []
     interrupted = False
@@ -38,7 +38,11 @@ def run_steps(
             for step_number in numbers:
                 steps.append(step_once(step_number))
                 poll()
+    except StoppedBetweenSteps:
+        interrupted = True
     except KeyboardInterrupt:
+        if whole_steps:  # A second Ctrl-C. The weights may be half updated, and must not be saved.
+            raise
         interrupted = True
     world.synchronize()
     return steps, start, time.perf_counter() - wall_start, interrupted

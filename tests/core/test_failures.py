@@ -23,7 +23,6 @@ def assert_one_report(result, rank, words):
         ("raises", 2, "ZeroDivisionError in the timed steps", [1, 1, 1]),
         ("quits", 2, "SystemExit", [1, 1, 1]),
         ("killed", 2, "Killed or crashed", [1, 1, -9]),
-        ("terminated", 2, "Killed by SIGTERM in the timed steps", [1, 1, 1]),
         ("killed_while_others_are_deaf", 0, "Killed or crashed", [-9, 1, 1]),
     ],
 )

@@ -11,14 +11,17 @@ import torch
 from harness import codes
 from hypothesis import given
 from hypothesis import strategies as st
+from saving_steps import files_limited_to
 
 from peftbench.addons import trace_summary
 from peftbench.addons.trace_summary import timeline
 from peftbench.core.command_line import parse_options
 from peftbench.core.derived import why_no_graph
 from peftbench.core.environment import new_report
+from peftbench.core.errors import InputError
 from peftbench.core.options import altered
 from peftbench.core.parallel.world import join_world
+from peftbench.core.prepare import require_tools
 from peftbench.core.resolve import resolve_options
 from peftbench.core.run import run
 
@@ -59,8 +62,23 @@ def test_a_folder_that_cannot_be_made_is_refused_before_any_step(bench, tmp_path
 def test_a_failure_while_profiling_keeps_the_figures(bench, tmp_path):
     (tmp_path / "rank-0.operators.txt").mkdir()
     result = bench(f"--profile {tmp_path}")
-    assert (result["exit"], "in profiling" in result["error"]) == (1, True)
+    assert (result["exit"], "Is a directory" in result["error"]) == (2, True)
     assert result["throughput"]["tokens_per_second_per_gpu"] > 0
+
+
+def test_a_disk_that_fills_with_the_trace_is_named_and_gets_its_room_back(bench, tmp_path):
+    with files_limited_to(100_000):
+        result = bench(f"--profile {tmp_path}/p")
+    assert (result["exit"], "Traceback" in result["stderr"]) == (2, False)
+    assert f"Cannot write to --profile {tmp_path}/p: File too large" in result["error"]
+    assert result["throughput"]["tokens_per_second_per_gpu"] > 0
+    assert list((tmp_path / "p").iterdir()) == []
+
+
+def test_a_disk_that_is_full_already_is_refused_before_the_steps(tmp_path):
+    options = resolve_options(parse_options(["--device=cpu", f"--profile={tmp_path}"]))
+    with pytest.raises(InputError, match="File too large"), files_limited_to(0):
+        require_tools(options, join_world(options))
 
 
 def test_a_lone_copy_keeps_the_raw_files_and_says_what_splits_them(bench, tmp_path, monkeypatch):

@@ -14,7 +14,9 @@ from harness import ROOT, codes, options_for
 from reference import ROWS, padded, small_config, write_checkpoint
 
 import benchmark_peft
+import peftbench.core.prepare
 from peftbench.addons import checkpoint
+from peftbench.core.run import main
 from peftbench.core.steps import update
 
 
@@ -131,6 +133,44 @@ def test_ctrl_c_ends_the_step_and_saves_it(tmp_path, bench, monkeypatch):
 def test_sigterm_saves_the_step_and_the_result_before_it_ends_one_rank(tmp_path):
     result = forked.run(1, tmp_path, f"--kernels sample_kernels:preempted --save-dir {tmp_path}/a")
     assert (result["exits"], result["status"], result["saved"]) == ([-15], "interrupted", [f"{tmp_path}/a/step-4"])
+
+
+def test_a_second_run_in_a_save_dir_is_refused_at_its_start(tmp_path, bench, monkeypatch):
+    """The first has saved nothing yet when the second starts."""
+    build = peftbench.core.prepare.build_trainer
+    second = []
+
+    def build_beside_a_second_run(*arguments):
+        second.append(forked.run(1, tmp_path, f"--max-steps 4 --seed 1 --save-dir {tmp_path}/a"))
+        return build(*arguments)
+
+    monkeypatch.setattr(peftbench.core.prepare, "build_trainer", build_beside_a_second_run)
+    assert bench(f"--save-dir {tmp_path}/a")["exit"] == 0
+    assert (second[0]["exits"], second[0]["steps"], "Another run is saving" in second[0]["error"]) == ([2], [], True)
+    assert [path.name for path in (tmp_path / "a").iterdir()] == ["step-4"]
+
+
+def test_one_command_starts_a_job_goes_on_with_it_and_finds_it_done(tmp_path, bench):
+    job = f"--lr 1e-2 --max-steps 9 --save-dir {tmp_path}/a --resume {tmp_path}/./a/"
+    (tmp_path / "a/step-2.partial").mkdir(parents=True)
+    first = bench(f"{job} --kernels sample_kernels:ctrl_c")
+    assert (first["exit"], first["resumed_from"], "starts afresh" in first["stderr"]) == (130, None, True)
+    assert "--resume" not in first["command"]
+    second = bench(job)
+    assert losses(first, second) == losses(bench("--lr 1e-2 --max-steps 9"))
+    done = bench(job)
+    assert (done["exit"], done["steps"], "nothing_timed" in codes(done)) == (0, [], True)
+
+    (tmp_path / "kept.json").write_text(json.dumps(second))
+    assert main(f"--device cpu --seq-length 32 {job} --output {tmp_path}/kept.json".split()) == 0
+    assert json.loads((tmp_path / "kept.json").read_text()) == second
+
+
+def test_only_an_empty_save_dir_starts_afresh(tmp_path, bench):
+    (tmp_path / "a/step-2").mkdir(parents=True)
+    for resumed, saved in ("aa", "bc"):
+        result = bench(f"--resume {tmp_path / resumed} --save-dir {tmp_path / saved}")
+        assert (result["exit"], "No complete checkpoint" in result["error"]) == (2, True)
 
 
 def test_another_learning_rate_and_saving_random_training_get_warnings(tmp_path, bench):

@@ -1,11 +1,13 @@
+import itertools
 import time
 from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import built, codes, first_step
+from harness import built, codes, first_step, options_for
 from reference import ROWS, assert_matches_stock, padded, stock_model
 
+from peftbench.core.measure import stretches
 from peftbench.core.steps import forward_backward
 from peftbench.core.warmup import warm_lengths
 
@@ -57,6 +59,26 @@ def test_the_clock_covers_every_micro_batch_and_leaves_out_warm_up(bench, monkey
     speed = result["throughput"]
     assert speed["tokens_per_second_per_gpu"] == speed["ci95_low"] == speed["ci95_high"] == 64
     assert (speed["step_median_seconds"], result["timing"]["timed_wall_seconds"], codes(result)) == (3, 30, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "first_step", "wanted"),
+    [
+        ("--max-steps 5", 0, [(0, 2, False, False), (2, 5, True, False)]),
+        ("--max-steps 5 --skip-iters 0 --save-dir a", 0, [(0, 5, True, True)]),
+        ("--max-steps 5 --save-dir a", 4, [(4, 5, False, True)]),
+        (
+            "--max-steps 8 --save-dir a --save-every 3",
+            2,
+            [(2, 3, False, True), (3, 4, False, False), (4, 6, True, True)],
+        ),
+        ("--max-steps 100000000 --save-dir a --save-every 1", 0, [(n, n + 1, n == 2, True) for n in range(3)]),
+    ],
+)
+def test_stretches_end_at_the_warm_up_and_at_each_save_and_come_one_at_a_time(flags, first_step, wanted):
+    planned = stretches(options_for(flags), first_step)
+    found = [(one.numbers.start, one.numbers.stop, one.timed, one.then_save) for one in itertools.islice(planned, 3)]
+    assert (found, iter(planned) is planned) == (wanted, True)
 
 
 def test_clocks_that_disagree_are_reported(bench, monkeypatch):

@@ -135,7 +135,6 @@ def on_last_rank(action):
 raises = on_last_rank(lambda: 1 / 0)
 quits = on_last_rank(lambda: sys.exit(0))
 killed = on_last_rank(lambda: signal.raise_signal(signal.SIGKILL))
-terminated = on_last_rank(lambda: (signal.raise_signal(signal.SIGTERM), time.sleep(600)))
 frozen = on_last_rank(lambda: signal.raise_signal(signal.SIGSTOP))
 stalls = on_last_rank(lambda: time.sleep(600))
 

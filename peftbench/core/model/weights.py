@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -35,6 +36,13 @@ class Plan:
     options: Options
     config: Config
     checkpoint: dict[str, TensorSource] | None
+    draws_on_rank_0: bool = False  # Whether the other ranks take its random values, since their own would differ.
+
+
+def from_rank_0(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().contiguous()
+    dist.broadcast(tensor, 0)
+    return tensor
 
 
 def skeleton(config: Config, options: Options) -> Any:
@@ -139,7 +147,8 @@ def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: 
     unfilled = {}
     for name, parameter in allocate_parameters(model, torch.device("cpu") if offloaded else device).items():
         if is_adapter(name):
-            fill(parameter, adapter_weight(name, parameter, options.seed, nonzero_adapters, device))
+            drawn = adapter_weight(name, parameter, options.seed, nonzero_adapters, device)
+            fill(parameter, from_rank_0(drawn) if plan.draws_on_rank_0 else drawn)
         else:
             unfilled[base_name(name)] = parameter
     buffers = take_buffers(model, plain, device)
@@ -148,6 +157,8 @@ def materialise(model: Any, plan: Plan, device: torch.device, nonzero_adapters: 
     weights = stored_weights(plan.checkpoint) if plan.checkpoint else random_weights(plain, options.seed, device)
     if options.routing_skew:
         weights = with_skewed_routers(weights, plain, options)
+    if plan.draws_on_rank_0 and not plan.checkpoint:
+        weights = ((name, from_rank_0(whole)) for name, whole in weights)
     for name, whole in weights:
         if storage and name in converted:
             for leaf in fill_converted(converted[name], whole, storage, device):

@@ -7,7 +7,6 @@ import json
 import os
 import select
 import signal
-import sys
 import threading
 import time
 from dataclasses import replace
@@ -22,6 +21,7 @@ from ..derived import local_rank
 from ..errors import RankFailure, death_text
 from ..failures import KNOCK_ON_SECONDS, report_failure
 from ..result import Report
+from ..signals import STOP, STOP_SIGNALS, stopping_on_sigterm
 from .world import World
 
 TICK_SECONDS = 0.5
@@ -41,8 +41,7 @@ class Watchdog:
         self.leaving = threading.Event()  # Set once the main thread is free, and can end the rank itself.
         self.left = threading.Event()
         self.ticks_unanswered = 0
-        self.stdout = sys.stdout  # The run redirects both this and its descriptor.
-        self.stdout_fd = os.dup(1)
+        self.taken_signals = contextlib.ExitStack()
         self.signals, self.wakeup = os.pipe()
         self.threads = [threading.Thread(target=job, daemon=True) for job in (self.listen, self.patrol, self.guard)]
 
@@ -53,7 +52,7 @@ class Watchdog:
     def __enter__(self) -> Watchdog:
         os.set_blocking(self.wakeup, False)
         self.old_wakeup = signal.set_wakeup_fd(self.wakeup)  # A handler alone would wait for the main thread.
-        self.old_handler = signal.signal(signal.SIGTERM, lambda *_: None)
+        self.taken_signals.enter_context(stopping_on_sigterm(is_rank=True))
         self.goodbye: Any = dist.irecv(torch.zeros(1), self.previous_rank, self.world.hosts)
         os.register_at_fork(after_in_child=lambda: None if self.leaving.is_set() else self.restore_signals())
         self.post()
@@ -68,11 +67,11 @@ class Watchdog:
         self.restore_signals()
         for thread in self.threads:
             thread.join(20)
-        for descriptor in (self.signals, self.wakeup, self.stdout_fd):
+        for descriptor in (self.signals, self.wakeup):
             os.close(descriptor)
 
     def restore_signals(self) -> None:
-        signal.signal(signal.SIGTERM, self.old_handler)
+        self.taken_signals.close()
         signal.set_wakeup_fd(self.old_wakeup)
 
     def say_goodbye(self) -> None:
@@ -80,11 +79,9 @@ class Watchdog:
             sent: Any = dist.isend(torch.zeros(1), (self.world.rank + 1) % self.world.size, self.world.hosts)
             sent.wait(timedelta(seconds=10))
 
-    def end(self, failure: RankFailure | None) -> None:
+    def end(self, failure: RankFailure | KeyboardInterrupt | None) -> None:
         """Report the failure, if this rank has one, and end the process unless the main thread will."""
         if failure is not None:
-            os.dup2(self.stdout_fd, 1)
-            sys.stdout = self.stdout
             report_failure(failure, self.report, self.world)
         if not self.leaving.is_set():
             self.say_goodbye()
@@ -107,8 +104,8 @@ class Watchdog:
             elif not self.leaving.is_set():
                 self.end(RankFailure(None, "The launcher is gone. Its log may say why."))
 
-    def wait_for_trouble(self) -> RankFailure | None:
-        """A stall or a SIGTERM. None once the run is over, or another rank has reported."""
+    def wait_for_trouble(self) -> RankFailure | KeyboardInterrupt | None:
+        """A stall, or a signal that the main thread cannot hear. None once the run is over or reported."""
         last_progress = None
         unchanged_since = time.monotonic()
         while not self.leaving.is_set() and not self.store.check(["reported"]):
@@ -118,11 +115,16 @@ class Watchdog:
                 unchanged_since = time.monotonic()
             elif time.monotonic() - unchanged_since > self.timeout and (stall := self.find_stall(progress)):
                 return stall
-            signalled, _, _ = select.select([self.signals], [], [], TICK_SECONDS)
-            if signalled and signal.SIGTERM in os.read(self.signals, 64):
-                self.leaving.wait(KNOCK_ON_SECONDS / 2)
-                return RankFailure(self.world.rank, f"Killed by SIGTERM in {self.report.phase}.")
+            if self.has_unheard_signal():
+                return KeyboardInterrupt()
         return None
+
+    def has_unheard_signal(self) -> bool:
+        """Waits a tick for one. While signals are held there is work to keep, and the main thread ends the run."""
+        signalled, _, _ = select.select([self.signals], [], [], TICK_SECONDS)
+        if not signalled or set(os.read(self.signals, 64)).isdisjoint(STOP_SIGNALS) or STOP.holding:
+            return False
+        return not self.leaving.wait(KNOCK_ON_SECONDS / 2) and not STOP.holding
 
     def guard(self) -> None:
         """A frozen store blocks every thread that calls it. Then the first rank of each node reports alone."""

@@ -16,7 +16,12 @@ from ..compat.pytorch import init_fake_process_group, set_group_timeout
 from ..derived import local_rank, under_launcher
 from ..flags import Json
 from ..options import Options
-from ..signals import on_ctrl_c
+from ..signals import STOP, stopping_on_sigterm
+from .nodes import choose_gloo_interface, introduce_ranks
+
+
+class StoppedBetweenSteps(KeyboardInterrupt):
+    """Every rank raises it after the same step, so the weights can be saved."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,12 @@ def join_world(options: Options) -> World:
     else:
         store, rank, size = dist.HashStore(), 0, 1
     store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)  # It outlives a restart.
-    backend: Json = {"backend": "nccl", "device_id": device} if device.type == "cuda" else {"backend": "gloo"}
+    devices = {device.type}
+    if size > 1:
+        ranks = introduce_ranks(store, rank, size, device.type)
+        choose_gloo_interface(ranks, rank)
+        devices = {other.device for other in ranks}  # If they differ, gloo lets the ranks meet and say so.
+    backend: Json = {"backend": "nccl", "device_id": device} if devices == {"cuda"} else {"backend": "gloo"}
     dist.init_process_group(store=store, rank=rank, world_size=size, timeout=patience, **backend)
     hosts = dist.new_group(backend="gloo", timeout=patience) if size > 1 else None
     return World(rank, size, device, store, hosts, patience)
@@ -89,33 +99,38 @@ def leave_world(world: World | None) -> None:
         dist.destroy_process_group()
 
 
+def asked_to_stop(world: World) -> bool:
+    """Whether a signal has reached any rank. It waits for them all."""
+    return any(world.gather(STOP.requested))
+
+
 @contextlib.contextmanager
 def interrupt_together(world: World, whole_steps: bool = False) -> Iterator[Callable[[], None]]:
-    """A rank that stopped mid-step would hang the others, so Ctrl-C is held until `poll` raises it on all of them.
+    """A rank that stopped mid-step would hang the others, so a signal is held until `poll` raises on all of them.
 
     A single rank holds it only with `whole_steps`.
     """
     if world.size == 1 and not whole_steps:
-        yield lambda: None
+        with STOP.at_once():
+            yield lambda: None
         return
-    presses: list[bool] = []
     votes = []
 
     def poll_alone() -> None:
-        if presses:
-            raise KeyboardInterrupt
+        if STOP.requested:
+            raise StoppedBetweenSteps
 
     def poll_ranks() -> None:
-        vote = torch.tensor([len(presses)])
+        vote = torch.tensor([int(STOP.requested)])
         votes.append((vote, dist.all_reduce(vote, group=world.hosts, async_op=True)))
         if len(votes) > 1:
             vote, work = votes.pop(0)  # The vote of the step before, which has long arrived.
             work.wait()
             if vote:
-                raise KeyboardInterrupt
+                raise StoppedBetweenSteps
 
     poll = poll_alone if world.size == 1 else poll_ranks
-    with on_ctrl_c(lambda *_: presses.append(True)):
+    with stopping_on_sigterm(is_rank=world.size > 1), STOP.held():
         yield poll
         poll()  # One to send the last step's vote,
         poll()  # and one to read it.

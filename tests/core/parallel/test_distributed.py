@@ -15,6 +15,8 @@ from harness import BACKENDS, INTERPRETED, ROOT, SCRIPT, first_step
 from reference import assert_matches_stock, small_config
 from torch.distributed import run as torchrun
 
+from peftbench.core.signals import SAME_PRESS_SECONDS
+
 STRATEGIES = ["ddp", "fsdp2"]
 MATRIX = [
     f"--strategy {strategy} --jit-backend {backend} {checkpointing}".strip()
@@ -178,6 +180,7 @@ def test_a_second_ctrl_c_ends_the_ranks_at_once(tmp_path):
     time.sleep(1)
     os.kill(process.pid, signal.SIGINT)
     forked.wait_for("Ctrl-C again", process, tmp_path)
+    time.sleep(2 * SAME_PRESS_SECONDS)
     os.kill(process.pid, signal.SIGINT)
     exits = forked.finish([process], tmp_path, timeout=60)["exits"]
     assert (exits, [rank.is_running() for rank in ranks]) == ([130], [False, False])
