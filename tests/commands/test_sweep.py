@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 from sweep_runner import Sweeps
 
 from peftbench.commands import stored, sweep
-from peftbench.commands.sweep import folder, grid, settings, trials
+from peftbench.commands.sweep import checks, folder, grid, settings, trials
 from peftbench.core.command_line import parse_options
+from peftbench.core.errors import InputError
 from peftbench.core.resolve import resolve_options
 
 FORMATS = ROOT / "tests/formats"
@@ -114,6 +115,7 @@ def test_a_killed_sweep_takes_its_trial_along_and_goes_on_from_there(run, monkey
         ("--exclude mbz=1", "Did you mean mbs?"),
         ("--mbs 1 --exclude mbs=1", "leave no configuration"),
         ("--mbs 1 2 3 --repeats 7", "That is 21 trials"),
+        ("--mbs 1 2 3 4 5 6 7 8 9 10 --seed 1 2 3 4 5 6 7 8 9 10 --repeats 9999 --yes", "over the 100,000 trials"),
         ("--best --seq-length 8 16", "searches one job"),
         ("--best --mbs 3 --global-batch 8", "no multiple"),
         ("--slurm --devices 12", "does not fill nodes"),
@@ -130,6 +132,17 @@ def test_a_data_set_is_checked_at_each_length(run, tmp_path):
         assert run(f"--dry-run --dataset rows.jsonl --seq-length {lengths}") == 2
         assert "1 of 2 configuration(s) cannot run" in run.stderr
         assert "add: --exclude seq-length=8" in run.stderr
+
+
+def test_a_data_set_is_checked_with_and_without_its_tokenizers_code(run, monkeypatch):
+    def needs_its_code(options):
+        if not options.trust_remote_code:
+            raise InputError("The tokenizer needs its code.")
+
+    monkeypatch.setattr(checks, "try_data", needs_its_code)
+    for values in ("off on", "on off"):
+        assert run(f"--dry-run --dataset rows --trust-remote-code {values}") == 2
+        assert "1 of 2 configuration(s) cannot run" in run.stderr
 
 
 def test_the_core_is_silent_while_configurations_are_checked_and_only_then(run, capfd):
@@ -175,6 +188,11 @@ def test_a_file_has_cases_and_exclusions_and_the_command_line_wins(run, tmp_path
         ("[case]\nmbs = 1", "[[case]]"),
         ("[flags]\nmbs = true", "not a number"),
         ("", "empty"),
+        pytest.param(f"[flags]\nmbs = {'[' * 5000}{']' * 5000}", "nested too deeply", id="lists"),
+        pytest.param(f"[flags]\nmbs{'.a' * 3000} = 1", "nested too deeply", id="a dotted key"),
+        pytest.param(f"repeats = {('{a' + '.a' * 50 + '=') * 50}1{'}' * 50}", "nested too deeply", id="tables"),
+        pytest.param("#" * (2**20 + 1), "Is it the right file?", id="long"),
+        ("trust-folder = true", "no setting"),
         ("[flags]\nrepeats = 3", "at the top"),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -51,6 +52,20 @@ def test_slurm_gets_an_array_for_each_shape_and_nothing_twice(run, cluster, tmp_
     (tmp_path / "queue").write_text(f"0 {os.path.basename(array_file)[:-5]}\n0 someone else's\n")
     assert run(f"{flags} a") == 0
     assert [job[0][:2] for job in cluster()[2:]] == [["--array=0-1%3", "--nodes=2"]]
+
+
+def test_a_folder_keeps_its_slurm_flags_until_they_are_dropped(run, cluster, tmp_path):
+    assert run("--slurm --mbs 1 2 3 4 --max-trials 1 --partition a --time 1:30:00 --sbatch=--mem=2G") == 0
+    assert run.go_on("--max-trials 1") == run.go_on("--max-trials 1 --partition b --sbatch=--mem=3G") == 0
+    options = [set(job) for job, _ in cluster()]
+    assert options[1] >= {"--partition=a", "--time=90", "--mem=2G"}
+    assert options[2] >= {"--partition=b", "--time=90", "--mem=3G"} and "--mem=2G" not in options[2]
+
+    theirs = shutil.copytree(run.out, tmp_path / "theirs")
+    assert (sweep.main(["--out", str(theirs)]), len(cluster())) == (2, 3)
+    assert "--sbatch=--mem=3G" in run.capfd.readouterr().err
+
+    assert (run.go_on("--no-slurm"), run.started("mbs"), len(cluster())) == (0, [(4,)], 3)
 
 
 def test_a_job_script_passes_its_path_as_text(tmp_path, monkeypatch):

@@ -17,12 +17,20 @@ class Sweeps:
     def __init__(self, tmp_path, capfd, monkeypatch):
         monkeypatch.setattr(trials, "SCRIPT", made_up.__file__)
         monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
         self.out = tmp_path / HOSTILE
         self.capfd = capfd
 
     def __call__(self, flags, *more):
         self.capfd.readouterr()
         status = sweep.main([*map(str, more), *shlex.split(flags), "--device", "cpu", "--out", str(self.out)])
+        self.stdout, self.stderr = self.capfd.readouterr()
+        return status
+
+    def go_on(self, flags=""):
+        """With no grid, so that it takes the folder's."""
+        self.capfd.readouterr()
+        status = sweep.main([*shlex.split(flags), "--out", str(self.out)])
         self.stdout, self.stderr = self.capfd.readouterr()
         return status
 

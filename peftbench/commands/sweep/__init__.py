@@ -21,29 +21,30 @@ from peftbench.core.command_line import read_options
 from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Json, as_flags
-from peftbench.core.options import Options
+from peftbench.core.options import Options, altered
 from peftbench.core.output import print_beside, set_up_logs
 from peftbench.core.provenance import extension_hashes
 from peftbench.core.result import EXIT_STATUS
 from peftbench.core.signals import stopping_on_sigterm
+from peftbench.core.validation import why_unwritable
 
 from .. import compare, stored
 from ..compare import findings, rows
 from ..compare.labels import differing
 from ..compare.settings import Settings
-from . import best, grid, slurm, trials
+from ..compare.tables import printable
+from . import best, grid, slurm, trials, trust
 from .checks import Checker
-from .folder import Folder, Trial, run_order
+from .folder import Configuration, Folder, Trial, run_order
 from .settings import parse
 
 MANY = 20  # Trials.
 
 
 def confirm(count: int) -> None:
-    if not sys.stdin.isatty():
+    if not (sys.stdin and sys.stdin.isatty()):
         raise InputError(f"That is {count} trials. Add --yes to run them, --dry-run to list them, or --max-trials.")
-    print(f"Run {count} trials? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+    if not trust.agrees(f"Run {count} trials?"):
         raise InputError("Nothing was run. --dry-run lists the trials.")
 
 
@@ -60,6 +61,7 @@ def plan_trials(
         for configuration in wanted:
             configuration.repeats = max(configuration.repeats, repeats or 1)
     rounds = repeats if points and repeats else max(configuration.repeats for configuration in wanted)
+    grid.require_few_enough(len(wanted), rounds)
     order = run_order(wanted, rounds)
     return [Trial(configuration, repeat) for configuration, repeat in order if repeat <= configuration.repeats]
 
@@ -89,9 +91,30 @@ def missing(folder: Folder, planned: list[Trial], own: argparse.Namespace) -> li
     return todo[: own.max_trials]
 
 
+def configurations_of(todo: list[Trial]) -> list[Configuration]:
+    return list({id(trial.configuration): trial.configuration for trial in todo}.values())
+
+
+def require_trust(folder: Folder, todo: list[Trial], own: argparse.Namespace) -> None:
+    """For trials that come from the folder. Even to check one runs its model's code."""
+    folder.require_known_flags()
+    code = trust.code_of((one.given for one in configurations_of(todo)), own.sbatch if todo else ())
+    trust.require_consent(folder.path, code, own)
+
+
+def require_table_file(output: str | None, jobs: Iterable[Options]) -> None:
+    """The table must replace no result, and no trial's input."""
+    stored.require_output(output)
+    if output in (None, "-"):
+        return
+    for job in {(job.model, job.dataset, job.tokenizer): job for job in jobs}.values():
+        if reason := why_unwritable(altered(job, output=output)):
+            raise InputError(f"Cannot write --output {output}: {reason}. Choose another file.")
+
+
 def check_again(folder: Folder, todo: list[Trial], checker: Checker) -> None:
     """A folder's configurations may have been checked on another machine."""
-    configurations = list({trial.configuration.name: trial.configuration for trial in todo}.values())
+    configurations = configurations_of(todo)
     jobs = checker.resolve_all([configuration.given for configuration in configurations])
     for configuration, job in zip(configurations, jobs, strict=True):
         folder.require_device(job.device, [configuration])
@@ -143,19 +166,23 @@ def show_results(folder: Folder, planned: list[Trial], own: argparse.Namespace) 
 
 def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
     folder = Folder(Path(own.out))
-    goes_on = asked == grid.Grid(exclusions=asked.exclusions)  # With no grid of its own, it takes the folder's.
+    goes_on = asked.is_empty
     if goes_on and not folder.configurations:
         raise InputError(f"{own.out} holds no sweep to go on with. Correct --out, or give a grid, such as --mbs 1 2.")
 
     # Check everything, before anything is written.
     points = [] if goes_on else asked.points()
+    grid.require_few_enough(len(points), own.repeats or 1)
     checker = Checker(elsewhere=own.slurm)
     jobs = checker.resolve_all(points)
     planned = plan_trials(folder, asked, points, jobs, own.repeats)
     todo = missing(folder, planned, own)
     if goes_on:
+        require_trust(folder, todo, own)
         check_again(folder, todo, checker)
     warn_about_changes(folder, folder.runs(planned))
+    if own.inherited:
+        logger.info(f"The folder keeps {printable(shlex.join(own.inherited))}")
     if own.slurm:
         slurm.arrays_of(todo, own)  # It refuses ranks that do not fill nodes.
     if own.dry_run:
@@ -168,8 +195,12 @@ def sweep(own: argparse.Namespace, asked: grid.Grid) -> int:
     with folder.held():
         planned = plan_trials(folder, asked, points, jobs, own.repeats)
         todo = missing(folder, planned, own)
+        if goes_on:
+            require_trust(folder, todo, own)
+        trust.remember(folder.path, [*own.trusted, *trust.code_of(points)])
+        folder.settings = own.kept
         folder.save()
-        stored.require_output(own.output)
+        require_table_file(own.output, (Options(**one.config) for one in configurations_of(planned)))
         logger.info(f"{len(todo)} of {len(planned)} trial(s) to run, into {folder.path}")
         interrupted = not start_trials(folder, todo, own)
 
@@ -190,8 +221,9 @@ def find_best(own: argparse.Namespace, asked: grid.Grid) -> int:
     if own.dry_run:
         return 0
     with folder.held():
+        folder.settings = own.kept
         folder.save()
-        stored.require_output(own.output)
+        require_table_file(own.output, [tuner.job])
         status, comparison, ending = best.find(tuner, search)
     warn_about_changes(folder, tuner.seen.values())
     if not comparison:

@@ -26,7 +26,8 @@ from ..compare.rows import key_of
 from . import grid
 
 MODEL_OPTIONS = flags_affecting(Affects.MODEL)
-DATA_OPTIONS = ("model", *flags_affecting(Affects.DATA))  # The model brings the tokenizer and the vocabulary.
+# The model brings the tokenizer and the vocabulary.
+DATA_OPTIONS = ("model", "trust_remote_code", *flags_affecting(Affects.DATA))
 SHOWN = 5  # Kinds of fault.
 
 

@@ -13,7 +13,7 @@ import filelock
 from peftbench.core.command_line import repeat_command
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Json
-from peftbench.core.options import Options
+from peftbench.core.options import FLAGS, Options
 from peftbench.core.output import json_text, writable_folder, write_whole
 
 from .. import stored
@@ -65,14 +65,25 @@ def run_order(items: Sequence[Any], repeats: int) -> list[tuple[Any, int]]:
     return order
 
 
+def read_settings(folder: Path) -> Json:
+    """Empty where there is no sweep, or one of a release that kept none."""
+    path = folder / stored.MANIFEST
+    settings = stored.read_json(path, "sweep_schema_version").get("settings", {}) if path.exists() else {}
+    if not isinstance(settings, dict) or grid.nests_deeper(settings, 2):
+        raise stored.damaged(path, ValueError("its settings are not as a sweep writes them"))
+    return settings
+
+
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.configurations: dict[str, Configuration] = {}  # By `key_of` their given options.
+        self.settings: Json = {}  # The sweep's own flags that it keeps, as at the top of a sweep file.
         self.read()
 
     def read(self) -> None:
         if (self.path / stored.MANIFEST).exists():
+            self.settings = read_settings(self.path)
             for entry in stored.read_manifest(self.path):
                 fields = (entry[key] for key in ("name", "given", "config", "command", "repeats"))
                 self.configurations[key_of(entry["given"])] = Configuration(*fields)
@@ -91,6 +102,15 @@ class Folder:
         with lock:
             self.read()
             yield
+
+    def require_known_flags(self) -> None:
+        """Before its configurations are run. A run's parser would take another name for an abbreviation."""
+        for configuration in self.configurations.values():
+            for name in configuration.given.keys() - (FLAGS.keys() - {"output"}):
+                raise InputError(
+                    f"{self.path / stored.MANIFEST} gives its trials {name!r:.60}, which is no flag that this release "
+                    "can vary. Upgrade peftbench, or change --out."
+                )
 
     def require_device(self, device: str, among: Iterable[Configuration]) -> None:
         for configuration in among:
@@ -112,7 +132,8 @@ class Folder:
 
     def save(self) -> None:
         entries = [asdict(configuration) for configuration in self.configurations.values()]
-        replace_file(self.path / stored.MANIFEST, {"sweep_schema_version": 1, "configurations": entries})
+        manifest = {"sweep_schema_version": 1, "settings": self.settings, "configurations": entries}
+        replace_file(self.path / stored.MANIFEST, manifest)
 
     def result_path(self, trial: Trial) -> Path:
         return stored.result_path(self.path, trial.configuration.name, trial.repeat)

@@ -5,10 +5,10 @@ import difflib
 import functools
 import itertools
 import math
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from loguru import logger
@@ -24,6 +24,11 @@ Axes = dict[str, list[Any]]  # The values of each flag, by its name in `Options`
 SWITCH = {"on": True, "true": True, "off": False, "false": False}
 UNSET = "default"
 LARGEST = 10_000  # Configurations.
+MOST_TRIALS = 100_000
+LARGEST_FILE = 2**20  # Bytes.
+DEEPEST = 16  # Tables and lists inside each other. A sweep file needs five.
+# tomllib's memory grows with the square of a key's parts.
+LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){100}""")
 WRONG_BRACKETS = "Write [flags] once, and [[case]] or [[exclude]] before each case or exclusion."
 
 
@@ -153,6 +158,11 @@ class Grid:
     exclusions: list[Axes] = field(default_factory=list)
     overrides: Axes = field(default_factory=dict)  # From the command line.
 
+    @property
+    def is_empty(self) -> bool:
+        """With no grid of its own, a sweep goes on with its folder's."""
+        return not (self.flags or self.cases or self.overrides)
+
     def points(self) -> list[Json]:
         """Each has the axes of its case, with None for a flag that is left out."""
         tables = [self.flags | case | self.overrides for case in self.cases or [{}]]
@@ -180,6 +190,29 @@ class Grid:
         return kept
 
 
+def require_few_enough(configurations: int, repeats: int) -> None:
+    if configurations * repeats > MOST_TRIALS:
+        raise InputError(
+            f"{configurations:,} configuration(s) with {repeats:,} repeat(s) are over the {MOST_TRIALS:,} trials "
+            "that a sweep takes. Vary less, or lower --repeats."
+        )
+
+
+def nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, (dict, list)):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(nests_deeper(item, levels - 1) for item in items)
+
+
+def read_small_file(path: str) -> str:
+    with open(path, "rb") as file:
+        content = file.read(LARGEST_FILE + 1)
+    if len(content) > LARGEST_FILE:
+        raise InputError(f"{path} is over the {LARGEST_FILE // 2**20} MiB of a sweep file. Is it the right file?")
+    return content.decode("utf-8-sig")
+
+
 def read_toml(path: str) -> Json:
     try:
         import tomllib
@@ -188,12 +221,21 @@ def read_toml(path: str) -> Json:
             import tomli as tomllib  # type: ignore[no-redef]
         except ImportError as error:
             raise InputError("On Python 3.10, TOML needs tomli. Run: pip install tomli") from error
+    too_deep = InputError(f"{path} is nested too deeply. A flag takes a value, or a list of values.")
     try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        text = read_small_file(path)
+        if LONG_DOTTED_KEY.search(text):
+            raise too_deep
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
     except OSError as error:
         raise InputError(f"Cannot read the sweep file {path}: {error.strerror}.") from error
     except ValueError as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
+    if nests_deeper(table, DEEPEST):
+        raise too_deep
+    return table
 
 
 def axes_of_each(tables: Any) -> list[Axes]:

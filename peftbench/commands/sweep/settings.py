@@ -3,12 +3,15 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from peftbench.core.derived import under_launcher
 from peftbench.core.errors import InputError
-from peftbench.core.flags import Json, Parser, flag_name, number
+from peftbench.core.flags import Json, Parser, RaisingParser, UsageError, flag_name, number
 
-from . import grid, slurm
+from .. import stored
+from . import grid, slurm, trust
+from .folder import read_settings
 
 TIMEOUT_SECONDS = 1800
 SLURM_ONLY = (
@@ -24,6 +27,8 @@ SLURM_ONLY = (
     "wait",
 )
 BEST_ONLY = ("memory_budget", "global_batch")
+KEPT = ("timeout", "cold_caches", "slurm", *(name for name in SLURM_ONLY if name not in ("nodes", "wait")))
+NOT_IN_FILES = ("file", "exclude", "trust_folder", "kept", "inherited", "trusted")
 AXIS = "axis "  # Among the parsed arguments, the prefix that sets a run's flags apart from the sweep's own.
 COUNT = number(int, 1, 10**6)
 
@@ -38,9 +43,11 @@ def add_grid_flags(parser: Parser) -> None:
     add("--timeout", type=number(float, 0.1), metavar="SECONDS", help=f"for a trial (default: {TIMEOUT_SECONDS})")
     add("--max-trials", type=COUNT, metavar="N", help="start no more than this now")
     add("--cold-caches", action="store_true", help="give each trial empty compile caches")
+    add("--no-cold-caches", dest="cold_caches", action="store_false", default=False, help="drop the folder's")
     add("--retry-failed", action="store_true", help="run failed trials again")
     add("--dry-run", action="store_true", help="check and list the trials")
     add("--yes", action="store_true", help="do not ask about a large grid")
+    add("--trust-folder", action="store_true", help="run the code that someone else's sweep in --out names")
     add("--output", metavar="FILE", help="write the table there too, as .txt, .md, .csv or .json")
 
 
@@ -54,6 +61,7 @@ def add_search_flags(parser: Parser) -> None:
 def add_slurm_flags(parser: Parser) -> None:
     add = parser.add_argument_group("Slurm").add_argument
     add("--slurm", action="store_true", help="submit the trials as job arrays")
+    add("--no-slurm", dest="slurm", action="store_false", default=False, help="go on here with a sweep that had it")
     add("--nodes", type=COUNT, nargs="+", metavar="N", help="run on this many whole nodes, in place of --devices")
     add("--gpus-per-node", type=COUNT, default=8, metavar="N", help="(default: 8)")
     add("--cpus-per-rank", type=COUNT, default=4, metavar="N", help="(default: 4)")
@@ -74,8 +82,8 @@ def add_axes(parser: Parser) -> None:
         parser.add_argument(*action.option_strings, dest=dest, action="extend", nargs=nargs, help=argparse.SUPPRESS)
 
 
-def build_parser() -> Parser:
-    parser = Parser(
+def build_parser(kind: type[Parser] = Parser) -> Parser:
+    parser = kind(
         "peftbench sweep",
         description=sys.modules[str(__package__)].__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -85,6 +93,8 @@ def build_parser() -> Parser:
     add_search_flags(parser)
     add_slurm_flags(parser)
     add_axes(parser)
+    # `parse` fills these in: the settings for the folder to keep, the flags taken from it, and the code asked for.
+    parser.set_defaults(kept={}, inherited=[], trusted=[])
     return parser
 
 
@@ -93,7 +103,7 @@ def flags_from_file(path: str, table: Json, known: Sequence[str]) -> list[str]:
     flags = []
     for key, value in table.items():
         name = key.replace("-", "_")
-        if name not in known or name in ("file", "exclude") or isinstance(value, dict):
+        if name not in known or name in NOT_IN_FILES or isinstance(value, dict):
             raise InputError(f"In {path}: {key} is no setting of a sweep. The script's flags go under [flags].")
         flag = flag_name(name)
         if value is True:
@@ -120,6 +130,8 @@ def why_refused(own: argparse.Namespace, asked: grid.Grid, parser: Parser) -> st
                 return f"{flag_name(name)} needs {flag_name(mode)}."
     if not own.out and not own.dry_run:
         return "--out is needed: the folder for the results."
+    if own.file and own.output and Path(own.file).resolve() == Path(own.output).resolve():
+        return "--output would replace the sweep file. Choose another file."
     if under_launcher():
         return "a sweep starts its own ranks. Run it without torchrun, and give --devices."
     if own.best and own.slurm:
@@ -140,17 +152,47 @@ def default_timeout(job_seconds: int | None) -> float:
     return max(job_seconds - slurm.START_SECONDS, job_seconds / 2)
 
 
+def given_settings(words: Sequence[str]) -> Json:
+    """Those of KEPT that the words give, even as their defaults, in the form of a sweep file."""
+    parsed = build_parser(RaisingParser).parse_args(words, argparse.Namespace(**dict.fromkeys(KEPT)))
+    given = {name: getattr(parsed, name) for name in KEPT if getattr(parsed, name) is not None}
+    if "time" in given:
+        given["time"] = f"0:{given['time']}"
+    return given
+
+
+def inherited_settings(folder: Path, given: Json) -> Json:
+    """The folder's settings that this command does not replace."""
+    manifest = str(folder / stored.MANIFEST)
+    try:
+        kept = given_settings(flags_from_file(manifest, read_settings(folder), KEPT))
+    except UsageError as error:
+        raise stored.damaged(Path(manifest), error) from error
+    dropped = SLURM_ONLY if given.get("slurm") is False else ()
+    return {name: value for name, value in kept.items() if name not in given and name not in dropped}
+
+
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, grid.Grid]:
-    """The sweep's own settings, and the grid."""
+    """The sweep's own settings, and the grid. With no grid, the folder's settings stand in for those not given."""
     parser = build_parser()
     own = parser.parse_args(argv)
     asked = grid.Grid()
+    file_flags = []
     if own.file is not None:
         asked, table = grid.read_file(own.file)
-        from_file = parser.parse_args(flags_from_file(own.file, table, list(vars(own))))
-        own = parser.parse_args(argv, namespace=from_file)  # The command line wins.
+        file_flags = flags_from_file(own.file, table, list(vars(own)))
+        own = parser.parse_args(argv, namespace=parser.parse_args(file_flags))  # The command line wins.
     asked.overrides = axes_given(own)
     asked.exclusions += [grid.exclusion_of(pairs) for pairs in own.exclude]
+    given = given_settings(file_flags) | given_settings(argv)
+    if own.sbatch:
+        given["sbatch"] = own.sbatch  # Those of the file and of the command line add up.
+    goes_on = asked.is_empty and not (own.best or own.nodes)
+    inherited = inherited_settings(Path(own.out or "."), given) if goes_on else {}
+    own.inherited = flags_from_file(stored.MANIFEST, inherited, KEPT)
+    own = parser.parse_args(own.inherited, namespace=own) if own.inherited else own
+    own.kept = {name: value for name, value in (inherited | given).items() if value is not False}
+    own.trusted = [] if "sbatch" in inherited else trust.code_of([], own.sbatch)
     if own.best and not own.repeats:
         own.repeats = 3
     if reason := why_refused(own, asked, parser):

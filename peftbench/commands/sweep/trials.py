@@ -28,6 +28,7 @@ from .folder import Folder, Trial, replace_file
 
 SCRIPT = str(script_path())
 GRACE_SECONDS = 10  # Between SIGTERM and SIGKILL.
+SAVING_GRACE_SECONDS = 60  # The same, for a trial with --save-dir that has timed out.
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -45,14 +46,14 @@ def last_line(log: Path) -> str:
     return tables.printable(lines[-1])[:200] if lines else ""
 
 
-def stop(process: subprocess.Popen[bytes]) -> None:
+def stop(process: subprocess.Popen[bytes], grace: float | None = None) -> None:
     """End the trial and all that it started. torchrun gives each rank a session of its own."""
     descendants = []
     try:
         if process.poll() is None:
             descendants = psutil.Process(process.pid).children(recursive=True)
             process.terminate()
-            process.wait(GRACE_SECONDS)
+            process.wait(grace or GRACE_SECONDS)
     except (subprocess.TimeoutExpired, psutil.NoSuchProcess):
         pass
     finally:
@@ -65,9 +66,10 @@ def stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def supervise(
-    command: list[str], log: Path, draft: Path, conditions: Conditions, tick: Callable[[str], None]
+    command: list[str], log: Path, draft: Path, conditions: Conditions, tick: Callable[[str], None], saves: bool = False
 ) -> int | None:
     """The exit status, or None if the time ran out before there was a result."""
+    log.unlink(missing_ok=True)  # In someone else's folder, it could be a link to any file.
     with log.open("wb") as output, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         environment = dict(os.environ)
         if conditions.cold_caches:
@@ -88,8 +90,13 @@ def supervise(
                     return process.wait(min(left, 1))
                 tick(last_line(log))
             return 0 if draft.exists() else None  # Only its exit hangs.
+        except KeyboardInterrupt:
+            if saves:
+                logger.info("Waiting for the trial to save its step. Ctrl-C, if pressed twice, ends it at once.")
+                stop(process, max(deadline - time.monotonic(), SAVING_GRACE_SECONDS))
+            raise
         finally:
-            stop(process)
+            stop(process, SAVING_GRACE_SECONDS if saves else None)
 
 
 def failure(trial: Trial, message: str) -> Json:
@@ -97,18 +104,34 @@ def failure(trial: Trial, message: str) -> Json:
     return {**result, "status": "error", "error": message, "command": trial.configuration.command}
 
 
-def flags_of(trial: Trial, output: Path) -> list[str]:
-    """Each trial gets folders of its own for its profile and its checkpoints."""
+def trial_options(trial: Trial, started_before: bool) -> Json:
+    """Each trial gets folders of its own for its profile and its checkpoints, and goes on from what it saved."""
     given = trial.configuration.given
     values = dict(given)
     for name in ("profile", "save_dir"):
         if name in given:
             values[name] = os.path.join(given[name], trial.name)
-    if "resume" in given and given["resume"] == given.get("save_dir"):
-        values["resume"] = values["save_dir"]
+    if "save_dir" in given:
+        has_saved = started_before and any(Path(values["save_dir"]).glob("step-*[0-9]/manifest.json"))
+        if has_saved or given.get("resume") == given["save_dir"]:
+            values["resume"] = values["save_dir"]
     values["device"] = trial.configuration.config["device"]  # A node whose GPU is gone must fail, not use its CPU.
-    values["output"] = str(output)
-    return as_flags(values)
+    return values
+
+
+def without_saving(values: Json, given: Json) -> Json:
+    """The same trial from its own start, for its figures alone."""
+    values = {name: value for name, value in values.items() if name not in ("save_dir", "save_every", "resume")}
+    if given.get("resume") not in (None, given["save_dir"]):
+        values["resume"] = given["resume"]
+    return values
+
+
+def resumed_too_late(result: Json | None, values: Json) -> bool:
+    """Whether the trial finished its own checkpoints with no step left to time."""
+    if result is None or "save_dir" not in values or values.get("resume") != values["save_dir"]:
+        return False
+    return result["status"] == "ok" and result["throughput"]["tokens_per_second_per_gpu"] is None
 
 
 def timeout_text(result: Json | None, timeout: float, log: Path) -> str:
@@ -122,18 +145,31 @@ def crash_text(code: int, log: Path) -> str:
     return f"{cause} Its log, {log}, ends: {last_line(log)}"
 
 
+def attempt(
+    folder: Folder, trial: Trial, values: Json, conditions: Conditions, tick: Callable[[str], None]
+) -> tuple[int | None, Json | None]:
+    """What `supervise` returns, and the result if there is one."""
+    path = folder.result_path(trial)
+    draft = path.with_name(f".{path.name}")  # A result counts only once its process has ended.
+    draft.unlink(missing_ok=True)
+    command = [*conditions.launcher, SCRIPT, *as_flags(values | {"output": str(draft)})]
+    try:
+        code = supervise(command, folder.log_path(trial), draft, conditions, tick, saves="save_dir" in values)
+        return code, json.loads(draft.read_bytes()) if draft.exists() else None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def run(folder: Folder, trial: Trial, conditions: Conditions, tick: Callable[[str], None]) -> stored.Run | None:
     """None if someone stopped the trial, which then stays missing."""
     start = time.monotonic()
     path = folder.result_path(trial)
     log = folder.log_path(trial)
-    draft = path.with_name(f".{path.name}")  # A result counts only once its process has ended.
-    draft.unlink(missing_ok=True)
-    try:
-        code = supervise([*conditions.launcher, SCRIPT, *flags_of(trial, draft)], log, draft, conditions, tick)
-        result = json.loads(draft.read_bytes()) if draft.exists() else None
-    finally:
-        draft.unlink(missing_ok=True)
+    values = trial_options(trial, started_before=log.exists())
+    code, result = attempt(folder, trial, values, conditions, tick)
+    if resumed_too_late(result, values):
+        logger.info(f"{trial.name} has saved its last step, but had none left to time. It runs again without saving.")
+        code, result = attempt(folder, trial, without_saving(values, trial.configuration.given), conditions, tick)
     if code is None:
         status = "timeout"
         result = failure(trial, timeout_text(result, conditions.timeout, log))
@@ -144,6 +180,8 @@ def run(folder: Folder, trial: Trial, conditions: Conditions, tick: Callable[[st
         status = result["status"]
     if status == "interrupted":
         return None
+    # It stays a repeat of its configuration. `resumed_from` says where it went on.
+    result["config"]["resume"] = trial.configuration.given.get("resume")
     seconds = time.monotonic() - start
     result["trial"] = {"name": trial.name, "status": status, "seconds": seconds, "cold_caches": conditions.cold_caches}
     replace_file(path, result)

@@ -11,7 +11,7 @@ from peftbench.core.options import Options
 
 from .. import plan, stored
 from ..compare.rows import key_of
-from . import grid, trials
+from . import grid, trials, trust
 from .checks import Checker
 from .folder import Folder, Trial, run_order
 from .search import Outcome, Point, Search
@@ -88,6 +88,7 @@ class Tuner:
             return None
         varying = ("fast", *SEARCHED, "check")
         trial = Trial(self.folder.add(given, self.checker.resolve(given), repeat, varying), repeat)
+        trust.remember(self.folder.path, trust.code_in(given))
         self.folder.save()
         trials.run_all(self.folder, [trial], trials.Conditions(self.own.timeout, self.own.cold_caches))
         self.started += 1
