@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -55,8 +56,9 @@ def export_trace(profiler: torch.profiler.profile, file: Path) -> None:
         if not file.exists():
             raise OSError(errno.EIO, f"torch wrote no {file.name}")
     except OSError:
-        draft.unlink(missing_ok=True)  # --output may need the room.
-        file.unlink(missing_ok=True)
+        for unfinished in filter(Path.is_file, (draft, file)):
+            os.truncate(unfinished, 0)  # --output may need the room, and torch still has the file open.
+            unfinished.unlink()
         raise
 
 

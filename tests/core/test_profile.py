@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 from collections import Counter
+from pathlib import Path
 
 import forked
 import pytest
@@ -73,6 +74,8 @@ def test_a_disk_that_fills_with_the_trace_is_named_and_gets_its_room_back(bench,
     assert f"Cannot write to --profile {tmp_path}/p: File too large" in result["error"]
     assert result["throughput"]["tokens_per_second_per_gpu"] > 0
     assert list((tmp_path / "p").iterdir()) == []
+    still_open = [path for path in Path("/proc/self/fd").iterdir() if f"{tmp_path}/p/" in str(path.resolve())]
+    assert sum(path.stat().st_size for path in still_open) == 0
 
 
 def test_a_disk_that_is_full_already_is_refused_before_the_steps(tmp_path):
