@@ -30,6 +30,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   flags.py                   How a flag is declared and parsed. The flags themselves are in options.py.
 #   options.py                 Every flag of a run, declared once.
 #   derived.py                 What follows from the options and the launcher's environment alone.
+#   inputs.py                  The files that a run reads, none of which --output may replace.
 #   validation.py              Refuses the options that are wrong on any machine.
 #   command_line.py            From a command line to options, and back.
 #   startup.py                 The start of a run as a program: the options are read before the libraries are.
@@ -104,7 +105,6 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   parallel/links.py          Measures the links between the ranks, before the model is built.
 #   parallel/watchdog.py       Ends every rank, with one report, when any rank fails, dies or stalls.
 #   profile.py                 --profile: a few more steps under torch's profiler, after the figures are made.
-#   inputs.py                  The files that a run reads, none of which --output may replace.
 #   released.py                Names of earlier releases, for the programs that take them from benchmark_peft.py. Nothing of ours uses them.
 
 from __future__ import annotations
@@ -779,6 +779,20 @@ def seed_for(seed: int, purpose: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed} {purpose}".encode()).digest()[:7], "big")
 
 
+# ---- inputs.py -------------------------------------------------------------------------------------------------------
+# The files that a run reads, none of which --output may replace.
+
+
+def input_paths(options: Options) -> set[Path]:
+    """Files and folders, resolved. A --dataset stands for all that its reader would find by it."""
+    sources = [options.dataset, options.model, options.tokenizer, options.resume, options.save_dir]
+    if options.dataset:
+        dataset = os.path.expanduser(options.dataset)
+        matches = [dataset] if os.path.exists(dataset) else glob.iglob(dataset, recursive=True)
+        sources += [match for match in matches if match == dataset or os.path.isfile(match)]
+    return {Path(source).resolve() for source in sources if source}
+
+
 # ---- validation.py ---------------------------------------------------------------------------------------------------
 # Refuses the options that are wrong on any machine.
 
@@ -881,7 +895,7 @@ def why_unwritable(options: Options) -> str | None:
     try:
         if path.is_dir() or output.endswith(os.sep):
             return "it is a folder"
-        inputs = {Path(source).resolve() for source in (options.dataset, options.model, options.tokenizer) if source}
+        inputs = input_paths(options)
         if path.resolve() in inputs:
             return "it is an input of this run"
         folders = (path.parent.resolve() / path.name).parents
@@ -7821,20 +7835,6 @@ def profile_run(trainer: Trainer, data: Data, world: World, report: Report) -> N
     if world.rank == 0 and leftover.exists():
         logger.warning(f"{leftover} and the files of higher ranks are from another run.")
     timing["profile_seconds"] = time.perf_counter() - start
-
-
-# ---- inputs.py -------------------------------------------------------------------------------------------------------
-# The files that a run reads, none of which --output may replace.
-
-
-def input_paths(options: Options) -> set[Path]:
-    """Files and folders, resolved. A --dataset stands for all that its reader would find by it."""
-    sources = [options.dataset, options.model, options.tokenizer, options.resume, options.save_dir]
-    if options.dataset:
-        dataset = os.path.expanduser(options.dataset)
-        matches = [dataset] if os.path.exists(dataset) else glob.iglob(dataset, recursive=True)
-        sources += [match for match in matches if match == dataset or os.path.isfile(match)]
-    return {Path(source).resolve() for source in sources if source}
 
 
 # ---- released.py -----------------------------------------------------------------------------------------------------

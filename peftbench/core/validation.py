@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .derived import job_size, launched_ranks, sharding_flags, why_no_graph
 from .flags import UsageError
+from .inputs import input_paths
 from .options import KERNEL_ADDONS, Options
 
 
@@ -111,7 +112,7 @@ def why_unwritable(options: Options) -> str | None:
     try:
         if path.is_dir() or output.endswith(os.sep):
             return "it is a folder"
-        inputs = {Path(source).resolve() for source in (options.dataset, options.model, options.tokenizer) if source}
+        inputs = input_paths(options)
         if path.resolve() in inputs:
             return "it is an input of this run"
         folders = (path.parent.resolve() / path.name).parents

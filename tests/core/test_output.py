@@ -14,6 +14,8 @@ import torch.distributed as dist
 from harness import FORMATS
 
 from peftbench.commands import run as program
+from peftbench.core.command_line import read_options
+from peftbench.core.errors import InputError
 from peftbench.core.output import json_text
 from peftbench.core.publish import thunder_lines
 from peftbench.core.redact import redacted
@@ -49,6 +51,19 @@ def test_the_file_is_written_whatever_becomes_of_standard_output(how, tmp_path):
 def test_figures_that_standard_output_refuses_go_to_standard_error(flags, words, tmp_path):
     ended = run_with_broken_stdout("full", flags, tmp_path)
     assert (ended["exits"], words in ended["stderr"]) == ([1], True)
+
+
+@pytest.mark.parametrize(
+    "flag", ["--dataset=dir/*.json", "--dataset=**/?.json", "--dataset=~/dir/a.json", "--resume=dir", "--save-dir=dir"]
+)
+def test_the_result_replaces_no_input_however_that_is_named(flag, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "dir").mkdir()
+    (tmp_path / "dir/a.json").write_text("[]")
+    with pytest.raises(InputError, match="input"):
+        read_options([flag, "--output=dir/a.json"])
+    assert read_options([flag, "--output=dir/result.txt"]).output == "dir/result.txt"
 
 
 def with_a_chatty_library():
