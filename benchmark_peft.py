@@ -1003,6 +1003,7 @@ def repeat_command(options: Options, per_node: int | None = None) -> str:
     starter = "python"
     if per_node != options.devices:
         starter = f"torchrun --nnodes={options.devices // per_node} --nproc_per_node={per_node}"
+        starter += " --rdzv-backend=c10d --rdzv-endpoint=$HEAD_NODE"
     return f"{starter} benchmark_peft.py {shlex.join(as_flags(changed))}"
 
 

@@ -98,10 +98,7 @@ def changes_text(job: Options, best: Options) -> str:
 
 
 def launch_command(job: Options, gpus_per_node: int) -> str:
-    if job.devices <= gpus_per_node:
-        return repeat_command(job, job.devices)
-    rendezvous = "--rdzv-backend=c10d --rdzv-endpoint=$HEAD_NODE"
-    return repeat_command(job, gpus_per_node).replace(" benchmark_peft.py", f" {rendezvous} benchmark_peft.py", 1)
+    return repeat_command(job, min(job.devices, gpus_per_node))
 
 
 def warn_about_link(asked: Json, rows: list[Json], job: Options) -> list[Json]:

@@ -72,7 +72,9 @@ def test_two_nodes_meet_although_their_names_are_loopback(tmp_path):
     if ended["exits"] == [REFUSED]:
         pytest.skip(f"this machine refuses network namespaces: {ended['stderr']}")
     assert ended["exits"] == [0], ended["stderr"][-3000:]
-    assert json.loads(ended["stdout"])["link"]["nodes"] == 2
+    result = json.loads(ended["stdout"])
+    assert result["link"]["nodes"] == 2
+    assert "--nproc_per_node=1 --rdzv-backend=c10d --rdzv-endpoint=$HEAD_NODE benchmark_peft.py" in result["command"]
 
 
 @pytest.mark.parametrize(
