@@ -5284,7 +5284,7 @@ def plan_for_check(plan: Plan, world: World, report: Report) -> Plan:
             "A smaller --mbs or --seq-length leaves room for more.",
         )
     options = altered(plan.options, lora_dropout=0.0, grad_acc_steps=min(2, plan.options.grad_acc_steps))
-    return Plan(options, without_dropout(with_layers(plan.config, layers)), plan.checkpoint)
+    return replace(plan, options=options, config=without_dropout(with_layers(plan.config, layers)))
 
 
 def with_at_most(layers: int | None, plan: Plan) -> Plan:

@@ -148,8 +148,9 @@ def on_mixed_cards(flags):
         return forked.script(flags)()
 
 
-def test_mixed_cards_get_a_warning(tmp_path):
-    processes, _store = forked.start(2, tmp_path, functools.partial(on_mixed_cards, "--strategy ddp --max-steps 3"))
+def test_mixed_cards_get_a_warning_and_pass_the_check(tmp_path):
+    job = functools.partial(on_mixed_cards, "--strategy fsdp2 --max-steps 3 --check")
+    processes, _store = forked.start(2, tmp_path, job)
     ended = forked.finish(processes, tmp_path)
     assert (ended["exits"], "mixed_devices" in codes(json.loads(ended["stdout"]))) == ([0, 0], True)
     assert "Other card (first on rank 1)" in ended["stderr"]
