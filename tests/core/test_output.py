@@ -1,5 +1,6 @@
 """What a run prints and writes: nothing is lost with standard output, and no secret gets out."""
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -13,6 +14,7 @@ import pytest
 import torch.distributed as dist
 from harness import FORMATS
 
+from peftbench.commands import compare
 from peftbench.commands import run as program
 from peftbench.core.command_line import read_options
 from peftbench.core.errors import InputError
@@ -45,6 +47,12 @@ def run_with_broken_stdout(how, flags, folder):
 def test_the_file_is_written_whatever_becomes_of_standard_output(how, tmp_path):
     assert run_with_broken_stdout(how, f"--output {tmp_path}/r.json", tmp_path)["exits"] == [0]
     assert json.loads((tmp_path / "r.json").read_text())["status"] == "ok"
+
+
+def test_a_comparison_is_written_although_standard_output_is_full(tmp_path):
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        assert compare.main([str(FORMATS / "result-1.json"), "--output", str(tmp_path / "table.json")]) == 0
+    assert len(json.loads((tmp_path / "table.json").read_text())["rows"]) == 1
 
 
 @pytest.mark.parametrize(("flags", "words"), [("", "tokens/s/GPU"), ("--output -", '"schema_version": 1')])

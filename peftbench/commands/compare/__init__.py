@@ -19,7 +19,7 @@ from loguru import logger
 
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Json, Parser, RaisingParser, UsageError, exiting_on_usage_errors, number
-from peftbench.core.output import set_up_logs, write_text
+from peftbench.core.output import set_up_logs, try_to_print, write_text
 
 from .. import stored
 from . import noise, tables
@@ -63,7 +63,7 @@ def show(comparison: Json, output: str | None, style: str) -> bool:
         if style == "csv":  # It has no place for some of them.
             print(*tables.notes(comparison), sep="\n", file=sys.stderr)
         return True
-    print(tables.as_text(comparison), end="", flush=True)
+    try_to_print(tables.as_text(comparison), sys.stdout)
     return write_text(tables.render(comparison, style), output)
 
 
