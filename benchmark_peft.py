@@ -533,7 +533,8 @@ class Options(argparse.Namespace):
         Affects.MODEL)
     routing_skew: float | None = declare(
         None, "make random routers give their busiest expert about X times the mean number of tokens",
-        Affects.MODEL | Affects.WORK, number(float, 1), "X", release=2, addons={ANY_VALUE: "routing_skew"})
+        Affects.MODEL | Affects.WORK, number(float, 1), "X", in_peers=True, release=2,
+        addons={ANY_VALUE: "routing_skew"})
     dtype: str = declare(
         "auto", "auto is bfloat16 on an Ampere or later GPU, and otherwise float32",
         Affects.MODEL | Affects.UPDATE, DTYPES, in_peers=True)
@@ -3261,6 +3262,9 @@ def without_optional_kernels() -> contextlib.AbstractContextManager[Any]:
 # Linear attention by the gated delta rule: whose kernels will run it, and its packed rows.
 
 
+PACKING = "--packing of linear attention"
+
+
 def has_fla() -> bool:
     return importlib.util.find_spec("fla") is not None
 
@@ -3275,11 +3279,12 @@ def runs_stock_delta_rule(model: Any, options: Options) -> bool:
 def warn_about_linear_attention(model: Any, options: Options, report: Report) -> None:
     """flash-linear-attention runs only on a GPU, so on a CPU nothing is lost without it."""
     if options.device == "cuda" and not has_fla() and runs_stock_delta_rule(model, options):
+        own_kernels = "" if options.fast or options.kernels == "fused" else " (or, for Qwen3.5, use --fast)"
         report.warn(
             "slow_linear_attention",
             f"flash-linear-attention is not installed, so transformers runs {len(delta_rule_layers(model))} layer(s) "
-            "of linear attention as a Python loop in float32. That makes Qwen3.5 several times slower. Use --fast, "
-            "which has kernels of its own for Qwen3.5, or run: pip install flash-linear-attention",
+            "of linear attention as a Python loop in float32. That makes a step about four times as long. "
+            f"Run: pip install flash-linear-attention{own_kernels}",
         )
 
 
@@ -3293,15 +3298,20 @@ def require_usable_fla(model: Any, options: Options) -> None:
         )
 
 
+def without_fla(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """For a check's reference, which must not share that package's faults."""
+    return without_optional_kernels() if delta_rule_layers(model) else contextlib.nullcontext()
+
+
 def pack_linear_attention(model: Any) -> None:
     if layers := delta_rule_layers(model):
-        load_addon("linear_attention", "--packing").keep_documents_apart(base_of(model).get_decoder(), layers)
+        load_addon("linear_attention", PACKING).keep_documents_apart(base_of(model).get_decoder(), layers)
 
 
 def with_constant_decays(model: Any) -> contextlib.AbstractContextManager[None]:
     """Goes around a pass whose gradients must be exactly zero for an earlier document."""
     if layers := delta_rule_layers(model):
-        return load_addon("linear_attention", "--packing").with_constant_decays(layers)
+        return load_addon("linear_attention", PACKING).with_constant_decays(layers)
     return contextlib.nullcontext()
 
 
@@ -3686,13 +3696,26 @@ def varlen_attention(
 
 def use_varlen_attention(model: Any, options: Options) -> None:
     base = base_of(model)
-    if not has_attention(base):
+    if not has_attention(base) and not delta_rule_layers(base):
         raise InputError(f"{type(base).__name__} is recurrent, so it cannot keep documents apart. Drop --packing.")
     if options.device == "cuda" and options.dtype == "float32":
         raise InputError(f"On a GPU, the kernel of --packing needs --dtype bfloat16. {DENSE_REMEDY}")
     if not takes_attention_functions(base):
         raise InputError(f"{type(base).__name__} cannot use the kernel of --packing. {DENSE_REMEDY}")
     set_attention_function(base, VARLEN, varlen_attention)
+
+
+def warn_about_wide_heads(model: Any, options: Options, report: Report) -> None:
+    if not uses_varlen(options) or options.kernels == "fused":
+        return
+    sizes = [getattr(module, "head_dim", None) for module in set(model.modules()) - idle_modules(model)]
+    widest = max((size for size in sizes if isinstance(size, int)), default=0)
+    if widest > WIDEST_HEAD:
+        report.warn(
+            "packed_with_mask",
+            f"Heads of {widest} are too wide for the kernel of --packing, so those layers compute every pair of a "
+            "row's tokens under a mask. --fast has a quicker way for Gemma 4.",
+        )
 
 
 def needs_window(model: Any, options: Options) -> bool:
@@ -5977,16 +6000,19 @@ def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool, rounde
     loss = 0.0
     token_losses = []
     outputs = []
-    for batch in data.step(0, world, unpacked=True):
-        with torch.set_grad_enabled(training):
-            output = model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False)
-        token_losses += losses_by_token(output.logits.detach(), batch)
-        outputs += real_tokens(seen, batch)
-        part = output.loss.float() * batch.share
-        del output  # Its logits.
-        if training:
-            part.backward()
-        loss += part.item()
+    with without_fla(model):
+        for batch in data.step(0, world, unpacked=True):
+            with torch.set_grad_enabled(training):
+                output = model(
+                    input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False
+                )
+            token_losses += losses_by_token(output.logits.detach(), batch)
+            outputs += real_tokens(seen, batch)
+            part = output.loss.float() * batch.share
+            del output  # Its logits.
+            if training:
+                part.backward()
+            loss += part.item()
     tensors = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     if world.size > 1:
         for gradient in tensors.values():
@@ -7672,6 +7698,7 @@ def draw_blueprint(options: Options, report: Report) -> Blueprint:
     report.result["model"] = section
     check_length(model, options.seq_length, report)
     warn_about_linear_attention(model, options, report)
+    warn_about_wide_heads(model, options, report)
     if options.save_dir:
         warn_about_saved_names(model, config, report)
     if options.routing_skew:
@@ -7805,6 +7832,7 @@ def prepare_job(options: Options, world: World, report: Report) -> Job:
     require_tools(options, world)
     blueprint = draw_blueprint(options, report)
     require_traceable(blueprint.model, options)
+    require_usable_fla(blueprint.model, options)
     for name, flag in addons_in_use(options).items():
         load_addon(name, flag)
     checkpoint = find_checkpoint(blueprint.model, options) if options.load_weights else None

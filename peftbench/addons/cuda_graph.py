@@ -22,6 +22,7 @@ def is_known_to_record(model: Any, length: int) -> bool:
     has_router_loss = getattr(config, "output_router_logits", False)
     return (
         type(base_of(model)).__module__.startswith("transformers.")
+        and config is model.config  # With a vision tower, the model's own code may read its tokens back.
         and rotary_types <= set(FIXED_ROTARY_TYPES)
         and (not is_mixture or (config.model_type in RECORDED_MIXTURES and not has_router_loss))
     )

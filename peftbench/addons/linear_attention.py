@@ -18,7 +18,9 @@ from transformers.activations import ACT2FN
 CONVOLUTION = "causal_conv1d_fn"  # The names of two functions in the family's module.
 DELTA_RULE = "torch_chunk_gated_delta_rule"
 DOCUMENTS = "document_numbers"  # The keyword that takes them there.
-FORGETTING = -128.0  # Its exponential is zero in float32. A lower one would cost the running sums their precision.
+# Logarithms of the decay at a document's start.
+FORGETTING = -20.0  # It leaves less than float32's rounding. A lower one would cost the running sums their precision.
+FORGETTING_ALL = -128.0  # Its exponential is zero in float32.
 
 
 def number_documents(rows: int, length: int, inputs: dict[str, Any], device: torch.device) -> Tensor:
@@ -54,11 +56,13 @@ def convolution_by_document(
     return convolve(x, weight, bias, settings.get("activation"), settings[DOCUMENTS])
 
 
-def delta_rule_by_document(stock: Callable[..., Any], *heads: Tensor, g: Tensor, **settings: Any) -> Any:
+def delta_rule_by_document(
+    stock: Callable[..., Any], *heads: Tensor, g: Tensor, forgetting: float = FORGETTING, **settings: Any
+) -> Any:
     if DOCUMENTS in settings:
         documents = settings.pop(DOCUMENTS)
         is_first = F.pad(documents[:, 1:] != documents[:, :-1], (1, 0))
-        g = g.masked_fill(is_first[:, :, None], FORGETTING)
+        g = g.masked_fill(is_first[:, :, None], forgetting)
         settings["cu_seqlens"] = None
     return stock(*heads, g=g, **settings)
 
@@ -104,9 +108,9 @@ def replacing(layers: Iterable[nn.Module], name: str, make: Callable[[Any], Any]
 
 
 def with_constant_decays(layers: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
-    """For a search for leaks. A decay's gradient is a running sum, whose rounding error reaches earlier documents."""
+    """For a search for leaks. Otherwise rounding errors would reach an earlier document through the decays."""
 
     def call(stock: Callable[..., Any], *heads: Tensor, g: Tensor, **settings: Any) -> Any:
-        return stock(*heads, g=g.detach(), **settings)
+        return stock(*heads, g=g.detach(), forgetting=FORGETTING_ALL, **settings)
 
     return replacing(layers, DELTA_RULE, lambda stock: functools.partial(call, stock))

@@ -159,7 +159,7 @@ def liger(job: Job) -> Loop:
 
     model = with_peft(AutoLigerKernelForCausalLM, job)
     if not any(type(module).__module__.startswith("liger_kernel") for module in model.modules()):
-        raise Unsupported(f"Liger has no kernels for {model.config.model_type}.")
+        raise ValueError(f"Liger has no kernels for {model.config.model_type}")
     return plain_loop(model, job)
 
 
@@ -291,6 +291,9 @@ def take_turn(job: Job, name: str) -> Job:
             model, step = stack.enter_context(ours(job, job["recipes"][name], turn))
         turn |= time_steps(job, step)
     turn |= work_done(model, job)
+    has_delta_rule = any(type(module).__name__.endswith("GatedDeltaNet") for module in model.modules())
+    if has_delta_rule and "fla" not in sys.modules and "fused" not in turn.get("recipe", ()):
+        turn["slow_linear_attention"] = True
     if name == "liger-compiled" and not turn["graphs"]:
         raise RuntimeError("torch.compile compiled nothing")
     return turn | {"versions": imported_versions()}

@@ -41,7 +41,8 @@ class Options(argparse.Namespace):
         Affects.MODEL)
     routing_skew: float | None = declare(
         None, "make random routers give their busiest expert about X times the mean number of tokens",
-        Affects.MODEL | Affects.WORK, number(float, 1), "X", release=2, addons={ANY_VALUE: "routing_skew"})
+        Affects.MODEL | Affects.WORK, number(float, 1), "X", in_peers=True, release=2,
+        addons={ANY_VALUE: "routing_skew"})
     dtype: str = declare(
         "auto", "auto is bfloat16 on an Ampere or later GPU, and otherwise float32",
         Affects.MODEL | Affects.UPDATE, DTYPES, in_peers=True)

@@ -20,6 +20,7 @@ from .flags import Json, flag_name
 from .memory import require_room
 from .model.describe import draw_blueprint
 from .model.flops import Flops
+from .model.linear_attention import require_usable_fla
 from .model.pretrained import find_checkpoint
 from .model.structure import weight_groups
 from .model.weights import Plan
@@ -49,6 +50,7 @@ def prepare_job(options: Options, world: World, report: Report) -> Job:
     require_tools(options, world)
     blueprint = draw_blueprint(options, report)
     require_traceable(blueprint.model, options)
+    require_usable_fla(blueprint.model, options)
     for name, flag in addons_in_use(options).items():
         load_addon(name, flag)
     checkpoint = find_checkpoint(blueprint.model, options) if options.load_weights else None

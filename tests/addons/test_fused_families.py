@@ -8,7 +8,8 @@ import peft
 import pytest
 import torch
 import transformers
-from peft_models import DEVICE, batch, errors, lora_model, outcome
+from peft_models import ALL_FUSED, DEVICE, ODD, batch, errors, lora_model, outcome
+from reference import SMALL
 
 pytest.importorskip("triton")
 from peftbench.addons import fused
@@ -113,6 +114,13 @@ def test_an_mlp_beside_the_experts_is_fused_too(family, changes, lora):
     assert not [change for change in said if "left alone" in change]
 
 
+def test_a_shared_expert_with_a_clamp_is_left_alone():
+    model = model_of("qwen2_moe", EXPERTS, **QWEN | SHARED, num_hidden_layers=1)
+    shared = model.get_base_model().model.layers[0].mlp.shared_expert
+    shared.act_fn = torch.nn.Sequential(torch.nn.Hardtanh(-math.inf, 30), torch.nn.SiLU())
+    assert any(change.startswith("shared experts of block 0: left alone") for change in fused.apply(model))
+
+
 def test_experts_are_fused_in_a_block_that_is_left_alone():
     model = model_of("gemma4_text", EXPERTS, **GEMMA4 | BESIDE | {"hidden_size_per_layer_input": 8})
     assert not fused.suits(model)
@@ -165,6 +173,33 @@ def test_gemma_has_stocks_loss_and_gradients(family, changes, lora):
     blocks, *rest = assert_like_stock(model_of(family, lora, **changes))
     assert blocks.startswith("blocks 0-1: fused")
     assert rest == ["final norm: fused", "head and loss: fused, in chunks"]
+
+
+def with_vision_tower(family, text):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    images = {"gemma3": {"image_size": 8, "patch_size": 4}, "gemma4": {"num_key_value_heads": 2, "head_dim": 8}}
+    tokens = {"gemma3": {"mm_tokens_per_image": 4, "image_token_id": 250}, "gemma4": {}}
+    settings = {"text_config": SMALL | ODD | text, "vision_config": sizes | images[family]} | tokens[family]
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    targets = r".*language_model.*\.(q|down)_proj"
+    return (
+        peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False)).to(DEVICE).train()
+    )
+
+
+@pytest.mark.parametrize(("family", "text"), [("gemma3", WINDOWED), ("gemma4", GEMMA4)])
+def test_gemma_with_its_vision_tower_is_fused(family, text, recwarn):
+    model = with_vision_tower(family, text)
+    inputs = batch(1, 11)
+    if family == "gemma3":  # An image's tokens see each other, within the window and beyond it.
+        inputs["input_ids"][0, 3:7] = 250
+        inputs["token_type_ids"] = (inputs["input_ids"] == 250).long()
+        inputs["pixel_values"] = torch.randn(1, 3, 8, 8, device=DEVICE)
+        torch.nn.init.normal_(model.get_base_model().model.multi_modal_projector.mm_input_projection_weight)
+    assert fused.suits(model)
+    assert assert_like_stock(model, inputs) == ALL_FUSED
+    assert not [warning for warning in recwarn if "stock code" in str(warning.message)]
 
 
 @pytest.mark.parametrize("tile_scores", [2 * 4 * 11 * 3, 2**20])

@@ -63,9 +63,18 @@ def test_qwen3_5s_mixture_has_stocks_loss_and_gradients():
     assert "shared experts of blocks 0-1: fused" in assert_like_stock(model, batch(1, 19))
 
 
-def test_padding_writes_nothing_to_the_state():
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+@pytest.mark.parametrize("lora", [{}, {"lora_bias": True}])
+def test_padding_writes_nothing_to_the_state(lora):
     inputs = batch(1, 20) | {"attention_mask": (torch.arange(20) % 9 > 2).long()[None].to(DEVICE), "use_cache": False}
-    assert_like_stock(model_of(**ONE_LINEAR), inputs)
+    assert_like_stock(model_of(lora=lora, **ONE_LINEAR), inputs)
+
+
+def test_packed_rows_with_a_cache_are_refused():
+    model = model_of()
+    fused.apply(model)
+    with pytest.raises(ValueError, match="use_cache=False"):
+        model(**batch(1, 6), cu_seq_lens_q=torch.tensor([0, 2, 6], dtype=torch.int32, device=DEVICE), use_cache=True)
 
 
 def test_a_training_pass_fills_the_cache_and_the_next_goes_on_from_it():

@@ -11,10 +11,11 @@ import pytest
 import torch
 import transformers
 from harness import ROOT, options_for
-from reference import small_config
+from reference import QWEN3_5, small_config
 
 from peftbench.commands import peer_worker, peers
 from peftbench.commands.peers import judging, turns
+from peftbench.commands.peers.text import contender_notes
 
 SAMPLE = json.loads((ROOT / "tests/formats/peers-1.json").read_text())
 
@@ -122,15 +123,27 @@ def test_a_turn_that_times_out_keeps_the_one_before(tmp_path):
     assert "stock: turn 2 is left out. No result within 1 s." in table
 
 
-def test_a_peer_with_no_kernels_for_the_model_is_no_error(tmp_path, monkeypatch):
+def test_liger_with_no_kernels_for_the_model_gets_no_figure(tmp_path, monkeypatch):
     unpatched = types.SimpleNamespace(AutoLigerKernelForCausalLM=transformers.AutoModelForCausalLM)
     monkeypatch.setitem(sys.modules, "liger_kernel.transformers", unpatched)
     job_on_disk(tmp_path, "--model tiny --seq-length 8")
     peer_worker.main(tmp_path, "liger")
     turn = json.loads((tmp_path / "turn.json").read_text())
-    assert turn == {"status": "unsupported", "error": "Liger has no kernels for llama."}
-    assert judging.overall_status({"stock": TURN, "liger": turn}) == "ok"
-    assert judging.overall_status({"liger": turn}) == "error"
+    assert turn == {"status": "failed", "error": "ValueError: Liger has no kernels for llama"}
+
+
+def test_an_unsupported_model_is_no_error_if_another_contender_ran():
+    turn = {"status": "unsupported"}
+    assert judging.overall_status({"stock": TURN, "axolotl": turn}) == "ok"
+    assert judging.overall_status({"axolotl": turn}) == "error"
+
+
+def test_a_peer_that_runs_linear_attention_as_a_loop_gets_a_note(tmp_path):
+    small_config("qwen3_5_text", **QWEN3_5).save_pretrained(tmp_path / "config")
+    job_on_disk(tmp_path, f"--model {tmp_path / 'config'} --seq-length 8")
+    peer_worker.main(tmp_path, "stock")
+    entry = {"status": "ok", "turns": [json.loads((tmp_path / "turn.json").read_text())]}
+    assert "Python loop" in next(contender_notes("stock", entry, 1))
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from harness import INTERPRETED, built, codes
-from reference import QWEN3_5, small_config
+from reference import MIXTURES, QWEN3_5, small_config
 
 from peftbench.core import gpu_support
 from peftbench.core.command_line import parse_options, recipe_flags
@@ -45,6 +45,17 @@ def test_the_check_covers_fused_experts(flags, tmp_path, bench, monkeypatch):
     assert bench(job, *flags.split())["exit"] == 0
     monkeypatch.setattr("peftbench.addons.fused.grouped.outer", lambda *given: torch.zeros_like(given[3]))
     assert bench(job, *flags.split())["exit"] == 4
+
+
+@interpreted
+@pytest.mark.filterwarnings("error:.*stock code")
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text"])
+def test_sinks_and_gemmas_experts_pass_the_check_packed_under_fsdp2(family, tmp_path, bench):
+    fewer = {"num_local_experts": 3} if family == "gpt_oss" else {"num_experts": 3}
+    small_config(family, **MIXTURES[family] | fewer, intermediate_size=32).save_pretrained(tmp_path)
+    job = f"--model {tmp_path} --kernels fused --lora-targets q_proj,experts --check --packing --strategy fsdp2"
+    result = bench(f"{job} --seq-length 10 --max-steps 1 --skip-iters 0")
+    assert (result["exit"], result["error"]) == (0, None)
 
 
 @interpreted

@@ -67,7 +67,10 @@ def linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor, Tensor | None]]) -
 
 
 def input_gradient(d_outs: Sequence[Tensor], weights: Sequence[Tensor], scales: Sequence[Tensor]) -> Tensor:
-    """The gradient of the input that up to three layers share, in one matmul."""
+    """The gradient of the input that some layers share, in one matmul for each three."""
+    if len(weights) > 3:
+        rest = input_gradient(d_outs[3:], weights[3:], scales[3:])
+        return rest.add_(input_gradient(d_outs[:3], weights[:3], scales[:3]))
     matrix, top = transposed(weights, scales)
     values, d_out_scale = quantise(d_outs)
     row_scales = top.expand(len(matrix)).contiguous()

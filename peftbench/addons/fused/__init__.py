@@ -11,7 +11,7 @@ from .compat import attention_name, set_attention_name
 from .layout import Recognised, find_parts
 from .probing import Unsupported
 from .recognise_experts import recognise_experts
-from .recognise_head import require_plain_head
+from .recognise_head import recognise_head
 
 Notes = dict[str, list[int]]  # The blocks that each is about.
 
@@ -37,7 +37,7 @@ def apply(model: Any, loss: bool = True) -> list[str]:
         changes += install_blocks(base, known_blocks)
     if loss:
         try:
-            scale = require_plain_head(base)
+            scale = recognise_head(base)
         except Unsupported as reason:
             changes.append(f"head and loss: left alone, because {reason}")
         else:
@@ -76,14 +76,19 @@ def has_sinks(model: Any) -> bool:
 
 def has_plain_head(base: Any) -> bool:
     try:
-        require_plain_head(base)
+        recognise_head(base)
     except Unsupported:
         return False
     return True
 
 
+def decoder_of(base: Any) -> Any:
+    """The body, or the part of it that text goes through."""
+    return getattr(base.base_model, "language_model", base.base_model)
+
+
 def blocks_of(base: Any) -> list[Any]:
-    return list(getattr(base.base_model, "layers", ()))
+    return list(getattr(decoder_of(base), "layers", ()))
 
 
 def survey_blocks(base: Any) -> tuple[list[Recognised], Notes]:
@@ -91,7 +96,7 @@ def survey_blocks(base: Any) -> tuple[list[Recognised], Notes]:
     notes = defaultdict(list)
     for index, layer in enumerate(blocks_of(base)):
         try:
-            known.append(recognise.recognise_block(layer, base.base_model))
+            known.append(recognise.recognise_block(layer, decoder_of(base)))
         except Unsupported as reason:
             notes[f"left alone, because {reason}"].append(index)
         else:
@@ -129,16 +134,17 @@ def install_shared_experts(base: Any) -> list[str]:
 def install_blocks(base: Any, known: list[Recognised]) -> list[str]:
     """And what goes with them. The model's attention is replaced only if no block has code of its own around it."""
     changes = []
+    config = base.config.get_text_config()
     for one in known:
         one.block.forward = functools.partial(block.forward, one)
     if len(known) == len(blocks_of(base)):
         if has_sinks(base):
-            replaced = attention_name(base.config)
-            set_attention_name(base.config, sinks.NAME)
+            replaced = attention_name(config)
+            set_attention_name(config, sinks.NAME)
             changes.append(f"attention with sinks: on flash attention where it can be, in place of {replaced}")
-        elif window.install(base.config):
+        elif window.install(config):
             changes.append("sliding window: on flash attention where it can be")
-    norm = getattr(base.base_model, "norm", None)
+    norm = getattr(decoder_of(base), "norm", None)
     if type(norm) is type(known[0].block.input_layernorm) and block.is_plain(norm):
         vars(norm)["forward"] = functools.partial(block.final_norm, norm, style=known[0].style)
         changes.append("final norm: fused")

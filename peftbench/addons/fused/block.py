@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from ..linear_attention import number_documents
 from . import delta_net, functions
 from .attention import attend, split_heads
 from .layers import Linear, as_arguments
@@ -24,6 +23,7 @@ from .pointwise import can_launch_on
 from .reading import is_frozen_linear, is_plain, read_layers, read_linear  # noqa: F401  The first is a released name here.
 
 NOT_FOR_ATTENTION = ("per_layer_input", "shared_kv_states")  # Gemma 4's. A block that uses them is not recognised.
+Mix = Callable[[list[Tensor]], Tensor]
 
 
 def why_unfolded(block: Any) -> str | None:
@@ -58,8 +58,11 @@ def call_side_experts(layout: Layout, x: Tensor, normed: Tensor) -> Tensor:
     return experts(normed, chosen, weights)
 
 
-def run_folded(layout: Layout, layers: list[Linear], x: Tensor, mix: Callable[[list[Tensor]], Tensor]) -> Tensor:
-    """`x` is rows x length x width. `mix` is attention, from the projections' outputs."""
+def run_folded(layout: Layout, layers: list[Linear], x: Tensor, mix: Mix, real: Tensor | None) -> Tensor:
+    """`x` is rows x length x width. `mix` is attention, from the projections' outputs.
+
+    `real` is zero for the tokens that attention must get as zeros, which is how linear attention is padded.
+    """
     shape = x.shape
     count = len(layout.qkv)
     before_attention, before_mlp = (norm_arguments(module, layout.style) for module in layout.norms[:2])
@@ -70,6 +73,8 @@ def run_folded(layout: Layout, layers: list[Linear], x: Tensor, mix: Callable[[l
 
     x = x.contiguous().view(-1, shape[-1])
     x, *outs = functions.NormAndProject.apply(x, *before_attention, *as_arguments(layers[:count]))
+    if real is not None:  # These layers have no biases.
+        outs = [out * real.view(-1, 1) for out in outs]
     if after_attention:
         x = AddNorm.apply(x, functions.ProjectAndAdd.apply(mix(outs), None, *layers[count]), *after_attention)
     else:
@@ -90,7 +95,7 @@ def run_folded(layout: Layout, layers: list[Linear], x: Tensor, mix: Callable[[l
     return (AddNorm.apply(x, out.contiguous(), *after_mlp) if after_mlp else x + out).view(shape)
 
 
-def run_around_linears(layout: Layout, x: Tensor, mix: Callable[[list[Tensor]], Tensor]) -> Tensor:
+def run_around_linears(layout: Layout, x: Tensor, mix: Mix, real: Tensor | None) -> Tensor:
     """Takes what `run_folded` does."""
     rows, length, _ = x.shape
     style = layout.style
@@ -99,6 +104,8 @@ def run_around_linears(layout: Layout, x: Tensor, mix: Callable[[list[Tensor]], 
         return norm(layout.output_norms[index], out, style) if layout.output_norms else out
 
     normed = norm(layout.norms[0], x, style)
+    if real is not None:
+        normed = normed * real
     x = x + output_norm(0, layout.out(mix([layer(normed) for layer in layout.qkv]).view(rows, length, -1)))
     normed = norm(layout.norms[1], x, style)
     if layout.is_mixture:
@@ -144,16 +151,16 @@ def forward(known: Recognised, hidden_states: Tensor, *positional: Any, **inputs
         name: value for name, value in inputs.items() if not (name in NOT_FOR_ATTENTION or isinstance(value, Cache))
     }
     rows, length, _ = hidden_states.shape
+    real = mask[:, :, None].to(hidden_states.dtype) if layout.is_linear and mask is not None else None
 
     def mix(outs: list[Tensor]) -> Tensor:
         if layout.is_linear:
-            documents = number_documents(rows, length, more, hidden_states.device)
-            return delta_net.mix(layout.attention, outs, documents, mask, cache)
+            return delta_net.mix(layout.attention, outs, delta_net.documents_of(hidden_states, more, cache), cache)
         return attend(known, layout, split_heads(layout, outs, rows, length), angles, mask, cache, more)
 
     with torch.cuda.device_of(hidden_states):  # Triton launches on the current device.
         if layers := folded_layers(layout, hidden_states):
-            out = run_folded(layout, layers, hidden_states, mix)
+            out = run_folded(layout, layers, hidden_states, mix, real)
         else:
-            out = run_around_linears(layout, hidden_states, mix)
+            out = run_around_linears(layout, hidden_states, mix, real)
     return out if layout.output_scale is None else out * layout.output_scale.to(out.dtype)

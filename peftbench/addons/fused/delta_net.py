@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..linear_attention import number_documents
 from . import convolution, delta_gradients, delta_scan
 from .convolution import Part
 from .gates import OutputGate
@@ -63,12 +64,16 @@ class DeltaRule(torch.autograd.Function):
         return d_x, d_log_decay, d_beta, None, None, None
 
 
-def mix(module: Any, outs: list[Tensor], documents: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
+def documents_of(x: Tensor, inputs: dict[str, Any], cache: Any) -> Tensor:
+    """From a block's inputs. With a cache, transformers' masks take a row for one document."""
+    if cache is not None and inputs.get("cu_seq_lens_q") is not None:
+        raise ValueError("Packed rows cannot be kept apart with a cache. Pass use_cache=False.")
+    return number_documents(len(x), x.shape[1], inputs if cache is None else {}, x.device)
+
+
+def mix(module: Any, outs: list[Tensor], documents: Tensor, cache: Any) -> Tensor:
     """`documents` is rows x length, and numbers each token's document. A `cache` must be empty, and is filled."""
-    outs = [out.view(*documents.shape, -1) for out in outs]
-    if mask is not None:  # The family's own code masks the projections' input. They have no biases.
-        outs = [out * mask[:, :, None].to(out.dtype) for out in outs]
-    x, gate, b, a = outs
+    x, gate, b, a = (out.view(*documents.shape, -1) for out in outs)
     taps = module.conv1d.weight[:, 0].T.contiguous()
     mixed, last_state = DeltaRule.apply(x.contiguous(), *gates_of(module, a, b), taps, documents, parts_of(module))
     if cache is not None:

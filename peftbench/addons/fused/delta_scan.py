@@ -24,7 +24,8 @@ from .low_rank import dot
 
 WIDEST_HEAD = 128  # The scans hold a head's keys whole.
 CHUNK_TOKENS = {2: 64, 4: 16}  # By the bytes of an element. float32 has no tensor cores.
-# Columns of the state that one program scans, warps and pipeline stages. Chosen on an H100.
+# Columns of the state that one program scans, warps and pipeline stages. Chosen on an H100. Triton 3.6 builds
+# some other tilings of these kernels wrongly there, so run the GPU tests after a change.
 TILINGS = {"scan": (32, 4, 3), "scan_backward": (32, 4, 3)}
 CHUNKS_WARPS = 4
 PIPELINE_BYTES = 200 * 1024  # A GPU with less shared memory takes one stage.

@@ -17,6 +17,7 @@ from . import pointwise
 from .reading import is_frozen_linear
 
 CHUNK_TOKENS = 2048
+PASSED_ON = ("past_key_values", "cache", "hidden_states", "attentions", "router_logits")  # Of the body's output.
 
 
 class SummedLoss(torch.autograd.Function):
@@ -70,13 +71,13 @@ def loss(
 
 def cap_of(model: Any) -> float | None:
     """Gemma's soft cap on the logits."""
-    cap = getattr(model.config, "final_logit_softcapping", None)
+    cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
     return None if cap is None else float(cap)
 
 
 def has_router_loss(model: Any) -> bool:
     """Whether it adds one when its body returns the routers' logits."""
-    return hasattr(model.config, "output_router_logits")
+    return hasattr(model.config.get_text_config(), "output_router_logits")
 
 
 def router_loss(model: Any, router_logits: Any, mask: Tensor | None) -> Tensor:
@@ -102,7 +103,7 @@ def install(model: Any, scale: float = 1.0) -> None:
         labels = inputs.pop("labels")
         output = self.base_model(*args, **inputs | {"return_dict": True})
         mean: Any = loss(head, output.last_hidden_state, labels, inputs, cap_of(self), scale)
-        rest = {name: value for name, value in output.items() if name not in ("last_hidden_state", "shared_kv_states")}
+        rest = {name: value for name, value in output.items() if name in PASSED_ON}
         if not hasattr(output, "router_logits"):
             return CausalLMOutputWithPast(loss=mean, **rest)
         if output.router_logits is not None and has_router_loss(self):

@@ -18,13 +18,13 @@ from ..linear_attention import CONVOLUTION, DELTA_RULE, families_of, replacing
 from .activation import GEGLU, SWIGLU, Activation
 from .block import NOT_FOR_ATTENTION
 from .compat import parameters_of, set_attention_name
-from .delta_net import own_weights
+from .delta_net import PROJECTIONS, own_weights
 from .delta_scan import WIDEST_HEAD
 from .layout import Layout, Recognised, Style, find_parts
 from .plain import llama_block, mix, plain_convolution, plain_delta_rule, plain_gated, plain_norm
 from .probing import TOKENS, StandIn, StandInExperts, StandInMixture, StandInRouter, Unsupported, agree, draw
 from .reading import is_plain
-from .recognise_head import require_plain_head  # noqa: F401  A released name here.
+from .recognise_head import recognise_head
 
 PROBE = "peftbench_probe"
 GIVEN_AT_EACH_CALL = ("position_ids", "use_cache", *NOT_FOR_ATTENTION)
@@ -80,6 +80,10 @@ def require_known_parts(layout: Layout, body: Any) -> None:
 def require_known_delta_net(module: Any) -> None:
     if not families_of([module]) or type(module.conv1d) is not nn.Conv1d:
         raise Unsupported("its linear attention is not Qwen3.5's, or its convolution is adapted")
+    if module.conv1d.bias is not None or any(
+        getattr(getattr(module, name), "bias", None) is not None for name in PROJECTIONS
+    ):
+        raise Unsupported("its linear attention has biases")
     if any(weight.requires_grad for weight in own_weights(module)):
         raise Unsupported("its convolution or its decays are trainable")
     if max(module.head_k_dim, module.head_v_dim) > WIDEST_HEAD:
@@ -112,9 +116,9 @@ def twin_of(layout: Layout, random: torch.Generator, returns_pair: bool = False)
 
 
 def find_activation(mlp: Any, layers: list[Any], x: Tensor) -> Activation:
-    """Of an MLP whose `layers` are stand-ins."""
+    """Of an MLP whose `layers` are stand-ins. Large tokens show a clamp."""
     for activation in (SWIGLU, GEGLU):
-        if agree(mlp(x), plain_gated(layers, activation, x)):
+        if all(agree(mlp(tokens), plain_gated(layers, activation, tokens)) for tokens in (x, 1000 * x)):
             return activation
     raise Unsupported("its MLP is neither SwiGLU nor GeGLU")
 
@@ -184,3 +188,12 @@ def probe_block(layout: Layout, returns_pair: bool = False, rotated: int | None 
     constant = not any(isinstance(value, Tensor) for value in options.values())
     wanted = llama_block(twin, x, cos.repeat(1, 1, repeats), sin.repeat(1, 1, repeats))
     return options if passed_on and constant and agree(found, wanted) else None
+
+
+# Released names.
+
+
+def require_plain_head(model: Any) -> None:
+    """Also refuses a scale, which `head.install` applies only if it is given it."""
+    if recognise_head(model) != 1:
+        raise Unsupported("the loss is not plain cross-entropy of the head's output")

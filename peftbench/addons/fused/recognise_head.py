@@ -16,11 +16,15 @@ from .reading import is_frozen_linear
 
 
 class BodyOutput(MoeModelOutputWithPast):
-    shared_kv_states = None  # Gemma 4's head passes it on.
+    # Some heads pass these on.
+    shared_kv_states = None
+    image_hidden_states = None
+    audio_hidden_states = None
+    rope_deltas = None
 
 
 @torch.no_grad()
-def require_plain_head(model: Any) -> float:
+def recognise_head(model: Any) -> float:
     """The model must add nothing to its body but a frozen matmul, a scale, a cap, cross-entropy and a router's loss.
 
     Returns that scale.
@@ -42,14 +46,17 @@ def require_plain_head(model: Any) -> float:
     small = 2.0**-30  # No cap bends it.
     hidden[0, -1] = small  # The last token has no target.
     stand_in.gains[0] = 1.0
+    mask = torch.tensor([[1, 1, 0, 1]], device="cpu")  # Only a router's loss may heed it.
     balancing: Any = 0.0
     try:
         twin = copy.deepcopy(model, {id(model.base_model): body, id(head): stand_in}).train()
         if has_router_loss(model):
             twin.router_aux_loss_coef = 1.0  # So that it shows.
             output.router_logits = tuple(draw(random, 2, TOKENS, model.num_experts))
-            balancing = router_loss(model, output.router_logits, None)
-        found = twin.forward(input_ids=ids, labels=ids, output_router_logits=has_router_loss(model))
+            balancing = router_loss(model, output.router_logits, mask)
+        found = twin.forward(
+            input_ids=ids, labels=ids, attention_mask=mask, output_router_logits=has_router_loss(model)
+        )
         scale = float(f"{found.logits[0, -1, 0] / small:.7g}")
     except Exception as error:  # It asks more of the body.
         raise Unsupported(f"the loss needs more than the logits ({type(error).__name__})") from error
@@ -58,6 +65,6 @@ def require_plain_head(model: Any) -> float:
     logits = scale * stand_in(hidden)[0, :-1]
     cap = cap_of(model)
     wanted = F.cross_entropy(logits if cap is None else cap * torch.tanh(logits / cap), ids[0, 1:]) + balancing
-    if not agree(found.loss, wanted):
+    if found.logits.shape[2] != head.out_features or not agree(found.loss, wanted):
         raise Unsupported("the loss is not plain cross-entropy of the head's output")
     return scale

@@ -23,7 +23,7 @@ from peftbench.core.provenance import script_path
 
 PEERS = ("stock", "liger", "liger-compiled", "unsloth", "axolotl")
 RECIPES = {"inductor": as_flags(FAST_RECIPE), "fused": ["--kernels", "fused"], "fast": ["--fast"]}
-JOB_FLAGS = tuple(name for name, declared in FLAGS.items() if declared.in_peers or name == "routing_skew")
+JOB_FLAGS = tuple(name for name, declared in FLAGS.items() if declared.in_peers)
 WORKER = Path(__file__).parent.with_name("peer_worker.py")
 NO_TELEMETRY = {"UNSLOTH_DISABLE_STATISTICS": "1", "AXOLOTL_DO_NOT_TRACK": "1"}
 

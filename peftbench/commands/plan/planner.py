@@ -2,7 +2,6 @@
 
 import argparse
 import bisect
-import importlib.util
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -15,7 +14,7 @@ from peftbench.core.hardware import GPUS, Gpu, datasheet_rate
 from peftbench.core.model.config import Config
 from peftbench.core.model.describe import Blueprint, draw_blueprint
 from peftbench.core.model.flops import Flops
-from peftbench.core.model.structure import delta_rule_layers
+from peftbench.core.model.linear_attention import has_fla, runs_stock_delta_rule
 from peftbench.core.options import Options
 from peftbench.core.parallel.traffic import bytes_sent, count_traffic
 from peftbench.core.result import Report
@@ -102,7 +101,7 @@ def make_planner(own: argparse.Namespace, job: Options, result: Json) -> Planner
     mfu = assumed_mfu(own, job)
     compute_rate = own.one_gpu_rate if mfu is None else rate_at_mfu(mfu, gpu, blueprint, job, report)
     warn_about_limits(job, mfu is not None, report)
-    warn_about_delta_rule(blueprint.model, report)
+    warn_about_delta_rule(blueprint.model, job, report)
     links = Links(own.gpus_per_node, (own.link_speed or gpu.link_speed) * 1e9, own.network_speed * 1e9)
     memory_bytes = round((own.gpu_memory or gpu.memory_gib) * 2**30)
     result["not_traced"] = not_traced
@@ -160,7 +159,7 @@ def warn_about_limits(job: Options, assumes_mfu: bool, report: Report) -> None:
         report.warn("offload_not_timed", f"{message} Measure it with --simulate-world-size.")
 
 
-def warn_about_delta_rule(model: Any, report: Report) -> None:
-    if delta_rule_layers(model) and importlib.util.find_spec("fla") is not None:
+def warn_about_delta_rule(model: Any, job: Options, report: Report) -> None:
+    if has_fla() and runs_stock_delta_rule(model, job):
         message = "Linear attention is traced on transformers' own code, and not on flash-linear-attention's kernels."
         report.warn("linear_attention_not_traced", f"{message} Measure its memory with --simulate-world-size.")

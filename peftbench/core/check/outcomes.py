@@ -18,6 +18,7 @@ from ..data.batches import Batch, Data
 from ..memory import release_memory
 from ..model.build import build_meta_model
 from ..model.experts import expert_counts, expert_routers
+from ..model.linear_attention import without_fla
 from ..model.storage import storage_for
 from ..model.structure import find_blocks
 from ..model.weights import Plan, materialise
@@ -133,16 +134,19 @@ def stock_outcome(plan: Plan, data: Data, world: World, in_float32: bool, rounde
     loss = 0.0
     token_losses = []
     outputs = []
-    for batch in data.step(0, world, unpacked=True):
-        with torch.set_grad_enabled(training):
-            output = model(input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False)
-        token_losses += losses_by_token(output.logits.detach(), batch)
-        outputs += real_tokens(seen, batch)
-        part = output.loss.float() * batch.share
-        del output  # Its logits.
-        if training:
-            part.backward()
-        loss += part.item()
+    with without_fla(model):
+        for batch in data.step(0, world, unpacked=True):
+            with torch.set_grad_enabled(training):
+                output = model(
+                    input_ids=batch.input_ids, labels=batch.labels, attention_mask=batch.mask, use_cache=False
+                )
+            token_losses += losses_by_token(output.logits.detach(), batch)
+            outputs += real_tokens(seen, batch)
+            part = output.loss.float() * batch.share
+            del output  # Its logits.
+            if training:
+                part.backward()
+            loss += part.item()
     tensors = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
     if world.size > 1:
         for gradient in tensors.values():

@@ -17,6 +17,7 @@ from .config import Config, layer_count, load_config
 from .experts import require_enough_experts
 from .flops import Flops, count_flops
 from .linear_attention import warn_about_linear_attention
+from .packed_attention import warn_about_wide_heads
 from .skew import require_skew_in_reach
 from .storage import quantised, storage_for
 from .structure import base_name, base_of, idle_modules, idle_towers, is_adapter, short_name
@@ -45,6 +46,7 @@ def draw_blueprint(options: Options, report: Report) -> Blueprint:
     report.result["model"] = section
     check_length(model, options.seq_length, report)
     warn_about_linear_attention(model, options, report)
+    warn_about_wide_heads(model, options, report)
     if options.save_dir:
         warn_about_saved_names(model, config, report)
     if options.routing_skew:

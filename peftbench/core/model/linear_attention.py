@@ -7,12 +7,14 @@ import importlib.util
 from typing import Any
 
 from ..addon_loader import load_addon
-from ..compat.linear_attention import fla_refuses_backward
+from ..compat.linear_attention import fla_refuses_backward, without_optional_kernels
 from ..derived import local_rank
 from ..errors import InputError
 from ..options import Options
 from ..result import Report
 from .structure import base_of, delta_rule_layers
+
+PACKING = "--packing of linear attention"
 
 
 def has_fla() -> bool:
@@ -29,11 +31,12 @@ def runs_stock_delta_rule(model: Any, options: Options) -> bool:
 def warn_about_linear_attention(model: Any, options: Options, report: Report) -> None:
     """flash-linear-attention runs only on a GPU, so on a CPU nothing is lost without it."""
     if options.device == "cuda" and not has_fla() and runs_stock_delta_rule(model, options):
+        own_kernels = "" if options.fast or options.kernels == "fused" else " (or, for Qwen3.5, use --fast)"
         report.warn(
             "slow_linear_attention",
             f"flash-linear-attention is not installed, so transformers runs {len(delta_rule_layers(model))} layer(s) "
-            "of linear attention as a Python loop in float32. That makes Qwen3.5 several times slower. Use --fast, "
-            "which has kernels of its own for Qwen3.5, or run: pip install flash-linear-attention",
+            "of linear attention as a Python loop in float32. That makes a step about four times as long. "
+            f"Run: pip install flash-linear-attention{own_kernels}",
         )
 
 
@@ -47,13 +50,18 @@ def require_usable_fla(model: Any, options: Options) -> None:
         )
 
 
+def without_fla(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """For a check's reference, which must not share that package's faults."""
+    return without_optional_kernels() if delta_rule_layers(model) else contextlib.nullcontext()
+
+
 def pack_linear_attention(model: Any) -> None:
     if layers := delta_rule_layers(model):
-        load_addon("linear_attention", "--packing").keep_documents_apart(base_of(model).get_decoder(), layers)
+        load_addon("linear_attention", PACKING).keep_documents_apart(base_of(model).get_decoder(), layers)
 
 
 def with_constant_decays(model: Any) -> contextlib.AbstractContextManager[None]:
     """Goes around a pass whose gradients must be exactly zero for an earlier document."""
     if layers := delta_rule_layers(model):
-        return load_addon("linear_attention", "--packing").with_constant_decays(layers)
+        return load_addon("linear_attention", PACKING).with_constant_decays(layers)
     return contextlib.nullcontext()

@@ -16,7 +16,8 @@ from ..compat.varlen import attend_by_document
 from ..derived import uses_varlen
 from ..errors import InputError
 from ..options import Options
-from .structure import attention_windows, base_of, has_attention
+from ..result import Report
+from .structure import attention_windows, base_of, delta_rule_layers, has_attention, idle_modules
 
 VARLEN = "peftbench_varlen"
 DENSE_REMEDY = "Use --attn-implementation flex_attention or eager, or drop --packing."
@@ -64,13 +65,26 @@ def varlen_attention(
 
 def use_varlen_attention(model: Any, options: Options) -> None:
     base = base_of(model)
-    if not has_attention(base):
+    if not has_attention(base) and not delta_rule_layers(base):
         raise InputError(f"{type(base).__name__} is recurrent, so it cannot keep documents apart. Drop --packing.")
     if options.device == "cuda" and options.dtype == "float32":
         raise InputError(f"On a GPU, the kernel of --packing needs --dtype bfloat16. {DENSE_REMEDY}")
     if not takes_attention_functions(base):
         raise InputError(f"{type(base).__name__} cannot use the kernel of --packing. {DENSE_REMEDY}")
     set_attention_function(base, VARLEN, varlen_attention)
+
+
+def warn_about_wide_heads(model: Any, options: Options, report: Report) -> None:
+    if not uses_varlen(options) or options.kernels == "fused":
+        return
+    sizes = [getattr(module, "head_dim", None) for module in set(model.modules()) - idle_modules(model)]
+    widest = max((size for size in sizes if isinstance(size, int)), default=0)
+    if widest > WIDEST_HEAD:
+        report.warn(
+            "packed_with_mask",
+            f"Heads of {widest} are too wide for the kernel of --packing, so those layers compute every pair of a "
+            "row's tokens under a mask. --fast has a quicker way for Gemma 4.",
+        )
 
 
 def needs_window(model: Any, options: Options) -> bool:

@@ -1,6 +1,7 @@
 """Qwen3.5 in a run: packed rows, whose kernels it gets, and the class that its adapter fits."""
 
 import importlib.metadata
+import json
 import sys
 
 import peft
@@ -53,8 +54,17 @@ def test_packed_rows_give_what_each_document_gives_alone(family, flags, remember
     assert (result["exit"], result["error"]) == (0, None)
 
 
+def test_many_short_documents_keep_float32s_precision_through_many_layers(tmp_path, bench):
+    small_config("qwen3_5_text", **QWEN3_5, initializer_range=0.02).save_pretrained(tmp_path)
+    rows = [{"input_ids": list(range(7 * row % 200, 7 * row % 200 + 2 + row % 8))} for row in range(60)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    job = f"--model {tmp_path} --dataset {tmp_path / 'rows.jsonl'} --fixed-num-hidden-layers 8"
+    result = bench(f"{job} {PACKED} --mbs 1 --seq-length 64")
+    assert (result["exit"], result["error"]) == (0, None)
+
+
 def test_a_state_that_outlasts_its_document_is_found(remembering, bench, monkeypatch):
-    monkeypatch.setattr(linear_attention, "FORGETTING", -20.0)
+    monkeypatch.setattr(linear_attention, "FORGETTING_ALL", 0.0)
     assert "lets a document see the one before it" in bench(f"{remembering()} {PACKED}")["error"]
 
 
@@ -115,4 +125,4 @@ def test_a_run_names_the_class_that_its_adapter_fits(tmp_path, bench):
 def test_heads_too_wide_for_flash_attention_pack(tmp_path, bench):
     small_config("mistral", head_dim=264, sliding_window=5).save_pretrained(tmp_path)
     result = bench(f"--model {tmp_path} {PACKED}")
-    assert (result["exit"], result["error"]) == (0, None)
+    assert (result["exit"], "packed_with_mask" in codes(result)) == (0, True)
