@@ -1618,6 +1618,8 @@ def warn_about_steps(report: Report, options: Options) -> None:
 
 def failed_check_advice(check: CheckSection, options: Options, warnings: Sequence[WarningRecord] = ()) -> str:
     advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
+    if options.packing:
+        advice += " Then drop --packing."
     if options.fp8:
         advice += " Then drop --fp8, whose rounding can send a router's tokens to other experts."
     for warning in warnings:
@@ -3263,6 +3265,7 @@ def without_optional_kernels() -> contextlib.AbstractContextManager[Any]:
 
 
 PACKING = "--packing of linear attention"
+LASTING_A_LOG = -4.0  # A state then lasts some 40 tokens.
 
 
 def has_fla() -> bool:
@@ -3301,6 +3304,18 @@ def require_usable_fla(model: Any, options: Options) -> None:
 def without_fla(model: Any) -> contextlib.AbstractContextManager[Any]:
     """For a check's reference, which must not share that package's faults."""
     return without_optional_kernels() if delta_rule_layers(model) else contextlib.nullcontext()
+
+
+@torch.no_grad()
+def slow_decays(model: Any) -> None:
+    """For a check on random weights, whose state is gone after a token.
+
+    That would hide a wrong state, and leave the decays a gradient that is mostly rounding.
+    """
+    for layer in delta_rule_layers(model):
+        for name, weight in layer.named_parameters():
+            if name.endswith("A_log"):
+                weight.fill_(LASTING_A_LOG)
 
 
 def pack_linear_attention(model: Any) -> None:
@@ -5951,6 +5966,8 @@ def chosen_outcome(plan: Plan, data: Data, world: World, report: Report | None =
         trainer = build_trainer(plan, world, nonzero_adapters=True)
         seen = watch_last_block(trainer.model, options)
         pin_routing_for_fused(trainer.model, options)
+        if not plan.checkpoint:
+            slow_decays(trainer.model)
         compile_seconds = compile_ahead(trainer, data, world)
         if report:
             probe_rows(trainer, data, world, report)
@@ -5979,6 +5996,8 @@ def stock_model(plan: Plan, world: World, in_float32: bool, rounded: bool) -> An
     if in_float32:
         model.float()
     pin_routing_for_fused(model, plan.options)
+    if not plan.checkpoint:
+        slow_decays(model)
     for block in find_blocks(model):
         block.forward = functools.partial(call_checkpointed, block.forward)
     return model

@@ -134,6 +134,8 @@ def warn_about_steps(report: Report, options: Options) -> None:
 
 def failed_check_advice(check: CheckSection, options: Options, warnings: Sequence[WarningRecord] = ()) -> str:
     advice = "Put --kernels, --loss and --jit-backend back to their defaults one at a time to find the cause."
+    if options.packing:
+        advice += " Then drop --packing."
     if options.fp8:
         advice += " Then drop --fp8, whose rounding can send a router's tokens to other experts."
     for warning in warnings:

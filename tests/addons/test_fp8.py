@@ -29,7 +29,7 @@ def uneven(rows, columns, decades):
     return (torch.randn(rows, columns, device=DEVICE) * sizes).to(DTYPE)
 
 
-@pytest.mark.parametrize("heights", [[208], [400, 80, 80], [400, 208, 16, 16], [4112, 4112]])
+@pytest.mark.parametrize("heights", [[208], [400, 80, 80], [400, 208, 80, 80], [4112, 4112]])
 def test_products_keep_three_bits_of_every_token_however_small(heights):
     torch.manual_seed(0)
     x = uneven(37, 272, 20)

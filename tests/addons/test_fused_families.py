@@ -179,7 +179,10 @@ def with_vision_tower(family, text):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     images = {"gemma3": {"image_size": 8, "patch_size": 4}, "gemma4": {"num_key_value_heads": 2, "head_dim": 8}}
     tokens = {"gemma3": {"mm_tokens_per_image": 4, "image_token_id": 250}, "gemma4": {}}
-    settings = {"text_config": SMALL | ODD | text, "vision_config": sizes | images[family]} | tokens[family]
+    settings = {
+        "text_config": SMALL | ODD | text | {"pad_token_id": 0},
+        "vision_config": sizes | images[family],
+    } | tokens[family]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     targets = r".*language_model.*\.(q|down)_proj"

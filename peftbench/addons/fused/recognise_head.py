@@ -19,6 +19,9 @@ class BodyOutput(MoeModelOutputWithPast):
     # Some heads pass these on.
     shared_kv_states = None
     image_hidden_states = None
+    image_outputs = None
+    video_outputs = None
+    audio_outputs = None
     audio_hidden_states = None
     rope_deltas = None
 

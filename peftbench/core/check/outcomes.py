@@ -18,7 +18,7 @@ from ..data.batches import Batch, Data
 from ..memory import release_memory
 from ..model.build import build_meta_model
 from ..model.experts import expert_counts, expert_routers
-from ..model.linear_attention import without_fla
+from ..model.linear_attention import slow_decays, without_fla
 from ..model.storage import storage_for
 from ..model.structure import find_blocks
 from ..model.weights import Plan, materialise
@@ -85,6 +85,8 @@ def chosen_outcome(plan: Plan, data: Data, world: World, report: Report | None =
         trainer = build_trainer(plan, world, nonzero_adapters=True)
         seen = watch_last_block(trainer.model, options)
         pin_routing_for_fused(trainer.model, options)
+        if not plan.checkpoint:
+            slow_decays(trainer.model)
         compile_seconds = compile_ahead(trainer, data, world)
         if report:
             probe_rows(trainer, data, world, report)
@@ -113,6 +115,8 @@ def stock_model(plan: Plan, world: World, in_float32: bool, rounded: bool) -> An
     if in_float32:
         model.float()
     pin_routing_for_fused(model, plan.options)
+    if not plan.checkpoint:
+        slow_decays(model)
     for block in find_blocks(model):
         block.forward = functools.partial(call_checkpointed, block.forward)
     return model

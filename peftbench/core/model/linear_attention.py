@@ -6,6 +6,8 @@ import contextlib
 import importlib.util
 from typing import Any
 
+import torch
+
 from ..addon_loader import load_addon
 from ..compat.linear_attention import fla_refuses_backward, without_optional_kernels
 from ..derived import local_rank
@@ -15,6 +17,7 @@ from ..result import Report
 from .structure import base_of, delta_rule_layers
 
 PACKING = "--packing of linear attention"
+LASTING_A_LOG = -4.0  # A state then lasts some 40 tokens.
 
 
 def has_fla() -> bool:
@@ -53,6 +56,18 @@ def require_usable_fla(model: Any, options: Options) -> None:
 def without_fla(model: Any) -> contextlib.AbstractContextManager[Any]:
     """For a check's reference, which must not share that package's faults."""
     return without_optional_kernels() if delta_rule_layers(model) else contextlib.nullcontext()
+
+
+@torch.no_grad()
+def slow_decays(model: Any) -> None:
+    """For a check on random weights, whose state is gone after a token.
+
+    That would hide a wrong state, and leave the decays a gradient that is mostly rounding.
+    """
+    for layer in delta_rule_layers(model):
+        for name, weight in layer.named_parameters():
+            if name.endswith("A_log"):
+                weight.fill_(LASTING_A_LOG)
 
 
 def pack_linear_attention(model: Any) -> None:

@@ -58,7 +58,7 @@ def test_many_short_documents_keep_float32s_precision_through_many_layers(tmp_pa
     small_config("qwen3_5_text", **QWEN3_5, initializer_range=0.02).save_pretrained(tmp_path)
     rows = [{"input_ids": list(range(7 * row % 200, 7 * row % 200 + 2 + row % 8))} for row in range(60)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    job = f"--model {tmp_path} --dataset {tmp_path / 'rows.jsonl'} --fixed-num-hidden-layers 8"
+    job = f"--model {tmp_path} --dataset {tmp_path / 'rows.jsonl'} --fixed-num-hidden-layers 8 --strategy fsdp2"
     result = bench(f"{job} {PACKED} --mbs 1 --seq-length 64")
     assert (result["exit"], result["error"]) == (0, None)
 
