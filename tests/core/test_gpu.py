@@ -272,3 +272,23 @@ def test_fast_fuses_todays_families_and_passes_the_check(family, more, tmp_path,
     result = bench(f"--device cuda --model {tmp_path} --seq-length 128 --mbs 2 --fast --check {targets} {more}")
     assert result["exit"] == 0, result["error"]
     assert (result["config"]["kernels"], result["config"]["cuda_graphs"]) == ("fused", "fsdp2" not in more)
+
+
+@pytest.mark.parametrize("flags", ["--fp8", "--method qlora --lora-dropout 0.1", "--var-seq-length"])
+def test_fused_linear_attention_passes_the_check_in_other_recipes(flags, tmp_path, bench):
+    heads = {"linear_num_value_heads": 16, "initializer_range": 0.02}
+    small_config("qwen3_5_text", **QWEN3_5 | heads).save_pretrained(tmp_path)
+    result = bench(f"--device cuda --model {tmp_path} --seq-length 128 --mbs 2 --fast --check {flags}")
+    assert (result["exit"], result["config"]["kernels"]) == (0, "fused"), result["error"]
+
+
+@pytest.mark.parametrize("backend", ["inductor", "thunder"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "gemma4_text", "qwen3_5_text"])
+def test_todays_families_pass_the_check_under_the_compilers(family, backend, tmp_path, bench):
+    changes = TODAYS_FAMILIES[family]
+    experts = changes.get("num_experts") or changes.get("num_local_experts")
+    all_chosen = {"num_experts_per_tok": experts} if experts else {}  # Otherwise rounding changes some tokens' experts.
+    small_config(family, **changes | all_chosen, initializer_range=0.02).save_pretrained(tmp_path)
+    targets = "--lora-targets q_proj,v_proj,experts" if experts else ""
+    result = bench(f"--device cuda --model {tmp_path} --seq-length 128 --jit-backend {backend} --check {targets}")
+    assert result["exit"] == 0, result["error"]
