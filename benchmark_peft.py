@@ -825,7 +825,10 @@ def seed_for(seed: int, purpose: str) -> int:
 
 def input_paths(options: Options) -> set[Path]:
     """Files and folders, resolved. A --dataset stands for all that its reader would find by it."""
-    sources = [options.dataset, options.model, options.tokenizer, options.resume, options.save_dir]
+    sources = [options.dataset, options.model, options.tokenizer]
+    for folder in filter(None, (options.resume, options.save_dir)):  # Only its steps, since it may hold other files.
+        is_step = Path(folder).name.startswith("step-")
+        sources += [folder] if is_step else glob.glob(os.path.join(glob.escape(folder), "step-*"))
     if options.dataset:
         dataset = os.path.expanduser(options.dataset)
         matches = [dataset] if os.path.exists(dataset) else glob.iglob(dataset, recursive=True)
@@ -4710,13 +4713,15 @@ def padded_widths(options: Options, lengths: list[int]) -> list[int]:
 
 
 def packed_rows(options: Options, lengths: list[int], rows: int, first_row: int) -> tuple[Sequence[list[int]], int]:
-    """The documents of each row, and the most that a row has. For a very long run, the most that one could have."""
+    """The documents of each row, and the most that a row has. For a very long run, a bound on that."""
     packs = PackedRows(lengths, options.seq_length, rows)
     of_data_set = EPOCHS_PACKED_AHEAD * len(lengths) if options.dataset else 0
-    if packs.pack_ahead(max(DOCUMENTS_PACKED_AHEAD, of_data_set)):
-        return packs.packed, max([2, *map(len, packs.packed)])
+    is_whole = packs.pack_ahead(max(DOCUMENTS_PACKED_AHEAD, of_data_set))
+    most = max([2, *map(len, packs.packed)])
+    if is_whole:
+        return packs.packed, most
     packs.pack_through(first_row)  # Catching up with a checkpoint belongs to no step.
-    return packs, max(2, options.seq_length // min(lengths))
+    return packs, max(2, min(2 * most, options.seq_length // min(lengths)))
 
 
 def warn_about_repeats(packs: Sequence[list[int]], rows: int, documents: int, report: Report) -> None:
@@ -5466,6 +5471,7 @@ def count_flops(model: Any, forward_only: bool) -> Flops | str:
 
 FEWEST_PROBED = 8  # Tokens. In a shorter document, positions hardly matter.
 MOST_PROBED = 32
+MOST_ROWS = 16  # A recurrent layer pads each short row to a whole chunk.
 COPY_LENGTH = 15  # Odd, so that copies lie across the edges of chunks and tiles.
 
 Visit = Callable[[nn.Module, Tensor], None]
@@ -5551,7 +5557,7 @@ def errors_from_place(trainer: Trainer, data: Data, world: World, layers: list[n
 def errors_from_width(trainer: Trainer, data: Data, world: World, length: int, width: int, seed: int) -> list[float]:
     """Hold the first tokens of a row of `width` to those of a row of `length`.
 
-    The short row is repeated up to as many tokens, so that its matmuls round alike. Each layer gets the same input in
+    The short row is repeated, so that its matmuls round more alike. Each layer gets the same input in
     both passes.
     """
     compared = min(length, MOST_PROBED)
@@ -5576,7 +5582,8 @@ def errors_from_width(trainer: Trainer, data: Data, world: World, length: int, w
     def rows_of(size: int) -> Batch:
         document = probe_tokens(size, data, seed)
         row = [document] if data.packs else document
-        return replace(data, widths=[]).collate([row] * (width // size), 1, world.device)
+        rows = [row] * min(width // size, MOST_ROWS)
+        return replace(data, widths=[], most_documents=1).collate(rows, 1, world.device)
 
     layers = [*find_blocks(trainer.model), *attention_layers(trainer.model, data.options)]
     keep_input = functools.partial(keep, inputs)
@@ -6457,8 +6464,9 @@ def strict(value: Any) -> Any:
     return value
 
 
-def json_text(content: Mapping[str, Any]) -> str:
-    return json.dumps(redacted(strict(content)), indent=1, allow_nan=False) + "\n"
+def json_text(content: Mapping[str, Any], keep_secrets: bool = False) -> str:
+    shown = strict(content) if keep_secrets else redacted(strict(content))
+    return json.dumps(shown, indent=1, allow_nan=False) + "\n"
 
 
 def write_whole(file: Path, text: str) -> None:
@@ -6873,9 +6881,22 @@ def thunder_lines(result: Result) -> list[str]:
     ]
 
 
+def set_figures_aside(result: Result, output: str | None) -> None:
+    """A requeued job may end with no figures, and its --output may be all that holds those of an earlier start."""
+    lacks_figures = result["throughput"]["tokens_per_second_per_gpu"] is None
+    if not (lacks_figures and result["config"].get("resume") and output and Path(output).is_file()):
+        return
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # It is no such result.
+        earlier = Path(output).read_text(encoding="utf-8")
+        if json.loads(earlier)["throughput"]["tokens_per_second_per_gpu"]:
+            write_whole(Path(f"{output}.previous"), earlier)
+            logger.warning(f"This run has no figures. The earlier ones are now in {output}.previous.")
+
+
 def publish(result: Result, output: str | None) -> bool:
     """Write the result, and only then print the summary. False if the figures did not get where they were to go."""
     with real_stdout():
+        set_figures_aside(result, output)
         delivered = write_json(result, output)
         if result["throughput"]["tokens_per_second_per_gpu"] is None:
             return delivered

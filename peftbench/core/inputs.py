@@ -11,7 +11,10 @@ from .options import Options
 
 def input_paths(options: Options) -> set[Path]:
     """Files and folders, resolved. A --dataset stands for all that its reader would find by it."""
-    sources = [options.dataset, options.model, options.tokenizer, options.resume, options.save_dir]
+    sources = [options.dataset, options.model, options.tokenizer]
+    for folder in filter(None, (options.resume, options.save_dir)):  # Only its steps, since it may hold other files.
+        is_step = Path(folder).name.startswith("step-")
+        sources += [folder] if is_step else glob.glob(os.path.join(glob.escape(folder), "step-*"))
     if options.dataset:
         dataset = os.path.expanduser(options.dataset)
         matches = [dataset] if os.path.exists(dataset) else glob.iglob(dataset, recursive=True)

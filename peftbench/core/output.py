@@ -36,8 +36,9 @@ def strict(value: Any) -> Any:
     return value
 
 
-def json_text(content: Mapping[str, Any]) -> str:
-    return json.dumps(redacted(strict(content)), indent=1, allow_nan=False) + "\n"
+def json_text(content: Mapping[str, Any], keep_secrets: bool = False) -> str:
+    shown = strict(content) if keep_secrets else redacted(strict(content))
+    return json.dumps(shown, indent=1, allow_nan=False) + "\n"
 
 
 def write_whole(file: Path, text: str) -> None:

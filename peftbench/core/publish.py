@@ -12,7 +12,7 @@ from loguru import logger
 from .addon_loader import load_addon
 from .errors import first_line
 from .options import Options
-from .output import print_beside, print_somewhere, real_stdout, stdout_to_stderr, strict, write_json
+from .output import print_beside, print_somewhere, real_stdout, stdout_to_stderr, strict, write_json, write_whole
 from .redact import redacted
 from .result import Result, timed_steps
 from .summary import summary
@@ -33,9 +33,22 @@ def thunder_lines(result: Result) -> list[str]:
     ]
 
 
+def set_figures_aside(result: Result, output: str | None) -> None:
+    """A requeued job may end with no figures, and its --output may be all that holds those of an earlier start."""
+    lacks_figures = result["throughput"]["tokens_per_second_per_gpu"] is None
+    if not (lacks_figures and result["config"].get("resume") and output and Path(output).is_file()):
+        return
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # It is no such result.
+        earlier = Path(output).read_text(encoding="utf-8")
+        if json.loads(earlier)["throughput"]["tokens_per_second_per_gpu"]:
+            write_whole(Path(f"{output}.previous"), earlier)
+            logger.warning(f"This run has no figures. The earlier ones are now in {output}.previous.")
+
+
 def publish(result: Result, output: str | None) -> bool:
     """Write the result, and only then print the summary. False if the figures did not get where they were to go."""
     with real_stdout():
+        set_figures_aside(result, output)
         delivered = write_json(result, output)
         if result["throughput"]["tokens_per_second_per_gpu"] is None:
             return delivered

@@ -25,6 +25,7 @@ from .trainer import Trainer
 
 FEWEST_PROBED = 8  # Tokens. In a shorter document, positions hardly matter.
 MOST_PROBED = 32
+MOST_ROWS = 16  # A recurrent layer pads each short row to a whole chunk.
 COPY_LENGTH = 15  # Odd, so that copies lie across the edges of chunks and tiles.
 
 Visit = Callable[[nn.Module, Tensor], None]
@@ -110,7 +111,7 @@ def errors_from_place(trainer: Trainer, data: Data, world: World, layers: list[n
 def errors_from_width(trainer: Trainer, data: Data, world: World, length: int, width: int, seed: int) -> list[float]:
     """Hold the first tokens of a row of `width` to those of a row of `length`.
 
-    The short row is repeated up to as many tokens, so that its matmuls round alike. Each layer gets the same input in
+    The short row is repeated, so that its matmuls round more alike. Each layer gets the same input in
     both passes.
     """
     compared = min(length, MOST_PROBED)
@@ -135,7 +136,8 @@ def errors_from_width(trainer: Trainer, data: Data, world: World, length: int, w
     def rows_of(size: int) -> Batch:
         document = probe_tokens(size, data, seed)
         row = [document] if data.packs else document
-        return replace(data, widths=[]).collate([row] * (width // size), 1, world.device)
+        rows = [row] * min(width // size, MOST_ROWS)
+        return replace(data, widths=[], most_documents=1).collate(rows, 1, world.device)
 
     layers = [*find_blocks(trainer.model), *attention_layers(trainer.model, data.options)]
     keep_input = functools.partial(keep, inputs)

@@ -68,6 +68,12 @@ def test_a_folder_keeps_its_slurm_flags_until_they_are_dropped(run, cluster, tmp
     assert (run.go_on("--no-slurm"), run.started("mbs"), len(cluster())) == (0, [(4,)], 3)
 
 
+def test_a_kept_flag_that_looks_like_a_password_stays_as_it_is(run, cluster):
+    image = "--container-image=docker://ann@example.org#pytorch"
+    assert run(f"--slurm --mbs 1 2 --max-trials 1 --sbatch={image}") == run.go_on("--max-trials 1") == 0
+    assert [image in job for job, _ in cluster()] == [True, True]
+
+
 def test_a_job_script_passes_its_path_as_text(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", "echo")
     done = subprocess.run(["sh"], input=slurm.job_script(tmp_path / HOSTILE), capture_output=True, text=True)

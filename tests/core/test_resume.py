@@ -234,3 +234,13 @@ def test_a_tracker_gets_the_steps_and_its_failure_loses_no_result(tmp_path, benc
     (tmp_path / "b/tensorboard").touch()
     result = bench(f"--report-to tensorboard --save-dir {tmp_path}/b")
     assert (result["exit"], result["status"], "Cannot report to tensorboard" in result["stderr"]) == (1, "ok", True)
+
+
+def test_a_requeue_that_ends_with_no_figures_keeps_the_earlier_ones(tmp_path):
+    job = f"--save-dir {tmp_path} --resume {tmp_path} --output {tmp_path / 'kept.json'}"
+    flags = f"--model tiny --device cpu --seq-length 32 {job}".split()
+    assert main([*flags, "--max-steps", "4"]) == 0
+    first = (tmp_path / "kept.json").read_text()
+    assert main([*flags, "--max-steps", "5"]) == 0  # Only a warm-up step is left.
+    assert json.loads((tmp_path / "kept.json").read_text())["throughput"]["tokens_per_second_per_gpu"] is None
+    assert (tmp_path / "kept.json.previous").read_text() == first

@@ -15,6 +15,7 @@ from peftbench.core.errors import InputError
 from peftbench.core.flags import Json
 from peftbench.core.options import FLAGS, Options
 from peftbench.core.output import json_text, writable_folder, write_whole
+from peftbench.core.redact import redacted
 
 from .. import stored
 from ..compare.rows import key_of
@@ -131,9 +132,10 @@ class Folder:
         return configuration
 
     def save(self) -> None:
-        entries = [asdict(configuration) for configuration in self.configurations.values()]
+        """What the user gave is kept as it is, since the sweep goes on from that."""
+        entries = [redacted(asdict(one)) | {"given": one.given} for one in self.configurations.values()]
         manifest = {"sweep_schema_version": 1, "settings": self.settings, "configurations": entries}
-        replace_file(self.path / stored.MANIFEST, manifest)
+        replace_file(self.path / stored.MANIFEST, manifest, keep_secrets=True)
 
     def result_path(self, trial: Trial) -> Path:
         return stored.result_path(self.path, trial.configuration.name, trial.repeat)
@@ -152,9 +154,9 @@ class Folder:
         ]
 
 
-def replace_file(path: Path, content: Json) -> None:
+def replace_file(path: Path, content: Json, keep_secrets: bool = False) -> None:
     """Whole or not at all."""
     try:
-        write_whole(path, json_text(content))
+        write_whole(path, json_text(content, keep_secrets))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Make room, and run the sweep again.") from error

@@ -42,13 +42,15 @@ def padded_widths(options: Options, lengths: list[int]) -> list[int]:
 
 
 def packed_rows(options: Options, lengths: list[int], rows: int, first_row: int) -> tuple[Sequence[list[int]], int]:
-    """The documents of each row, and the most that a row has. For a very long run, the most that one could have."""
+    """The documents of each row, and the most that a row has. For a very long run, a bound on that."""
     packs = PackedRows(lengths, options.seq_length, rows)
     of_data_set = EPOCHS_PACKED_AHEAD * len(lengths) if options.dataset else 0
-    if packs.pack_ahead(max(DOCUMENTS_PACKED_AHEAD, of_data_set)):
-        return packs.packed, max([2, *map(len, packs.packed)])
+    is_whole = packs.pack_ahead(max(DOCUMENTS_PACKED_AHEAD, of_data_set))
+    most = max([2, *map(len, packs.packed)])
+    if is_whole:
+        return packs.packed, most
     packs.pack_through(first_row)  # Catching up with a checkpoint belongs to no step.
-    return packs, max(2, options.seq_length // min(lengths))
+    return packs, max(2, min(2 * most, options.seq_length // min(lengths)))
 
 
 def warn_about_repeats(packs: Sequence[list[int]], rows: int, documents: int, report: Report) -> None:

@@ -90,7 +90,8 @@ def test_the_interface_is_chosen_only_between_hosts_and_if_none_is_given(given, 
 def with_more_on_rank_1(flags):
     if os.environ["RANK"] == "0":
         return forked.script("")()
-    with patch("peftbench.core.resolve.require_gpus"), patch.object(torch.cuda, "set_device"):
+    gpu_checks = dict.fromkeys(("require_gpu_count", "is_before_ampere", "require_capable_gpus"), lambda _: None)
+    with patch.multiple("peftbench.core.resolve", **gpu_checks), patch.object(torch.cuda, "set_device"):
         return forked.script(flags)()
 
 
