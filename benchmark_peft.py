@@ -27,6 +27,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 # Contents. A banner with its path begins each module.
 #   run.py                      A run, stage by stage. Start reading here; steps.py has the timed region.
 #   errors.py                   The errors of a run, and the wording of those that libraries raise.
+#   redact.py                   Keeps the passwords and tokens of URLs out of logs, results and trackers.
 #   flags.py                    How a flag is declared and parsed. The flags themselves are in options.py.
 #   options.py                  Every flag of a run, declared once.
 #   derived.py                  What follows from the options and the launcher's environment alone.
@@ -89,7 +90,6 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   provenance.py               Which of our code runs: where the single file is, and the hashes that a result records.
 #   environment.py              The machine and the software that a result records.
 #   expert_load.py              How unevenly the routers of a mixture spread their tokens, from one pass before the steps.
-#   redact.py                   Keeps the passwords and tokens of URLs out of logs, results and trackers.
 #   output.py                   Files, logs and standard output.
 #   stats.py                    The 95% interval of one run's speed.
 #   summary.py                  The summary that a run prints. It reads only the result, so a stored one can be summarised too.
@@ -353,6 +353,31 @@ with contextlib.suppress(ImportError):
     from peftbench.core.errors import CompileError, InputError
 
 
+# ---- redact.py -------------------------------------------------------------------------------------------------------
+# Keeps the passwords and tokens of URLs out of logs, results and trackers.
+
+
+HIDDEN = "***"
+URL_SECRETS = [
+    # user:password@, up to the last @, since people leave / and @ unescaped. Path() makes one slash of the two.
+    re.compile(r"(?<=\w)(://?[^\s/:@]*:)(?!\d+/)\S+(?=@)"),
+    re.compile(r"(?<=\w)(://)[^\s/:@]+(?=@)"),  # A token in the user's place.
+    re.compile(r"(?i)([?&][\w-]{0,40}(?:token|key|secret|password|signature|sig|credential)=)[^\s&'\"]+"),
+]
+
+
+def redacted(value: Any) -> Any:
+    """A text, or a copy of some nested dicts and lists."""
+    if isinstance(value, dict):
+        return {key: redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [redacted(item) for item in value]
+    if isinstance(value, str):
+        for pattern in URL_SECRETS:
+            value = pattern.sub(rf"\g<1>{HIDDEN}", value)
+    return value
+
+
 # ---- flags.py --------------------------------------------------------------------------------------------------------
 # How a flag is declared and parsed. The flags themselves are in options.py.
 
@@ -470,7 +495,7 @@ def as_flags(values: Json) -> list[str]:
 
 
 def exit_with_usage_error(message: str) -> NoReturn:
-    print(f"Error: {message}\nSee --help for the options.", file=sys.stderr)
+    print(f"Error: {redacted(message)}\nSee --help for the options.", file=sys.stderr)
     sys.exit(2)
 
 
@@ -4403,7 +4428,10 @@ def local_readers(name: str) -> Any:
     is_glob = not path.exists() and re.search(r"[*?[]", name) and "://" not in name
     if not (path.exists() or is_glob):
         if path.suffix.lower() in FILE_SUFFIXES or name.startswith((".", "/")):
-            raise InputError(f"--dataset {name} does not exist. Check the path.")
+            fault = (
+                "is a URL, which is not read. Download the file" if "://" in name else "does not exist. Check the path"
+            )
+            raise InputError(f"--dataset {name} {fault}.")
         return None
     try:
         return load_addon("data_files", f"--dataset {name}")
@@ -6421,31 +6449,6 @@ def record_expert_load(trainer: Trainer, data: Data, world: World, report: Repor
         )
 
 
-# ---- redact.py -------------------------------------------------------------------------------------------------------
-# Keeps the passwords and tokens of URLs out of logs, results and trackers.
-
-
-HIDDEN = "***"
-URL_SECRETS = [
-    # user:password@, up to the last @, since people leave / and @ unescaped. Path() makes one slash of the two.
-    re.compile(r"(?<=\w)(://?[^\s/:@]*:)(?!\d+/)\S+(?=@)"),
-    re.compile(r"(?<=\w)(://)[^\s/:@]+(?=@)"),  # A token in the user's place.
-    re.compile(r"(?i)([?&][\w-]{0,40}(?:token|key|secret|password|signature|sig|credential)=)[^\s&'\"]+"),
-]
-
-
-def redacted(value: Any) -> Any:
-    """A text, or a copy of some nested dicts and lists."""
-    if isinstance(value, dict):
-        return {key: redacted(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [redacted(item) for item in value]
-    if isinstance(value, str):
-        for pattern in URL_SECRETS:
-            value = pattern.sub(rf"\g<1>{HIDDEN}", value)
-    return value
-
-
 # ---- output.py -------------------------------------------------------------------------------------------------------
 # Files, logs and standard output.
 
@@ -7485,7 +7488,8 @@ def take_steps(trainer: Trainer, data: Data, world: World, report: Report) -> Me
                 break
     if compilations is not None:
         measurement.recompiles = trainer.compiler.compilations() - compilations
-    if measurement.interrupted:
+    has_work_left = data.first_step + len(measurement.steps) < options.max_steps or options.profile
+    if measurement.interrupted and (has_work_left or not options.save_dir):  # A requeue would find a saved job done.
         report.end("interrupted", f"Interrupted after {len(measurement.steps)} steps.")
     return measurement
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from .errors import InputError
+from .redact import redacted
 
 Json = dict[str, Any]
 ANY_VALUE = ...  # In a flag's `addons`, for the add-on that every value but None turns on.
@@ -126,7 +127,7 @@ def as_flags(values: Json) -> list[str]:
 
 
 def exit_with_usage_error(message: str) -> NoReturn:
-    print(f"Error: {message}\nSee --help for the options.", file=sys.stderr)
+    print(f"Error: {redacted(message)}\nSee --help for the options.", file=sys.stderr)
     sys.exit(2)
 
 

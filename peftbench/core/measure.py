@@ -128,7 +128,8 @@ def take_steps(trainer: Trainer, data: Data, world: World, report: Report) -> Me
                 break
     if compilations is not None:
         measurement.recompiles = trainer.compiler.compilations() - compilations
-    if measurement.interrupted:
+    has_work_left = data.first_step + len(measurement.steps) < options.max_steps or options.profile
+    if measurement.interrupted and (has_work_left or not options.save_dir):  # A requeue would find a saved job done.
         report.end("interrupted", f"Interrupted after {len(measurement.steps)} steps.")
     return measurement
 

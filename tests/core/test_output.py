@@ -16,7 +16,7 @@ from harness import FORMATS
 
 from peftbench.commands import compare
 from peftbench.commands import run as program
-from peftbench.core.command_line import read_options
+from peftbench.core.command_line import parse_options, read_options
 from peftbench.core.errors import InputError
 from peftbench.core.output import json_text
 from peftbench.core.publish import thunder_lines
@@ -62,15 +62,23 @@ def test_figures_that_standard_output_refuses_go_to_standard_error(flags, words,
 
 
 @pytest.mark.parametrize(
-    "flag", ["--dataset=dir/*.json", "--dataset=**/?.json", "--dataset=~/dir/a.json", "--resume=dir", "--save-dir=dir"]
+    "flag",
+    [
+        "--dataset=dir/*/*.json",
+        "--dataset=**/?.json",
+        "--dataset=~/dir/step-1/a.json",
+        "--resume=dir/step-1",
+        "--save-dir=dir",
+    ],
 )
 def test_the_result_replaces_no_input_however_that_is_named(flag, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / "dir").mkdir()
-    (tmp_path / "dir/a.json").write_text("[]")
+    (tmp_path / "dir/step-1").mkdir(parents=True)
+    (tmp_path / "dir/step-1/a.json").write_text("[]")
+    (tmp_path / "dir/result.txt").write_text("an earlier table")
     with pytest.raises(InputError, match="input"):
-        read_options([flag, "--output=dir/a.json"])
+        read_options([flag, "--output=dir/step-1/a.json"])
     assert read_options([flag, "--output=dir/result.txt"]).output == "dir/result.txt"
 
 
@@ -145,6 +153,12 @@ def test_a_password_reaches_neither_the_result_nor_a_log(flag, bench):
     assert result["exit"] == 2
     assert "hunter2" not in str(result)
     assert all("me:***@localhost" in str(result[key]) for key in ("error", "command", "config", "stderr"))
+
+
+def test_a_password_is_not_in_a_usage_error(capfd):
+    with pytest.raises(SystemExit):
+        parse_options(["--no-such-flag", "https://me:hunter2@localhost/rows.jsonl"])
+    assert "me:***@localhost" in capfd.readouterr().err
 
 
 def test_a_password_reaches_no_tracker(bench, rows_file, monkeypatch):

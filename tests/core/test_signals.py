@@ -42,9 +42,7 @@ def assert_kept(result, steps, folder):
     assert "Traceback" not in result["stderr"]
 
 
-@pytest.mark.parametrize(
-    ("function", "call", "steps"), [(IN_A_SAVE, 1, 4), (IN_A_SAVE, 3, 12), (BETWEEN_STRETCHES, 1, 2)]
-)
+@pytest.mark.parametrize(("function", "call", "steps"), [(IN_A_SAVE, 1, 4), (BETWEEN_STRETCHES, 1, 2)])
 def test_ctrl_c_outside_the_steps_keeps_the_save_and_the_figures(function, call, steps, bench, tmp_path):
     with signalling_in(function, SIGINT, call):
         result = bench(saving(tmp_path))
@@ -56,6 +54,7 @@ def test_ctrl_c_outside_the_steps_keeps_the_save_and_the_figures(function, call,
     ("function", "flags", "status"),
     [
         ("peftbench.core.run.record_figures", "", "ok"),
+        (IN_A_SAVE, "--save-dir {}/a", "ok"),
         ("peftbench.core.publish.write_json", "", "ok"),
         ("peftbench.core.run.record_figures", "--profile {}", "interrupted"),
         ("peftbench.core.profile.prefetching", "--profile {}", "interrupted"),

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from peftbench.core.flags import Json
@@ -218,5 +218,10 @@ def as_csv(comparison: Json) -> str:
 
 
 def render(comparison: Json, style: str) -> str:
-    writers = {"text": as_text, "markdown": as_markdown, "csv": as_csv, "json": json_text}
+    writers: dict[str, Callable[[Json], str]] = {
+        "text": as_text,
+        "markdown": as_markdown,
+        "csv": as_csv,
+        "json": json_text,
+    }
     return writers[style](comparison)

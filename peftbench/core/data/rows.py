@@ -31,7 +31,10 @@ def local_readers(name: str) -> Any:
     is_glob = not path.exists() and re.search(r"[*?[]", name) and "://" not in name
     if not (path.exists() or is_glob):
         if path.suffix.lower() in FILE_SUFFIXES or name.startswith((".", "/")):
-            raise InputError(f"--dataset {name} does not exist. Check the path.")
+            fault = (
+                "is a URL, which is not read. Download the file" if "://" in name else "does not exist. Check the path"
+            )
+            raise InputError(f"--dataset {name} {fault}.")
         return None
     try:
         return load_addon("data_files", f"--dataset {name}")
