@@ -26,7 +26,7 @@ from .compat.thunder import (
     THUNDER_EXECUTOR_PACKAGES,
     import_thunder,
     keep_attention_in_thunder,
-    make_arithmetic_out_of_place,
+    make_updates_out_of_place,
     mend_thunder_cudnn,
     split_reason_text,
     teach_thunder_varlen,
@@ -167,7 +167,7 @@ class Compiler:
             return self.takes_graphs(graph, inputs)
         if self.backend == "inductor":
             return compile_with_inductor(graph, inputs)
-        make_arithmetic_out_of_place(graph)
+        make_updates_out_of_place(graph)
         backend = thunder_backend(self.settings)
         # Thunder's splitter computes with the real inputs; a checkpoint around the block must not record that.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):

@@ -1,12 +1,17 @@
-"""Mixtures of experts under the compilers."""
+"""Mixtures of experts and linear attention under the compilers."""
+
+import importlib
+from unittest.mock import patch
 
 import pytest
 import torch
 from harness import first_step, options_for
 from reference import MIXTURES, QWEN3_5, assert_matches_stock, small_config, write_checkpoint
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-from peftbench.core.compat.thunder import make_arithmetic_out_of_place
+from peftbench.core.compat.thunder import import_thunder, make_updates_out_of_place
 from peftbench.core.compat.transformers import can_compile_float32_experts
+from peftbench.core.compile import Compiler, compiler_settings
 from peftbench.core.prepare import ready_to_train
 from peftbench.core.steps import forward_backward
 
@@ -30,6 +35,38 @@ def test_adapters_on_experts_match_stock(family, changes, backend, tmp_path, row
     assert_matches_stock(found, tmp_path, targets=["q_proj"], target_parameters=["gate_up_proj", "down_proj"])
 
 
+@pytest.fixture
+def uncompiled_fusions(monkeypatch):
+    """Thunder forms its torchcompile regions as ever, and they run as Python, which is much quicker."""
+    import_thunder()
+    executor = importlib.import_module("thunder.executors.torch_compile")
+    without_compiler = patch("torch.compile", lambda function, **_: function)
+    monkeypatch.setattr(executor, "make_compiled", without_compiler(executor.make_compiled))
+
+
+@pytest.mark.usefixtures("uncompiled_fusions")
+def test_the_delta_rule_in_thunders_fusions_matches_stock():
+    torch.manual_seed(0)
+    query, key, value, upstream = (torch.randn(4, 1, 12, 2, 8) / 3).unbind()
+    decay, beta = torch.rand(2, 1, 12, 2).unbind()
+    trained = [key.clone().requires_grad_(), value.clone().requires_grad_()]
+
+    def mix(key, value):
+        mixed, _ = torch_chunk_gated_delta_rule(query, key, value, g=-decay, beta=beta, chunk_size=8)  # Two chunks.
+        return mixed.square()
+
+    wanted = torch.autograd.grad(mix(*trained), trained, upstream)
+    options = options_for("--jit-backend thunder")
+    with compiler_settings(options):
+        compiler = Compiler(options)
+        compiler.active = True
+        found = torch.autograd.grad(compiler.compile(mix)(*trained), trained, upstream)
+        compiled = compiler.describe()
+    torch.testing.assert_close(found, wanted)
+    assert "torchcompile" in compiled["executors"]
+    assert all("solve_triangular" in text for text in compiled["fallbacks"])
+
+
 def test_blocks_with_adapters_on_experts_and_router_share_their_graphs(tmp_path):
     small_config("qwen3_moe", **MIXTURES["qwen3_moe"], num_hidden_layers=10).save_pretrained(tmp_path)
     options = options_for(f"--model {tmp_path} --jit-backend inductor --dtype bfloat16")
@@ -45,20 +82,26 @@ def test_only_updates_that_nothing_else_sees_are_made_out_of_place():
         fresh /= given + 1
         viewed = given + 2
         view = viewed[:1]
+        fresh[0] = 5
+        fresh -= 2
         viewed *= 3
+        viewed[0] = 6
         given.add_(1)
+        given[1] = 7
         return fresh, view
 
     in_place = []
 
     def backend(graph, _):
-        make_arithmetic_out_of_place(graph)
-        in_place.extend(word for word in ("/=", "*=", "add_(") if word in graph.code)
+        make_updates_out_of_place(graph)
+        in_place.extend(
+            word for word in ("/=", "[0] = 5", "-=", "*=", "[0] = 6", "add_(", "[1] = 7") if word in graph.code
+        )
         return graph
 
     ours, stock = torch.arange(4.0), torch.arange(4.0)
     torch.testing.assert_close((torch.compile(updates, backend=backend)(ours), ours), (updates(stock), stock))
-    assert in_place == ["*=", "add_("]
+    assert in_place == ["*=", "[0] = 6", "add_(", "[1] = 7"]
 
 
 @pytest.mark.parametrize(

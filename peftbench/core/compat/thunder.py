@@ -107,34 +107,66 @@ def keep_attention_in_thunder(stack: contextlib.ExitStack) -> None:
     stack.enter_context(patch.object(extend, "_default_executors", others))
 
 
-def make_arithmetic_out_of_place(graph: torch.fx.GraphModule) -> None:
+def with_item(tensor: Tensor, index: Any, value: Any) -> Tensor:
+    """`tensor[index] = value`, on a copy."""
+    copy = tensor.clone()
+    copy[index] = value
+    return copy
+
+
+def teach_thunder_with_item() -> None:
+    """Thunder has this operation, but no torch function leads to it. Its splitter and interpreter each keep a map."""
+    operations = import_thunder().torch
+    operations.register_function(with_item, operations.setitem)
+    interpreter = importlib.import_module("thunder.core.jit_ext")
+    lookaside = interpreter.ensure_recursive_proxies(interpreter.interpreter_needs_wrap(operations.setitem))
+    interpreter._general_jit_lookaside_map[with_item] = lookaside
+
+
+def assign_out_of_place(node: torch.fx.Node, updated: torch.fx.Node) -> torch.fx.Node:
+    """lightning-thunder 0.2.7 cannot fuse the backward pass of a tensor that is assigned to and then viewed.
+
+    It adds up gradients for all the views, also those that nothing computes. The delta rule's `out[:, :, i] = chunk`
+    is such an assignment.
+    """
+    teach_thunder_with_item()
+    node.target = with_item
+    node.meta["example_value"] = updated.meta["example_value"]
+    return node
+
+
+def compute_out_of_place(node: torch.fx.Node) -> torch.fx.Node:
     """lightning-thunder 0.2.7 gives wrong gradients for an update in place at the edge of a graph that it has split.
 
-    A router's `weights /= total` and the experts' `out.add_(bias)` are such. A tensor that is an input, or that shares
-    its memory with another, is left as it is.
+    A router's `weights /= total` and the experts' `out.add_(bias)` are such.
     """
+    node.target = OUT_OF_PLACE[node.target]
+    dtype = node.meta["example_value"].dtype  # An update in place never widens it.
+    with node.graph.inserting_after(node):
+        cast = node.graph.call_method("to", (node, dtype))
+    cast.meta = dict(node.meta)
+    return cast
+
+
+def make_updates_out_of_place(graph: torch.fx.GraphModule) -> None:
+    """A tensor that is an input, or that shares its memory with another, is left as it is."""
     users_of_memory: Counter[Any] = Counter()
     for node in list(graph.graph.nodes):
-        value = node.meta.get("example_value")
+        assigns = node.target is operator.setitem
+        value = (node.args[0] if assigns else node).meta.get("example_value")
         if not isinstance(value, Tensor):
             continue
         memory = StorageWeakRef(value.untyped_storage())
-        if (
-            node.target not in OUT_OF_PLACE
-            or users_of_memory[memory] != 1
-            or node.args[0].op in ("placeholder", "get_attr")
-        ):
+        is_update = assigns or node.target in OUT_OF_PLACE
+        if not is_update or users_of_memory[memory] != 1 or node.args[0].op in ("placeholder", "get_attr"):
             users_of_memory[memory] += 1
             continue
         updated = node.args[0]
-        node.target = OUT_OF_PLACE[node.target]
-        with graph.graph.inserting_after(node):
-            cast = graph.graph.call_method("to", (node, value.dtype))  # An update in place never widens the dtype.
-        cast.meta = dict(node.meta)
+        result = assign_out_of_place(node, updated) if assigns else compute_out_of_place(node)
         for user in [*node.users, *updated.users]:
-            if user > cast:
-                user.replace_input_with(node, cast)
-                user.replace_input_with(updated, cast)
+            if user > result:
+                user.replace_input_with(node, result)
+                user.replace_input_with(updated, result)
     graph.recompile()
 
 
