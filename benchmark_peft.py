@@ -3288,6 +3288,17 @@ def without_optional_kernels() -> contextlib.AbstractContextManager[Any]:
     return patch.object(hub_kernels, "is_torchdynamo_exporting", lambda: True)
 
 
+def keep_delta_rule_from_exporting(stack: contextlib.ExitStack) -> None:
+    """torch 2.11's dynamo tells traced code that it is an export.
+
+    transformers then passes over flash-linear-attention, and inverts each chunk in a loop that Thunder cannot take.
+    """
+    for name, module in list(sys.modules.items()):
+        is_family = name.startswith("transformers.models.") and "torch_chunk_gated_delta_rule" in vars(module)
+        if is_family or name == "transformers.integrations.hub_kernels":
+            stack.enter_context(patch.object(module, "is_torchdynamo_exporting", lambda: False, create=True))
+
+
 # ---- model/linear_attention.py ---------------------------------------------------------------------------------------
 # Linear attention by the gated delta rule: whose kernels will run it, and its packed rows.
 
@@ -4884,6 +4895,7 @@ def compiler_settings(options: Options) -> Iterator[None]:
         if compiled:
             shapes = BUCKETS if options.var_seq_length else 1
             stack.enter_context(fresh_dynamo(GRAPHS_PER_SHAPE * shapes, for_thunder=thunder))
+            keep_delta_rule_from_exporting(stack)
         if (compiled or options.cuda_graphs) and not options.packing:
             keep_attention_maskless(stack)
         if thunder:

@@ -20,6 +20,7 @@ from .compat.dynamo import (
     graph_break_reasons,
     inductor_cache_hits,
 )
+from .compat.linear_attention import keep_delta_rule_from_exporting
 from .compat.peft import make_parameter_adapters_traceable
 from .compat.pytorch import without_tf32
 from .compat.thunder import (
@@ -114,6 +115,7 @@ def compiler_settings(options: Options) -> Iterator[None]:
         if compiled:
             shapes = BUCKETS if options.var_seq_length else 1
             stack.enter_context(fresh_dynamo(GRAPHS_PER_SHAPE * shapes, for_thunder=thunder))
+            keep_delta_rule_from_exporting(stack)
         if (compiled or options.cuda_graphs) and not options.packing:
             keep_attention_maskless(stack)
         if thunder:

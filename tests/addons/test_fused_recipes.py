@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("triton")
 from peftbench.addons import fused
-from peftbench.addons.fused import block, dropout, functions, layers, masks, mlp, nf4
+from peftbench.addons.fused import block, dropout, functions, layers, masks, mlp, nf4, reading
 from peftbench.core.compat.peft import import_bitsandbytes_offline
 
 WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 192}
@@ -117,9 +117,9 @@ def multiplying_by_mask(dropping):
 
 def with_the_same_masks(model, inputs):
     """The fused model's outcome, and the stock model that has its masks."""
-    stock, drawn, with_seeds = copy.deepcopy(model), [], block.with_seeds
+    stock, drawn, with_seeds = copy.deepcopy(model), [], reading.with_seeds
     assert fused.apply(model) == ALL_FUSED
-    with patch.object(block, "with_seeds", lambda *given: drawn.append(with_seeds(*given)) or drawn[-1]):
+    with patch.object(reading, "with_seeds", lambda *given: drawn.append(with_seeds(*given)) or drawn[-1]):
         found = outcome(model, inputs)
     for layer, seeded in zip(stock.get_base_model().model.layers, drawn, strict=True):
         for module, linear in zip(block.find_parts(layer).linears(), seeded, strict=True):

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
+import sys
 from typing import Any
 from unittest.mock import patch
 
@@ -26,3 +27,14 @@ def without_optional_kernels() -> contextlib.AbstractContextManager[Any]:
     """transformers then runs its own torch code where it would call an installed package, as it does in an export."""
     hub_kernels = importlib.import_module("transformers.integrations.hub_kernels")
     return patch.object(hub_kernels, "is_torchdynamo_exporting", lambda: True)
+
+
+def keep_delta_rule_from_exporting(stack: contextlib.ExitStack) -> None:
+    """torch 2.11's dynamo tells traced code that it is an export.
+
+    transformers then passes over flash-linear-attention, and inverts each chunk in a loop that Thunder cannot take.
+    """
+    for name, module in list(sys.modules.items()):
+        is_family = name.startswith("transformers.models.") and "torch_chunk_gated_delta_rule" in vars(module)
+        if is_family or name == "transformers.integrations.hub_kernels":
+            stack.enter_context(patch.object(module, "is_torchdynamo_exporting", lambda: False, create=True))
