@@ -42,6 +42,7 @@ from peftbench.core.parallel.shards import unsharded
 from peftbench.core.parallel.world import join_world
 from peftbench.core.prepare import prepare_job
 from peftbench.core.resolve import resolve_options
+from peftbench.core.row_probes import probe_rows
 from peftbench.core.steps import forward_backward
 from peftbench.core.text import check_text
 from peftbench.core.trainer import Trainer, build_trainer, require_gradients
@@ -133,6 +134,7 @@ def run_way(folder: Path, flags: str) -> str:
             return "ok" if check["passed"] else f"WRONG: {check_text(check)}"
         trainer = build_trainer(plan, world, nonzero_adapters=True)
         compile_ahead(trainer, data, world)
+        probe_rows(trainer, data, world, report)
         adapters = {name: unsharded(weight).detach() for name, weight in trainer.trainable().items()}
         loss = forward_backward(trainer, next(data.step(0, world)), True, options).item()
         require_gradients(trainer)

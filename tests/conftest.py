@@ -28,7 +28,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts backg
 
 # Long files start early, lest a run end on one core. The ranks of `distributed` find the graphs of `backends` in
 # inductor's cache, and use the core that `failures` leaves idle while it waits for time-outs.
-EARLY = ["backends", "plan", "distributed", "failures", "sharding"]
+EARLY = ["backends", "plan", "distributed", "failures", "sharding", "fused_builds"]
 
 
 def pytest_collection_modifyitems(items):

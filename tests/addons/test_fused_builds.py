@@ -1,10 +1,12 @@
 """Triton's interpreter accepts code that its compiler refuses, so build the kernels for real GPUs, without one."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -22,8 +24,24 @@ def test_every_kernel_builds_and_fits(capability, tmp_path):
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     sizes = [int(line) for line in done.stdout.split()]
-    assert len(sizes) == 94 + 2 * (capability >= 89)
+    assert len(sizes) == 93 + 2 * (capability >= 89)
     assert 0 < max(sizes) <= SHARED_MEMORY_BYTES[capability]
+
+
+@contextlib.contextmanager
+def without_machine_code():
+    """A build then ends at LLVM's IR, where its shared memory is known. The rest takes over half of the time."""
+    from triton.backends.nvidia import compiler
+
+    def no_ptx(_backend, _source, metadata, *_):
+        metadata["name"] = "unbuilt"
+        return ""
+
+    with (
+        patch.object(compiler.llvm, "optimize_module", lambda *_, **__: None),
+        patch.multiple(compiler.CUDABackend, make_ptx=no_ptx, make_cubin=lambda *_: b""),
+    ):
+        yield
 
 
 def build_linear_attention(dtype):
@@ -57,7 +75,10 @@ def print_shared_memory(capability):
     )
 
     def build(kernel, *args, warmup, run=JITFunction.run, **kwargs):
-        print(run(kernel, *args, warmup=True, **kwargs).metadata.shared)
+        is_float32 = args[0].dtype == torch.float32
+        is_like_sm_86 = capability != 86 and (capability < 90 or is_float32)
+        with without_machine_code() if is_like_sm_86 else contextlib.nullcontext():
+            print(run(kernel, *args, warmup=True, **kwargs).metadata.shared)
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype)

@@ -52,9 +52,11 @@ def test_the_check_covers_fused_experts(flags, tmp_path, bench, monkeypatch):
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text"])
 def test_sinks_and_gemmas_experts_pass_the_check_packed_under_fsdp2(family, tmp_path, bench):
     fewer = {"num_local_experts": 3} if family == "gpt_oss" else {"num_experts": 3}
-    small_config(family, **MIXTURES[family] | fewer, intermediate_size=32).save_pretrained(tmp_path)
+    small_config(
+        family, **MIXTURES[family] | fewer | {"sliding_window": 4}, intermediate_size=32, hidden_size=32
+    ).save_pretrained(tmp_path)
     job = f"--model {tmp_path} --kernels fused --lora-targets q_proj,experts --check --packing --strategy fsdp2"
-    result = bench(f"{job} --seq-length 10 --max-steps 1 --skip-iters 0")
+    result = bench(f"{job} --seq-length 8 --max-steps 1 --skip-iters 0")
     assert (result["exit"], result["error"]) == (0, None)
 
 

@@ -44,7 +44,7 @@ def remembering(tmp_path):
         ("qwen3_5_moe_text", "--strategy fsdp2 --lora-targets in_proj_qkv,in_proj_a,experts"),
         pytest.param(
             "qwen3_5_text",
-            "--kernels fused --strategy fsdp2 --mbs 1",
+            "--kernels fused --strategy fsdp2 --mbs 1 --seq-length 8",
             marks=pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter"),
         ),
     ],
