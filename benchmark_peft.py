@@ -3101,7 +3101,8 @@ def find_blocks(model: Any) -> list[nn.Module]:
     idle = idle_modules(model)
 
     def holds_blocks(modules: nn.ModuleList) -> bool:
-        return len(modules) == layers or any(type(module).__name__ in block_names for module in modules)
+        names = {type(module).__name__.removeprefix("FSDP") for module in modules}  # Sharding renames a class.
+        return len(modules) == layers or not names.isdisjoint(block_names)
 
     def search(module: nn.Module) -> list[nn.Module]:
         if isinstance(module, nn.ModuleList) and holds_blocks(module):
@@ -6378,6 +6379,10 @@ def addon_hashes(options: Options) -> dict[str, str]:
     names = [*addons_in_use(options), *addons_of_own_kernels(options.kernels)]
     if options.dataset:
         names.append("data_files")
+    return hashes_of_addons(names)
+
+
+def hashes_of_addons(names: list[str]) -> dict[str, str]:
     found = {}
     for name in names:
         if files := source_files(f"peftbench.addons.{name}"):
@@ -7921,6 +7926,8 @@ def prepare_job(options: Options, world: World, report: Report) -> Job:
     blueprint = draw_blueprint(options, report)
     require_traceable(blueprint.model, options)
     require_usable_fla(blueprint.model, options)
+    if delta_rule_layers(blueprint.model) and (options.packing or options.kernels == "fused"):
+        report.result["environment"] |= hashes_of_addons(["linear_attention"])
     for name, flag in addons_in_use(options).items():
         load_addon(name, flag)
     checkpoint = find_checkpoint(blueprint.model, options) if options.load_weights else None

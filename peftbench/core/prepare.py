@@ -22,13 +22,13 @@ from .model.describe import draw_blueprint
 from .model.flops import Flops
 from .model.linear_attention import require_usable_fla
 from .model.pretrained import find_checkpoint
-from .model.structure import weight_groups
+from .model.structure import delta_rule_layers, weight_groups
 from .model.weights import Plan
 from .options import FLAGS, Options
 from .output import writable_folder
 from .parallel.replicas import ranks_draw_alike
 from .parallel.world import World, join_world, leave_world
-from .provenance import extension_hashes
+from .provenance import extension_hashes, hashes_of_addons
 from .result import ModelSection, Report
 from .saving import resumed_data
 from .trainer import Trainer, build_trainer
@@ -51,6 +51,8 @@ def prepare_job(options: Options, world: World, report: Report) -> Job:
     blueprint = draw_blueprint(options, report)
     require_traceable(blueprint.model, options)
     require_usable_fla(blueprint.model, options)
+    if delta_rule_layers(blueprint.model) and (options.packing or options.kernels == "fused"):
+        report.result["environment"] |= hashes_of_addons(["linear_attention"])
     for name, flag in addons_in_use(options).items():
         load_addon(name, flag)
     checkpoint = find_checkpoint(blueprint.model, options) if options.load_weights else None

@@ -92,6 +92,10 @@ def addon_hashes(options: Options) -> dict[str, str]:
     names = [*addons_in_use(options), *addons_of_own_kernels(options.kernels)]
     if options.dataset:
         names.append("data_files")
+    return hashes_of_addons(names)
+
+
+def hashes_of_addons(names: list[str]) -> dict[str, str]:
     found = {}
     for name in names:
         if files := source_files(f"peftbench.addons.{name}"):

@@ -6,6 +6,7 @@ import torch
 from harness import INTERPRETED, built, codes, options_for
 from reference import ROWS, padded, stock_model, write_checkpoint, write_rows
 
+from benchmarks import small_configs
 from peftbench.core.check.outcomes import stock_outcome
 from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError
@@ -118,3 +119,9 @@ def test_a_run_probes_its_rows_before_its_steps(job, bench):
 def test_two_ranks_probe_their_rows_together(job, tmp_path):
     result = forked.run(2, tmp_path, f"{job('longrope')} --max-steps 3")
     assert (result["exits"], "loss_depends_on_padding" in codes(result)) == ([0, 0], True)
+
+
+def test_blocks_that_are_known_by_their_class_are_found_once_they_are_sharded(tmp_path, bench):
+    small_configs.small_config("hrm_text").save_pretrained(tmp_path)
+    result = bench(f"--model {tmp_path} --strategy fsdp2 --var-seq-length --mbs 2")
+    assert (result["exit"], result["error"]) == (0, None)

@@ -94,7 +94,8 @@ def find_blocks(model: Any) -> list[nn.Module]:
     idle = idle_modules(model)
 
     def holds_blocks(modules: nn.ModuleList) -> bool:
-        return len(modules) == layers or any(type(module).__name__ in block_names for module in modules)
+        names = {type(module).__name__.removeprefix("FSDP") for module in modules}  # Sharding renames a class.
+        return len(modules) == layers or not names.isdisjoint(block_names)
 
     def search(module: nn.Module) -> list[nn.Module]:
         if isinstance(module, nn.ModuleList) and holds_blocks(module):

@@ -52,6 +52,7 @@ def remembering(tmp_path):
 def test_packed_rows_give_what_each_document_gives_alone(family, flags, remembering, bench):
     result = bench(f"{remembering(family)} {PACKED} {flags}")
     assert (result["exit"], result["error"]) == (0, None)
+    assert "linear_attention_sha256" in result["environment"]
 
 
 def test_many_short_documents_keep_float32s_precision_through_many_layers(tmp_path, bench):
