@@ -56,7 +56,7 @@ def build_linear_attention(dtype):
     OutputGate.apply(out.view(-1, 128), out.view(-1, 128), x.new_empty(128), 1e-6).sum().backward()
 
 
-def print_shared_memory(capability):
+def print_shared_memory(capability, whole):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
@@ -75,9 +75,8 @@ def print_shared_memory(capability):
     )
 
     def build(kernel, *args, warmup, run=JITFunction.run, **kwargs):
-        is_float32 = args[0].dtype == torch.float32
-        is_like_sm_86 = capability != 86 and (capability < 90 or is_float32)
-        with without_machine_code() if is_like_sm_86 else contextlib.nullcontext():
+        is_built_whole = whole or capability == 86 or (capability == 90 and args[0].dtype != torch.float32)
+        with contextlib.nullcontext() if is_built_whole else without_machine_code():
             print(run(kernel, *args, warmup=True, **kwargs).metadata.shared)
 
     def empty(*shape, dtype=torch.bfloat16):
@@ -133,4 +132,4 @@ def print_shared_memory(capability):
 
 
 if __name__ == "__main__":
-    print_shared_memory(int(sys.argv[1]))
+    print_shared_memory(int(sys.argv[1]), "--whole" in sys.argv)
