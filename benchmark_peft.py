@@ -3326,7 +3326,7 @@ def warn_about_linear_attention(model: Any, options: Options, report: Report) ->
         report.warn(
             "slow_linear_attention",
             f"flash-linear-attention is not installed, so transformers runs {len(delta_rule_layers(model))} layer(s) "
-            "of linear attention as a Python loop in float32. That makes a step about four times as long. "
+            "of linear attention as a Python loop in float32. That is far slower than a kernel. "
             f"Run: pip install flash-linear-attention{own_kernels}",
         )
 
