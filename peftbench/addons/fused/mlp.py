@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import low_rank, pointwise
+from . import hopper, low_rank, pointwise
 from .activation import SWIGLU, Activation
 from .layers import (
     Linear,
@@ -44,16 +44,16 @@ def mlp(
     """`layers` are gate and up, or the one layer that is both, and then down. An `output_norm` follows down."""
     if output_norm is not None:
         return AddNorm.apply(*skip_and_mlp(x, gain, eps, layers, activation), *output_norm)
-    skip, promise, low, *outs = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
-    return SwiGluAndDown.apply(skip, promise, layers[-1].b, low, outs, layers, activation)
+    skip, promise, *made = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
+    return SwiGluAndDown.apply(skip, promise, layers[-1].b, made, layers, activation)
 
 
 def skip_and_mlp(
     x: Tensor, gain: Tensor | None, eps: float, layers: list[Linear], activation: Activation
 ) -> tuple[Tensor, Tensor]:
     """`x` again, and down's output without the residual. With no `gain` there is no norm, and the first has no use."""
-    skip, promise, low, *outs = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
-    return skip, SwiGluAndDown.apply(None, promise, layers[-1].b, low, outs, layers, activation)
+    skip, promise, *made = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
+    return skip, SwiGluAndDown.apply(None, promise, layers[-1].b, made, layers, activation)
 
 
 def mlp_around_linears(x: Tensor, modules: list[Any], activation: Activation) -> Tensor:
@@ -104,6 +104,10 @@ def with_terms_inside(
     gate, up = halves(outs, 1)
     d_gate, d_up = halves(d_outs, 1)
     gate_term, up_term = gate_and_up_terms(layers, low)
+    if hopper.suits(d_out, [*layers, down], activation):
+        adapters = hopper_adapters([*layers, down], low)
+        hopper.gate_and_up_backward(d_out.contiguous(), down.matrix(), (gate, up), (d_gate, d_up), adapters, d_down_low, sums, activation)
+        return views_like(buffer.to(d_out.dtype), summed)
     d_hidden = input_gradient([d_out], [down], None, None)
     low_rank.swiglu_backward(
         gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums, down.dropout, activation
@@ -126,13 +130,23 @@ def with_terms_apart(
     return [d_low, d_down_a, *d_bs]
 
 
-def gate_and_up(x: Tensor, gain: Tensor | None, eps: float, all_layers: list[Linear]) -> list[Any]:
+def hopper_adapters(all_layers: list[Linear], low: Any) -> Any:
+    *layers, down = all_layers
+    return None if low is None else hopper.Adapters(low, *halves([layer.b for layer in layers], 0), layers[0].scale, down.a)
+
+
+def gate_and_up(x: Tensor, gain: Tensor | None, eps: float, all_layers: list[Linear], activation: Activation) -> list[Any]:
     """What `shrink` returns for them, and then their outputs. Down is the last of the layers."""
     layers = all_layers[:-1]
     normed = x if gain is None else pointwise.norm(x, gain, eps, x.dtype)
     stacked, low = shrink(normed, layers)
+    if hopper.suits(x, all_layers, activation):
+        weights = [layer.matrix() for layer in layers]
+        outs = [x.new_empty(len(x), len(weight)) for weight in weights]
+        ahead = hopper.gate_and_up(normed, halves(weights, 0), halves(outs, 1), hopper_adapters(all_layers, low), activation)
+        return [*ahead, stacked, low, *outs]
     outs = project_each(normed, layers, low) if has_high_rank(all_layers) else frozen(normed, layers)
-    return [stacked, low, *outs]
+    return [None, None, stacked, low, *outs]
 
 
 def through_mlp(ctx: Any, kept: list[Any], all_layers: list[Linear], d_skip: Tensor, d_out: Tensor) -> tuple[Any, ...]:
@@ -161,13 +175,15 @@ class GateAndUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor | None, eps: float, activation: Activation, *arguments: Any) -> Any:
         layers = from_arguments(arguments)
-        stacked, low, *outs = gate_and_up(x, gain, eps, layers)
+        made = gate_and_up(x, gain, eps, layers, activation)
+        _, _, stacked, low, *outs = made
+        made[2] = None
         ctx.eps = eps
         ctx.activation = activation
         save(ctx, (x, gain, stacked, low, *outs), layers)
-        ctx.mark_non_differentiable(*(tensor for tensor in (low, *outs) if tensor is not None))
+        ctx.mark_non_differentiable(*(tensor for tensor in made if tensor is not None))
         ctx.set_materialize_grads(False)
-        return x.view_as(x), x.view_as(x), low, *outs
+        return x.view_as(x), x.view_as(x), *made
 
     @staticmethod
     @once_differentiable
@@ -180,12 +196,15 @@ class SwiGluAndDown(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, skip: Tensor | None, _promise: Tensor, _down_b: Any, low: Any, outs: list[Tensor],
+        ctx: Any, skip: Tensor | None, _promise: Tensor, _down_b: Any, made: list[Any],
         all_layers: list[Linear], activation: Activation,
     ) -> Tensor:  # fmt: skip
         *layers, down = all_layers
+        hidden, down_low, _, low, *outs = made
         gate, up = halves(outs, 1)
-        if has_high_rank(all_layers):
+        if hidden is not None:
+            pass
+        elif has_high_rank(all_layers):
             hidden, _ = low_rank.swiglu(gate, up, activation=activation)
             _, down_low = shrink(hidden, [down])
         else:
