@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..fp8 import matmuls as fp8
-from . import dropout, low_rank, nf4, pointwise
+from . import dropout, hopper, low_rank, nf4, pointwise
 from .low_rank import Term
 from .masks import Dropout
 
@@ -120,12 +120,16 @@ def project(x: Tensor, layer: Linear, low: Tensor | None, skip: Tensor | None) -
     """The matmul comes first: a small term that is added to the residual alone is rounded away."""
     if skip is None:
         return project_each(x, [layer], low)[0]
+    if x.is_cuda and "forward" in hopper.ON:
+        return hopper.project([(x, layer.matrix())], (low * layer.scale, layer.b), layer.bias, skip, False)
     return low_rank.expand(frozen(x, [layer])[0], term_of(layer, low), None, skip, add=True)
 
 
 def project_onto_term(x: Tensor, layer: Linear, term: Term | None) -> Tensor:
     if term is None:
         return F.linear(x, layer.matrix(), layer.bias)
+    if x.is_cuda and "forward" in hopper.ON:
+        return hopper.project([(x, layer.matrix())], (term.low * term.scale, term.b), layer.bias, None, False)
     out = low_rank.expand(x.new_empty(len(x), len(layer.weight)), term, layer.bias, None)
     return out.addmm_(x, layer.matrix().T)
 
@@ -151,6 +155,8 @@ def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, s
     if layers[0].is_fp8:
         d_x = fp8.input_gradient(d_outs, [layer.weight for layer in layers], [layer.row_scales for layer in layers])
         return d_x if d_low is None else d_x.addmm_(d_low, stacked)
+    if d_low is not None and d_low.is_cuda and "backward" in hopper.ON:
+        return hopper.project([(d.contiguous(), layer.matrix()) for d, layer in zip(d_outs, layers)], (d_low, stacked), None, None, True)
     total = None if d_low is None else d_low @ stacked
     for d_out, layer in zip(d_outs, layers, strict=True):
         total = d_out @ layer.matrix() if total is None else total.addmm_(d_out, layer.matrix())

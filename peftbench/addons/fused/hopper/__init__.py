@@ -63,8 +63,31 @@ def gate_and_up_backward(
     launch(d_out.device, "gate_up_backward", arguments, RANK=rank, SLOPE=activation.slope, CUBIC=activation.cubic, **TUNE | BACKWARD)
 
 
-ON = [True]
+ON = {'mlp', 'forward', 'backward'}
+PROJECT = {}
 
 
 def suits(x: Tensor, layers: Any, activation: Activation) -> bool:
-    return ON[0] and x.is_cuda
+    return 'mlp' in ON and x.is_cuda
+
+
+def project(pairs: Any, term: Any, bias: Any, skip: Any, transposed: bool) -> Tensor:
+    x, weight = pairs[0]
+    out = x.new_empty(len(x), weight.shape[transposed])
+
+    def cost(columns: int) -> float:
+        tiles = -(-len(out) // 256) * -(-out.shape[1] // columns)
+        return -(-tiles // 66) * (columns + 32)
+
+    T = {"PINGPONG": 0, "HALVES": 1, "COLUMNS": min((256, 224, 192, 128), key=cost), "BAND": 8, "EVICT": 0, "STAGES": 4} | PROJECT
+    rows = 64 * T["HALVES"] * (1 if T["PINGPONG"] else 2)
+
+    def factors(left: Any, right: Any) -> list[Any]:
+        return [boxes(left, rows, 64), boxes(right, 32 if transposed else T["COLUMNS"] // 2, 64)]
+
+    arguments = []
+    for left, right in [*pairs, (None, None), (None, None)][:3]:
+        arguments += [*factors(left, right), 0 if left is None else left.shape[1]]
+    arguments += [*factors(*term or (None, None)), boxes(out, 16, 32), bias, skip, *out.shape]
+    launch(x.device, "project", arguments, TRANSPOSED=int(transposed), TERM_DEPTH=term[0].shape[1] if term else 0, **T)
+    return out

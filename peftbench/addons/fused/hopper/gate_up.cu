@@ -35,12 +35,14 @@ KERNEL gate_up(
     MAP x, MAP gate_weight, MAP up_weight, MAP low, MAP gate_b, MAP up_b, MAP gate, MAP up, MAP hidden,
     const u32* down_a, float* down_low, int up_offset, int rows, int columns, int depth
 ) {
-    Shape shape = {rows, columns, depth};
+    Shape shape = {rows, columns};
     bool copies_up = block_in_cluster();
-    Factors frozen = {x, copies_up ? up_weight : gate_weight, 0, 0};
-    Factors term = {low, copies_up ? up_b : gate_b, 0, copies_up ? up_offset : 0};
+    Factors products[] = {
+        {x, copies_up ? up_weight : gate_weight, depth},
+        {low, copies_up ? up_b : gate_b, TERM_DEPTH, 0, copies_up ? up_offset : 0},
+    };
     Outlet outlet;
-    run_matmul(shape, frozen, term, [&](Sums& sums, Tile tile, int) {
+    run_matmul(shape, products, [&](Sums& sums, Tile tile, int) {
         u32 hidden_pairs[HALVES][PAIRS];
         UNROLL for (int half = 0; half < HALVES; half++) {
             UNROLL for (int start = 0; start < PAIRS; start += 8) {

@@ -193,5 +193,6 @@ KERNEL gate_up_backward(
             meet(IN_EPILOGUE, WARPGROUP);
         }
     };
-    run_matmul({rows, columns, depth}, {d_out, down_weight, 0, 0}, {d_down_low, down_a, 0, 0}, epilogue);
+    Factors products[] = {{d_out, down_weight, depth}, {d_down_low, down_a, RANK}};
+    run_matmul({rows, columns}, products, epilogue);
 }

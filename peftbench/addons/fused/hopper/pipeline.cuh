@@ -17,7 +17,6 @@ constexpr int ROW_BYTES = 2 * STEP;
 constexpr int RIGHT_BOXES = (COLUMNS + 63) / 64;
 constexpr int LEFT_BYTES = TILE_ROWS * ROW_BYTES;
 constexpr int STAGE_BYTES = LEFT_BYTES + (TRANSPOSED ? RIGHT_BOXES * 64 : COLUMNS) * ROW_BYTES;
-constexpr int TERM_STEPS = (TERM_DEPTH + STEP - 1) / STEP;
 constexpr int SHARED_BYTES = 227 * 1024;
 constexpr int EPILOGUE_BYTES = SHARED_BYTES - 1024 - STAGES * STAGE_BYTES;
 
@@ -26,7 +25,7 @@ enum { MATMUL_TURN = 1, EPILOGUE_TURN = 3, IN_EPILOGUE = 5 };  // Numbers of bar
 using Sums = float[HALVES][COLUMNS / 2];
 
 struct Shape {
-    int rows, columns, depth;
+    int rows, columns;
 };
 
 struct Tile {
@@ -37,7 +36,7 @@ struct Tile {
 struct Factors {
     const TensorMap& left;
     const TensorMap& right;
-    int column_offset, depth_offset;
+    int depth, column_offset = 0, depth_offset = 0;
 };
 
 INLINE int block_in_cluster() { return blockIdx.x % 2; }
@@ -91,8 +90,8 @@ INLINE bool find_tile(Shape shape, int number, Tile& tile) {
     return true;
 }
 
-INLINE void copy_factors(Factors factors, int depth, Tile tile, Stage& stage) {
-    for (int start = 0; start < depth; start += STEP, stage.next()) {
+INLINE void copy_factors(Factors factors, Tile tile, Stage& stage) {
+    _Pragma("unroll 1") for (int start = 0; start < factors.depth; start += STEP, stage.next()) {
         barrier_wait(stage.empty(), stage.parity ^ 1);
         barrier_expect(stage.full(), STAGE_BYTES);
         load_box(stage.left(), factors.left, tile.row, start, stage.full());
@@ -156,8 +155,9 @@ INLINE void multiply(Sums& sums, Stage stage, int steps, int warpgroup) {
 }
 
 // Calls `epilogue(sums, tile, number)` in a warpgroup, for this block's tiles in the order of their numbers.
-template <typename Epilogue>
-INLINE void run_matmul(Shape shape, Factors frozen, Factors term, Epilogue epilogue) {
+// The last of the products is the term.
+template <int COUNT, typename Epilogue>
+INLINE void run_matmul(Shape shape, const Factors (&products)[COUNT], Epilogue epilogue) {
     if (threadIdx.x == 0) {
         for (int index = 0; index < STAGES; index++) {
             barrier_init(Stage{index}.full(), 1);
@@ -173,13 +173,13 @@ INLINE void run_matmul(Shape shape, Factors frozen, Factors term, Epilogue epilo
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         Stage stage;
         for (int number = 0; threadIdx.x == 2 * WARPGROUP && find_tile(shape, number, tile); number++) {
-            copy_factors(frozen, shape.depth, tile, stage);
-            copy_factors(term, TERM_DEPTH, tile, stage);
+            UNROLL for (int index = 0; index < COUNT; index++) copy_factors(products[index], tile, stage);
         }
         __syncwarp();
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-        int steps = (shape.depth + STEP - 1) / STEP + TERM_STEPS;
+        int steps = 0;
+        UNROLL for (int index = 0; index < COUNT; index++) steps += (products[index].depth + STEP - 1) / STEP;
         if (PINGPONG && warpgroup == 1) {
             end_turn(MATMUL_TURN, warpgroup);
             end_turn(EPILOGUE_TURN, warpgroup);
