@@ -105,6 +105,8 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   failures.py                 Turns an exception into a message, a result and an exit status, on one rank only.
 #   gpu_watch.py                Watches the GPU while it is timed: whether it is shared or throttled, and the energy that it takes.
 #   gpu_support.py              Whether torch can use this machine's GPUs, and whether they can run the job.
+#   spare_memory.py             What --fast adds to the fused kernels where memory is spare: gathered blocks, and attention's output.
+#   fast.py                     What --fast chooses, once the machine and the model are known.
 #   hardware.py                 The GPUs that MFU and `peftbench plan` know.
 #   saving.py                   --save-dir and --resume: where the checkpoint add-on joins a run.
 #   measure.py                  Runs the warm-up steps and the timed steps, in stretches with the saves between them.
@@ -119,7 +121,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   figures.py                  From a measurement to the result's figures.
 #   keep_gathered.py            --keep-gathered auto: how many blocks the spare memory holds, from a step with none.
 #   model/attention_choice.py   The attention of a model that has no SDPA, where --attn-implementation does not name one.
-#   resolve.py                  The choices that depend on the machine: `auto`, the default model, its attention, and --fast.
+#   resolve.py                  The choices that depend on the machine: `auto`, the default model and its attention. fast.py has those of --fast.
 #   parallel/launch.py          Starts the ranks of --devices under torchrun.
 #   parallel/links.py           Measures the links between the ranks, before the model is built.
 #   parallel/watchdog.py        Ends every rank, with one report, when any rank fails, dies or stalls.
@@ -184,6 +186,7 @@ from unittest.mock import patch
 
 def run(options: Options, world: World, report: Report, started: float) -> None:
     """One run, from resolved options to a filled-in report."""
+    agree_on_attention(options, world, report)
     require_same_flags(options, world)  # Which collectives follow depends on them.
     result = report.result
     result["environment"]["device_name"] = device_names(world)
@@ -247,9 +250,10 @@ def run_and_publish(options: Options, argv: Sequence[str], started: float) -> in
                             return launch_ranks(options.devices, argv)
                     report = new_report(options)
                     if options.fast:
-                        options = choose_fast(options, argv)
+                        given = options
+                        options = choose_fast(given, argv)
                         report = new_report(options)
-                        logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
+                        announce_fast(given, options, report)
                     world = join_world(options)
                     if world.size > 1:
                         until_published.enter_context(stopping_on_sigterm(is_rank=True))
@@ -502,6 +506,8 @@ def as_flags(values: Json) -> list[str]:
         text = ",".join(value) if isinstance(value, list) else str(value)
         if value is True:
             words.append(flag_name(name))
+        elif value is False:
+            words.append(flag_name(f"no_{name}"))
         elif text.startswith("-"):  # As a word of its own, it would be read as a flag.
             words.append(f"{flag_name(name)}={text}")
         else:
@@ -542,6 +548,8 @@ class RaisingParser(Parser):
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
 FAST_CHOICES = (*FUSED_RECIPE, "cuda_graphs")  # What --fast may set.
+FAST_EXTRAS = ("keep_attention", "keep_gathered")  # What it may add to the fused kernels, where memory is spare.
+LONG_ROW = 8192  # Tokens. From there on, attention is worth keeping under a checkpoint.
 FAST_OVERRIDES = (*FUSED_RECIPE, "compile_scope")  # Giving one of these, even its default, changes what --fast does.
 KERNEL_ADDONS = ("fused", "liger")
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "keep_gathered", "cpu_offload", "simulate_world_size")
@@ -877,6 +885,12 @@ def keeps_base(options: Options) -> bool:
 def gathers_in_place(options: Options) -> bool:
     """Whether the fused step has FSDP2 gather each frozen matrix where it is read."""
     return options.kernels == "fused" and options.strategy == "fsdp2" and not options.cpu_offload
+
+
+def could_keep_gathered(options: Options) -> bool:
+    """Whether --keep-gathered would save gathers, and the other flags allow it."""
+    is_ruled_out = options.method == "full" or options.cpu_offload or options.no_reshard_after_forward
+    return shard_count(options) > 1 and not is_ruled_out
 
 
 def kept_blocks(options: Options, blocks: int) -> list[int]:
@@ -1277,6 +1291,8 @@ def would_be_refused(options: Options, changes: Json) -> bool:
     """Whether advice to change these options would end in a refusal."""
     if options.fast:  # It records a graph only where the other flags allow one.
         options = altered(options, cuda_graphs=False)
+    if options.fast and options.keep_gathered == "auto":  # Likewise.
+        options = altered(options, keep_gathered=None)
     return not flag_conflicts(altered(options, **changes)) <= flag_conflicts(options)
 
 
@@ -1546,7 +1562,7 @@ def repeat_command(options: Options, per_node: int | None = None) -> str:
 
 def recipe_flags(options: Options) -> list[str]:
     """The flags that --fast chooses, with their values in these options."""
-    values = {name: getattr(options, name) for name in FAST_CHOICES}
+    values = {name: getattr(options, name) for name in (*FAST_CHOICES, *FAST_EXTRAS)}
     return as_flags({name: value for name, value in values.items() if value})
 
 
@@ -1810,6 +1826,7 @@ class Result(TypedDict):
     failed_rank: int | None
     command: str
     config: Json  # The fields of `Options`.
+    fast_extras: list[str]  # Those of FAST_EXTRAS that --fast chose, and the user did not.
     config_file: ConfigFileSection | None
     environment: Json  # Its keys depend on the add-ons that ran.
     model: ModelSection
@@ -1840,6 +1857,7 @@ def empty_result(options: Options, environment: Json) -> Result:
         "failed_rank": None,
         "command": repeat_command(options),
         "config": vars(options),
+        "fast_extras": [],
         "config_file": None,
         "environment": environment,
         "model": {"parameters_base": None, "parameters_trainable": None, "flops_per_token": None},
@@ -2192,6 +2210,9 @@ def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
     interpreted = options.kernels == "fused" and not on_gpu  # Triton's interpreter takes only float32.
     remedies = {
         "dropping --check": phase == "the check's reference",
+        "a smaller --keep-gathered": options.keep_gathered not in (None, 0, "auto"),
+        "--keep-gathered 0, which needs no such step": options.keep_gathered == "auto" and running,
+        "--no-keep-attention": training and options.keep_attention,
         "--attn-implementation sdpa if the model has it": running and could_take_sdpa(options),
         "--loss chunked": whole_logits,
         "--gradient-checkpointing": training and could_take(options, gradient_checkpointing=True),
@@ -2202,7 +2223,6 @@ def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
         "--method lora": running and options.method == "full",
         "--method qlora": options.method == "lora" and could_take(options, method="qlora"),
         "dropping --no-reshard-after-forward": options.no_reshard_after_forward,
-        "a smaller --keep-gathered": options.keep_gathered not in (None, 0, "auto"),
         "a larger --shard-size": sharded and shard_count(options) < job_size(options),
         "a larger --simulate-world-size": options.simulate_world_size,
         "--strategy fsdp2 on more GPUs": could_take(options, strategy="fsdp2", devices=2 * options.devices),
@@ -2857,6 +2877,7 @@ def most_blocks_kept(groups: list[list[Tensor]], options: Options, room: float) 
 # Free memory, peaks, and whether the weights can fit at all.
 
 
+GAP_SHARE = 0.05  # Of a peak: what the allocator is taken to need beside it, at least.
 RANK_BYTES = 2**28  # A process has at least that much of its own, once it has imported the libraries.
 
 
@@ -2883,6 +2904,14 @@ def spare_bytes(world: World) -> int:
     if not world.on_gpu:
         return free_host_bytes()
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
+
+
+def gap_bytes(world: World) -> int:
+    """What the allocator holds beyond this rank's peak. A CUDA graph's pool cannot give that back."""
+    if not world.on_gpu:
+        return 0
+    peak = torch.cuda.max_memory_allocated()
+    return max(torch.cuda.memory_reserved() - peak, round(GAP_SHARE * peak))
 
 
 def host_peak_bytes() -> int:
@@ -7824,6 +7853,7 @@ def summary(result: Result) -> str:
         *model_rows(result["model"]),
         *speed_rows(result, options),
         *memory_rows(result["memory"]),
+        *spare_memory_rows(result, options),
     ]
     rows += cost_rows(result, options)
     if link := result["link"]:
@@ -8002,6 +8032,16 @@ def memory_rows(memory: MemorySection) -> Rows:
     yield "", ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())
     if offloaded := memory.get("offloaded_bytes"):
         yield "", f"{size_text(offloaded)} of activations a micro-batch go to the host"
+
+
+def spare_memory_rows(result: Result, options: Options) -> Rows:
+    """Where the peak is not the least that the job needs."""
+    if options.keep_gathered and shard_count(options) > 1:
+        layers = result["model"]["layers"]
+        kept = f"{len(kept_blocks(options, layers))} of {layers} blocks kept gathered"
+        yield "", f"that includes {kept}; --keep-gathered 0 gives the lean run"
+    if "keep_attention" in result.get("fast_extras", ()):
+        yield "", "that includes attention's output, which --fast kept; --no-keep-attention gives the lean run"
 
 
 def link_rows(link: LinkSection) -> list[tuple[str, str]]:
@@ -8449,6 +8489,11 @@ def oldest_capability(options: Options) -> tuple[int, int]:
     return min(torch.cuda.get_device_capability(index) for index in range(ranks_here(options)))
 
 
+def smallest_card_bytes(options: Options) -> int:
+    """Among this node's ranks."""
+    return min(torch.cuda.get_device_properties(index).total_memory for index in range(ranks_here(options)))
+
+
 def is_before_ampere(options: Options) -> bool:
     """Then there is no arithmetic in bfloat16, and no flash attention. AMD's cards are numbered in another way."""
     return not torch.version.hip and oldest_capability(options) < AMPERE
@@ -8484,6 +8529,197 @@ def warn_about_emulation(options: Options, report: Report) -> None:
             "This GPU has no arithmetic in bfloat16, so torch emulates it. That saves memory, and may be slower than "
             "--dtype float32.",
         )
+
+
+# ---- spare_memory.py -------------------------------------------------------------------------------------------------
+# What --fast adds to the fused kernels where memory is spare: gathered blocks, and attention's output.
+
+
+SURE_SHARE = 0.85  # Of a card's memory. The rest is for the allocator's gaps and a CUDA graph's own pool,
+SURE_RESERVE_BYTES = 2 * 2**30  # as this is for CUDA and NCCL.
+# Generous counts of the tensors that exist at once in a block's backward pass, by their width.
+STREAM_TENSORS = 16
+MLP_TENSORS = 6
+ROUTED_TENSORS = 4  # As wide as the stream, for each expert of a token.
+STATE_BYTES = 16  # For a trained element: its gradient, Adam's moments and a copy to reduce, all as if in float32.
+DECODED_BLOCKS = 4  # A 4-bit block, once it is decoded.
+HEAD_BYTES = 2**31  # The logits of one chunk.
+
+
+def held_bytes(groups: list[list[Tensor]], options: Options) -> int:
+    """A bound on all that a rank holds at any length of row. `groups` are those of `weight_groups`."""
+    weights = list(itertools.chain(*groups))
+    rest, *blocks = map(tensor_bytes, groups)
+    total = tensor_bytes(weights) // shard_count(options) + kept_bytes(groups, options) + HEAD_BYTES
+    total += STATE_BYTES * sum(weight.numel() for weight in weights if weight.requires_grad)
+    if options.method == "qlora" or options.fp8:
+        total += DECODED_BLOCKS * max(blocks)
+    if options.no_reshard_after_forward:
+        total += tensor_bytes(weights)
+    if shard_count(options) > 1:
+        total += 2 * rest + (options.prefetch + 2) * max(blocks)
+    return total
+
+
+def bytes_a_token(text: Config) -> int:
+    """A bound on the activations in bfloat16, where each block keeps its input and its attention's output."""
+    kept = 0
+    working = 0
+    for layer in text.per_layer_config:
+        attention_width = layer.num_attention_heads * head_size_of(layer)
+        log_sums = 2 * layer.num_attention_heads  # They are in float32.
+        kept += layer.hidden_size + attention_width + log_sums
+        dense_width = getattr(layer, "intermediate_size", 0) + getattr(layer, "shared_expert_intermediate_size", 0)
+        expert_width = getattr(layer, "moe_intermediate_size", None) or dense_width
+        an_expert = MLP_TENSORS * expert_width + ROUTED_TENSORS * layer.hidden_size
+        stream = STREAM_TENSORS * max(layer.hidden_size, attention_width)
+        working = max(working, stream + MLP_TENSORS * dense_width + (active_experts(text) or 0) * an_expert)
+    return 2 * (kept + working)
+
+
+def most_bytes_keeping_attention(model: Any, options: Options) -> int:
+    """A bound on the peak of a checkpointed, fused step with --keep-attention. `model` may be on the meta device."""
+    activations = options.mbs * options.seq_length * bytes_a_token(model.config.get_text_config())
+    return held_bytes(weight_groups(model), options) + activations
+
+
+def gains_by_keeping_attention(options: Options) -> bool:
+    """With offloading, or a number of blocks to checkpoint, the user has already decided what the memory is for."""
+    is_decided = options.activation_offload or options.cpu_offload or options.checkpoint_blocks
+    return options.gradient_checkpointing and options.seq_length >= LONG_ROW and not is_decided
+
+
+@dataclass(frozen=True)
+class Extras:
+    """Those of FAST_EXTRAS that are left to --fast. Which it takes depends on the layout, the batch and the card."""
+
+    names: tuple[str, ...] = ()
+    model: Any = None  # On the meta device.
+
+    def taken_from(self, options: Options) -> Options:
+        """The lean job."""
+        return altered(options, **{name: getattr(Options, name) for name in self.names})
+
+    def added_to(self, options: Options, card_bytes: float) -> Options:
+        options = self.taken_from(options)
+        if "keep_attention" in self.names and gains_by_keeping_attention(options):
+            room = SURE_SHARE * card_bytes - SURE_RESERVE_BYTES
+            options.keep_attention = most_bytes_keeping_attention(self.model, options) <= room
+        if "keep_gathered" in self.names and could_keep_gathered(options):
+            options.keep_gathered = "auto"
+        return options
+
+
+# ---- fast.py ---------------------------------------------------------------------------------------------------------
+# What --fast chooses, once the machine and the model are known.
+
+
+EXTRA_NOTES = {
+    "keep_attention": "--fast keeps attention's output, since the rows are long and it fits. "
+    "--no-keep-attention saves that memory.",
+    "keep_gathered": "--fast keeps as many blocks gathered as fit, which a trial step shows first. "
+    "--keep-gathered 0 saves that memory.",
+}
+
+
+def recipe_given(argv: Sequence[str]) -> dict[str, str]:
+    """Those of --fast's choices that the command line makes itself, even if it gives a default."""
+    parser = build_parser()
+    parser.set_defaults(**dict.fromkeys(FAST_OVERRIDES))
+    given = vars(parser.parse_args(argv))
+    return {name: given[name].lower() for name in FAST_OVERRIDES if given[name]}
+
+
+def why_not_fused(options: Options, any_gpu: bool) -> str | None:
+    """As far as the flags and the card can tell."""
+    if options.device != "cuda":
+        return "they need a GPU"
+    if options.method == "full" or options.forward_only:
+        return "they are for training adapters"
+    if options.dtype != "bfloat16":
+        return f"they are tuned for bfloat16, and this job is in {options.dtype}"
+    if not any_gpu and (torch.version.hip or is_before_ampere(options)):
+        return "they need an Ampere or later NVIDIA GPU"
+    return None
+
+
+def without_fused_kernels(options: Options, reason: str) -> tuple[Options, Extras]:
+    logger.info(f"--fast takes no fused kernels: {reason}.")
+    return options, Extras()
+
+
+def has_usual_attention(model: Any, options: Options) -> bool:
+    """For a model that the fused kernels suit."""
+    known_attention = options.attn_implementation == "sdpa" or load_addon("fused", "--fast").has_sinks(model)
+    return known_attention and options.sdpa_backend == "auto"
+
+
+def suits_cuda_graph(model: Any, options: Options) -> bool:
+    """For a model that the fused kernels suit."""
+    if not has_usual_attention(model, options) or why_no_graph(options):
+        return False
+    return load_addon("cuda_graph", "--cuda-graphs").is_known_to_record(model, options.seq_length)
+
+
+def has_linear_memory(model: Any, options: Options) -> bool:
+    """Whether no tensor holds every pair of tokens, as the mask that goes with a router loss does."""
+    has_router_loss = getattr(model.config.get_text_config(), "output_router_logits", False)
+    return has_usual_attention(model, options) and not has_router_loss
+
+
+def extras_left(argv: Sequence[str], model: Any, can_bound_memory: bool) -> Extras:
+    """Those that the command line neither gives nor turns off."""
+    given = given_flags(build_parser(), argv)
+    possible = FAST_EXTRAS if can_bound_memory else ("keep_gathered",)
+    return Extras(tuple(name for name in possible if name not in given), model)
+
+
+def choose_lean(options: Options, argv: Sequence[str], any_gpu: bool = False) -> tuple[Options, Extras]:
+    """The fused kernels where they are installed and suit, and no given flag chooses otherwise; and what may follow."""
+    if recipe_given(argv) not in ({}, {"kernels": "fused"}):
+        return options, Extras()
+    if reason := why_not_fused(options, any_gpu):
+        return without_fused_kernels(options, reason)
+    try:
+        fused = load_addon("fused", "The fastest recipe")
+    except InputError as error:
+        logger.info(str(error))
+        return options, Extras()
+    config, _ = load_config(options)
+    model = quantised(build_meta_model(config, options), options)
+    obstacles = "; ".join(fused.obstacles(model))
+    if not obstacles:
+        lean = altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or suits_cuda_graph(model, options))
+        return lean, extras_left(argv, model, can_bound_memory=has_linear_memory(model, options))
+    if fused.spares_a_merge(model):
+        logger.info(f"--fast takes the fused kernels for the experts' sake, and no CUDA graph: {obstacles}.")
+        return altered(options, **FUSED_RECIPE), extras_left(argv, model, can_bound_memory=False)
+    return without_fused_kernels(options, obstacles)
+
+
+def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) -> Options:
+    """Spell --fast out. With `any_gpu` the card's memory is unknown, so attention's output is not kept."""
+    lean, extras = choose_lean(options, argv, any_gpu)
+    card_matters = "keep_attention" in extras.names and gains_by_keeping_attention(lean)
+    return extras.added_to(lean, smallest_card_bytes(lean) if card_matters and not any_gpu else 0)
+
+
+def announce_fast(given: Options, chosen: Options, report: Report) -> None:
+    extras = [name for name in FAST_EXTRAS if getattr(chosen, name) != getattr(given, name)]
+    report.result["fast_extras"] = extras
+    logger.info(f"--fast expands to: {shlex.join(recipe_flags(chosen))}")
+    for name in extras:
+        logger.info(EXTRA_NOTES[name])
+
+
+def agree_on_attention(options: Options, world: World, report: Report) -> None:
+    """Each node has chosen by its own cards. Every rank calls this, whatever its flags."""
+    all_keep_it = all(world.gather(options.keep_attention))
+    if "keep_attention" in report.result["fast_extras"] and not all_keep_it:
+        logger.info("--fast drops --keep-attention, which another node has not taken.")
+        options.keep_attention = False
+        report.result["fast_extras"].remove("keep_attention")
+        report.result["command"] = repeat_command(options)
 
 
 # ---- hardware.py -----------------------------------------------------------------------------------------------------
@@ -8980,6 +9216,8 @@ def link_remedies(groups: list[list[Tensor]], o: Options, result: Result) -> dic
     peak = memory["peak_allocated_bytes"] or memory["host_peak_bytes"] or 0
     spare = min(rank["spare_bytes"] for rank in link["ranks"])
     room = spare - UNUSABLE_SHARE * (peak + spare)
+    adapts = "keep_gathered" in result["fast_extras"]  # --fast would keep fewer blocks, to make room for a change.
+    yielding = kept_bytes(groups, o) if adapts else 0
     weights = tensor_bytes(itertools.chain(*groups))
     trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
     unsharded_state = weights if o.forward_only else weights + 3 * trainable  # With gradients and Adam's moments.
@@ -8990,24 +9228,28 @@ def link_remedies(groups: list[list[Tensor]], o: Options, result: Result) -> dic
     per_node = o.devices // link["nodes"]
     if 1 < per_node < shard_count(o):
         more_state = unsharded_state * (1 / per_node - 1 / shard_count(o))
-        remedies[f"--shard-size {per_node} (gathers stay inside a node)"] = more_state <= room
+        remedies[f"--shard-size {per_node} (gathers stay inside a node)"] = more_state <= room + yielding
     candidates: list[tuple[str, Json, float]] = [  # The flags, what they change, and the memory that they add.
         ("--strategy ddp", UNSHARDED | {"strategy": "ddp"}, unsharded_state - held),
         ("--no-reshard-after-forward", {"no_reshard_after_forward": True}, weights),
         (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, accumulated),
         (f"--mbs {2 * o.mbs}", {"mbs": 2 * o.mbs}, peak - held),
     ]
-    if o.strategy == "fsdp2" and not (o.method == "full" or o.no_reshard_after_forward or o.cpu_offload):
+    if could_keep_gathered(o):
         blocks = most_blocks_kept(groups, o, room)
         candidates.append((f"--keep-gathered {blocks}", {"keep_gathered": blocks}, 0))
     if o.keep_gathered:
         candidates = [candidate for candidate in candidates if not candidate[1].get("no_reshard_after_forward")]
     for flags, changes, added in candidates:
         other = altered(o, **changes)
+        available = max(room, 0)
+        if yielding and other.keep_gathered and added > available:
+            other.keep_gathered = most_blocks_kept(groups, o, available - added)
+            available += yielding
         share = bytes_sent(count_traffic(groups, other)) / link["bytes_per_step"]
         share *= rows_per_step(o) / rows_per_step(other)
         if share < WORTH_TRYING_SHARE:
-            remedies[f"{flags} ({share:.1%} of the bytes a token)"] = added <= max(room, 0)
+            remedies[f"{flags} ({share:.1%} of the bytes a token)"] = added <= available
     return remedies
 
 
@@ -9635,22 +9877,43 @@ def speed_figures(timed: list[StepRecord], work: float | str, options: Options, 
 # --keep-gathered auto: how many blocks the spare memory holds, from a step with none.
 
 
-USED_SHARE = 0.8  # Of the spare memory. The rest is for the allocator's gaps and a CUDA graph's own pool,
+USED_SHARE = 0.8  # Of the spare memory. The rest is for a CUDA graph's own pool and for rows unlike the trial's,
 RESERVE_BYTES = 2 * 2**30  # as this is for NCCL and for saving.
+DRAWN_GROUPS = 8  # Random weights are drawn a group at a time, whole and in floats, also where 4 bits are kept.
+
+
+def needs_real_weights(job: Job, world: World) -> bool:
+    """Reading a checkpoint takes long, so the trial draws its weights wherever that is sure to work."""
+    options = job.plan.options
+    if not options.load_weights:
+        return False
+    sizes = [tensor_bytes(group) for group in job.weight_groups]
+    has_room_to_draw = sum(sizes) / shard_count(options) + DRAWN_GROUPS * max(sizes) <= free_bytes(world)
+    return keeps_own_codes(job.plan.config, options) or options.trust_remote_code or not has_room_to_draw
+
+
+def largest_batch(data: Data, world: World) -> Batch:
+    """As wide as any of the run's. Where a model gets a mask, padding makes that dense, so it has some too."""
+    widest = data.options.seq_length if data.packs else max(data.widths or data.lengths)
+    pads = min(data.lengths) < widest and (data.widths or data.options.mbs > 1)
+    filled = widest - 1 if data.masked and pads and not data.packs else widest
+    return replace(data, widths=[widest]).warmup_batch(filled, world.device)
 
 
 def spare_after_a_step(job: Job, world: World) -> int:
-    """On the rank that has least. Reading a checkpoint takes long, so it is done only if that decides the sizes."""
-    loads = keeps_own_codes(job.plan.config, job.plan.options)
+    """On the rank that has least."""
+    loads = needs_real_weights(job, world)
+    passes = min(2, job.plan.options.grad_acc_steps)  # Each micro-batch after the second holds what the second does.
     options = altered(job.plan.options, keep_gathered=None, load_weights=loads, cuda_graphs=False)
+    options.grad_acc_steps = passes
     sharded = replace(job, plan=replace(job.plan, options=options, checkpoint=job.plan.checkpoint if loads else None))
-    widest = max(job.data.widths, default=options.seq_length)
     with ready_trainer(sharded, world, new_report(options, quiet=True)) as trainer:
         optimizer = new_optimizer(trainer, options)
+        batches = [largest_batch(job.data, world)] * passes
+        release_memory()  # What the allocator holds from here on is the steps' own.
         for _ in range(2):  # The second has the optimizer's state beside its activations.
-            batches = [job.data.warmup_batch(widest, world.device)] * options.grad_acc_steps
             update(trainer, optimizer, options, batches, first=True)
-        return min(world.gather(spare_bytes(world)))
+        return max(0, min(world.gather(spare_bytes(world) - gap_bytes(world))))
 
 
 def keep_what_fits(job: Job, world: World, report: Report) -> None:
@@ -9661,7 +9924,7 @@ def keep_what_fits(job: Job, world: World, report: Report) -> None:
     forget_peaks(world.device)
     room = USED_SHARE * spare - RESERVE_BYTES
     options.keep_gathered = most_blocks_kept(job.weight_groups, options, room)
-    report.result["command"] = repeat_command(options)
+    report.result["command"] = repeat_command(altered(options, resume=report.result["resumed_from"]))
     blocks = len(job.weight_groups) - 1
     logger.info(f"With {size_text(spare)} to spare, {options.keep_gathered} of {blocks} blocks stay gathered.")
 
@@ -9721,7 +9984,7 @@ def choose_attention(options: Options) -> str:
 
 
 # ---- resolve.py ------------------------------------------------------------------------------------------------------
-# The choices that depend on the machine: `auto`, the default model, its attention, and --fast.
+# The choices that depend on the machine: `auto`, the default model and its attention. fast.py has those of --fast.
 
 
 def resolve_options(options: Options, any_gpu: bool = False) -> Options:
@@ -9787,62 +10050,6 @@ def require_possible_on_cpu(options: Options) -> None:
         raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
     if options.attn_implementation == "flex_attention" and not options.forward_only:
         raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
-
-
-def recipe_given(argv: Sequence[str]) -> dict[str, str]:
-    """Those of --fast's choices that the command line makes itself, even if it gives a default."""
-    parser = build_parser()
-    parser.set_defaults(**dict.fromkeys(FAST_OVERRIDES))
-    given = vars(parser.parse_args(argv))
-    return {name: given[name].lower() for name in FAST_OVERRIDES if given[name]}
-
-
-def why_not_fused(options: Options, any_gpu: bool) -> str | None:
-    """As far as the flags and the card can tell."""
-    if options.device != "cuda":
-        return "they need a GPU"
-    if options.method == "full" or options.forward_only:
-        return "they are for training adapters"
-    if options.dtype != "bfloat16":
-        return f"they are tuned for bfloat16, and this job is in {options.dtype}"
-    if not any_gpu and (torch.version.hip or is_before_ampere(options)):
-        return "they need an Ampere or later NVIDIA GPU"
-    return None
-
-
-def without_fused_kernels(options: Options, reason: str) -> Options:
-    logger.info(f"--fast takes no fused kernels: {reason}.")
-    return options
-
-
-def suits_cuda_graph(model: Any, options: Options) -> bool:
-    """For a model that the fused kernels suit."""
-    known_attention = options.attn_implementation == "sdpa" or load_addon("fused", "--fast").has_sinks(model)
-    if not known_attention or options.sdpa_backend != "auto" or why_no_graph(options):
-        return False
-    return load_addon("cuda_graph", "--cuda-graphs").is_known_to_record(model, options.seq_length)
-
-
-def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) -> Options:
-    """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
-    if recipe_given(argv) not in ({}, {"kernels": "fused"}):
-        return options
-    if reason := why_not_fused(options, any_gpu):
-        return without_fused_kernels(options, reason)
-    try:
-        fused = load_addon("fused", "The fastest recipe")
-    except InputError as error:
-        logger.info(str(error))
-        return options
-    config, _ = load_config(options)
-    model = quantised(build_meta_model(config, options), options)
-    obstacles = "; ".join(fused.obstacles(model))
-    if not obstacles:
-        return altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or suits_cuda_graph(model, options))
-    if fused.spares_a_merge(model):
-        logger.info(f"--fast takes the fused kernels for the experts' sake, and no CUDA graph: {obstacles}.")
-        return altered(options, **FUSED_RECIPE)
-    return without_fused_kernels(options, obstacles)
 
 
 # ---- parallel/launch.py ----------------------------------------------------------------------------------------------

@@ -176,8 +176,9 @@ def ours(job: Job, flags: list[str], found: Job) -> Iterator[Loop]:
     """
     sys.path.insert(0, job["script_folder"])
     from peftbench.core.command_line import parse_options, recipe_flags
+    from peftbench.core.fast import choose_fast
     from peftbench.core.prepare import ready_to_train
-    from peftbench.core.resolve import choose_fast, resolve_options
+    from peftbench.core.resolve import resolve_options
     from peftbench.core.steps import Loop as TrainingLoop
 
     argv = [*job["flags"], *flags]

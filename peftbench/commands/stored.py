@@ -11,7 +11,7 @@ from typing import Any
 
 from peftbench.core.errors import InputError, first_line
 from peftbench.core.flags import Json
-from peftbench.core.options import Options, default_options
+from peftbench.core.options import FAST_EXTRAS, Options, default_options
 from peftbench.core.result import EXIT_STATUS
 from peftbench.core.validation import why_unwritable
 
@@ -72,6 +72,7 @@ class Run:
     peak_tflops: float | None = None
     config_file: ConfigFile | None = None
     slots_per_step: float = 0  # The tokens of a rank with their padding.
+    fast_extras: tuple[str, ...] = ()  # The options on which --fast, and not the user, spent spare memory.
 
     @property
     def diverged(self) -> bool:
@@ -232,6 +233,7 @@ def read_run(path: Path) -> Run:
             warnings=warnings_of(result),
             date=date_of(environment),
             config_file=config_file_of(result),
+            fast_extras=tuple(name for name in FAST_EXTRAS if name in result.get("fast_extras", ())),
             **origin_of(result),
             **figures,
         )
@@ -267,9 +269,15 @@ def interruption_mark(result: Path) -> Path:
     return result.parent.parent / "logs" / f"{result.stem}.interrupted"
 
 
+def extras_of_trial(config: Json, given: Json) -> list[str]:
+    """What its result would have as `fast_extras`."""
+    return [name for name in FAST_EXTRAS if config.get(name) and name not in given]
+
+
 def not_run(path: Path, configuration: Json) -> Run:
     status = "interrupted" if interruption_mark(path).exists() else "not_run"
-    return Run(path, options_of(configuration["config"]), status, None, configuration["command"])
+    extras = tuple(extras_of_trial(configuration["config"], configuration["given"]))
+    return Run(path, options_of(configuration["config"]), status, None, configuration["command"], fast_extras=extras)
 
 
 def is_sweep(folder: Path) -> bool:

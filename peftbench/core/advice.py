@@ -203,6 +203,9 @@ def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
     interpreted = options.kernels == "fused" and not on_gpu  # Triton's interpreter takes only float32.
     remedies = {
         "dropping --check": phase == "the check's reference",
+        "a smaller --keep-gathered": options.keep_gathered not in (None, 0, "auto"),
+        "--keep-gathered 0, which needs no such step": options.keep_gathered == "auto" and running,
+        "--no-keep-attention": training and options.keep_attention,
         "--attn-implementation sdpa if the model has it": running and could_take_sdpa(options),
         "--loss chunked": whole_logits,
         "--gradient-checkpointing": training and could_take(options, gradient_checkpointing=True),
@@ -213,7 +216,6 @@ def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
         "--method lora": running and options.method == "full",
         "--method qlora": options.method == "lora" and could_take(options, method="qlora"),
         "dropping --no-reshard-after-forward": options.no_reshard_after_forward,
-        "a smaller --keep-gathered": options.keep_gathered not in (None, 0, "auto"),
         "a larger --shard-size": sharded and shard_count(options) < job_size(options),
         "a larger --simulate-world-size": options.simulate_world_size,
         "--strategy fsdp2 on more GPUs": could_take(options, strategy="fsdp2", devices=2 * options.devices),

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from .derived import launched_ranks, ranks_here, sharding_flags, usual_adapter_dtype
 from .file_flags import flags_of_file, naming_the_file, negations, read_config_file
 from .flags import Affects, Flag, Heading, Json, Parser, RaisingParser, as_flags, exiting_on_usage_errors, flag_name
-from .options import FAST_CHOICES, FAST_RECIPE, FLAGS, KERNEL_ADDONS, Options, default_options
+from .options import FAST_CHOICES, FAST_EXTRAS, FAST_RECIPE, FLAGS, KERNEL_ADDONS, Options, default_options
 from .validation import require_supported_system, validate
 
 
@@ -143,5 +143,5 @@ def repeat_command(options: Options, per_node: int | None = None) -> str:
 
 def recipe_flags(options: Options) -> list[str]:
     """The flags that --fast chooses, with their values in these options."""
-    values = {name: getattr(options, name) for name in FAST_CHOICES}
+    values = {name: getattr(options, name) for name in (*FAST_CHOICES, *FAST_EXTRAS)}
     return as_flags({name: value for name, value in values.items() if value})

@@ -56,6 +56,12 @@ def gathers_in_place(options: Options) -> bool:
     return options.kernels == "fused" and options.strategy == "fsdp2" and not options.cpu_offload
 
 
+def could_keep_gathered(options: Options) -> bool:
+    """Whether --keep-gathered would save gathers, and the other flags allow it."""
+    is_ruled_out = options.method == "full" or options.cpu_offload or options.no_reshard_after_forward
+    return shard_count(options) > 1 and not is_ruled_out
+
+
 def kept_blocks(options: Options, blocks: int) -> list[int]:
     """Those whose frozen matrices are not sharded. They are spread out, so that gathers can hide behind them."""
     count = options.keep_gathered if isinstance(options.keep_gathered, int) else 0

@@ -119,6 +119,8 @@ def as_flags(values: Json) -> list[str]:
         text = ",".join(value) if isinstance(value, list) else str(value)
         if value is True:
             words.append(flag_name(name))
+        elif value is False:
+            words.append(flag_name(f"no_{name}"))
         elif text.startswith("-"):  # As a word of its own, it would be read as a flag.
             words.append(f"{flag_name(name)}={text}")
         else:

@@ -81,6 +81,11 @@ def oldest_capability(options: Options) -> tuple[int, int]:
     return min(torch.cuda.get_device_capability(index) for index in range(ranks_here(options)))
 
 
+def smallest_card_bytes(options: Options) -> int:
+    """Among this node's ranks."""
+    return min(torch.cuda.get_device_properties(index).total_memory for index in range(ranks_here(options)))
+
+
 def is_before_ampere(options: Options) -> bool:
     """Then there is no arithmetic in bfloat16, and no flash attention. AMD's cards are numbered in another way."""
     return not torch.version.hip and oldest_capability(options) < AMPERE

@@ -23,6 +23,7 @@ from .parallel.world import World
 from .result import MemorySection
 from .text import size_text
 
+GAP_SHARE = 0.05  # Of a peak: what the allocator is taken to need beside it, at least.
 RANK_BYTES = 2**28  # A process has at least that much of its own, once it has imported the libraries.
 
 
@@ -49,6 +50,14 @@ def spare_bytes(world: World) -> int:
     if not world.on_gpu:
         return free_host_bytes()
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
+
+
+def gap_bytes(world: World) -> int:
+    """What the allocator holds beyond this rank's peak. A CUDA graph's pool cannot give that back."""
+    if not world.on_gpu:
+        return 0
+    peak = torch.cuda.max_memory_allocated()
+    return max(torch.cuda.memory_reserved() - peak, round(GAP_SHARE * peak))
 
 
 def host_peak_bytes() -> int:

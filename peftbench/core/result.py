@@ -206,6 +206,7 @@ class Result(TypedDict):
     failed_rank: int | None
     command: str
     config: Json  # The fields of `Options`.
+    fast_extras: list[str]  # Those of FAST_EXTRAS that --fast chose, and the user did not.
     config_file: ConfigFileSection | None
     environment: Json  # Its keys depend on the add-ons that ran.
     model: ModelSection
@@ -236,6 +237,7 @@ def empty_result(options: Options, environment: Json) -> Result:
         "failed_rank": None,
         "command": repeat_command(options),
         "config": vars(options),
+        "fast_extras": [],
         "config_file": None,
         "environment": environment,
         "model": {"parameters_base": None, "parameters_trainable": None, "flops_per_token": None},

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -12,11 +11,12 @@ from loguru import logger
 
 from .advice import warn_about_executors
 from .check.verdict import passes_check
-from .command_line import parse_options, recipe_flags
+from .command_line import parse_options
 from .derived import under_launcher
 from .environment import device_names, new_report
 from .expert_load import record_expert_load
 from .failures import hand_over, report_failure
+from .fast import agree_on_attention, announce_fast, choose_fast
 from .figures import record_figures
 from .file_flags import naming_the_file
 from .gpu_watch import foreign_gpu_bytes, watch_gpu
@@ -32,7 +32,7 @@ from .parallel.world import World, join_world, leave_world
 from .prepare import Job, prepare_job, ready_trainer, require_one_job, require_same_flags
 from .profile import profile_run
 from .publish import publish, report_to_trackers, would_replace_figures
-from .resolve import choose_fast, resolve_options
+from .resolve import resolve_options
 from .result import EXIT_STATUS, Report, Result, timed_steps
 from .row_probes import probe_rows
 from .saving import holding_save_dir
@@ -42,6 +42,7 @@ from .warmup import warm_lengths
 
 def run(options: Options, world: World, report: Report, started: float) -> None:
     """One run, from resolved options to a filled-in report."""
+    agree_on_attention(options, world, report)
     require_same_flags(options, world)  # Which collectives follow depends on them.
     result = report.result
     result["environment"]["device_name"] = device_names(world)
@@ -105,9 +106,10 @@ def run_and_publish(options: Options, argv: Sequence[str], started: float) -> in
                             return launch_ranks(options.devices, argv)
                     report = new_report(options)
                     if options.fast:
-                        options = choose_fast(options, argv)
+                        given = options
+                        options = choose_fast(given, argv)
                         report = new_report(options)
-                        logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
+                        announce_fast(given, options, report)
                     world = join_world(options)
                     if world.size > 1:
                         until_published.enter_context(stopping_on_sigterm(is_rank=True))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .derived import job_size
+from .derived import job_size, kept_blocks, shard_count
 from .flags import Json, flag_name
 from .options import Options
 from .result import (
@@ -30,6 +30,7 @@ def summary(result: Result) -> str:
         *model_rows(result["model"]),
         *speed_rows(result, options),
         *memory_rows(result["memory"]),
+        *spare_memory_rows(result, options),
     ]
     rows += cost_rows(result, options)
     if link := result["link"]:
@@ -208,6 +209,16 @@ def memory_rows(memory: MemorySection) -> Rows:
     yield "", ", ".join(f"{name} {size_text(size)}" for name, size in parts.items())
     if offloaded := memory.get("offloaded_bytes"):
         yield "", f"{size_text(offloaded)} of activations a micro-batch go to the host"
+
+
+def spare_memory_rows(result: Result, options: Options) -> Rows:
+    """Where the peak is not the least that the job needs."""
+    if options.keep_gathered and shard_count(options) > 1:
+        layers = result["model"]["layers"]
+        kept = f"{len(kept_blocks(options, layers))} of {layers} blocks kept gathered"
+        yield "", f"that includes {kept}; --keep-gathered 0 gives the lean run"
+    if "keep_attention" in result.get("fast_extras", ()):
+        yield "", "that includes attention's output, which --fast kept; --no-keep-attention gives the lean run"
 
 
 def link_rows(link: LinkSection) -> list[tuple[str, str]]:

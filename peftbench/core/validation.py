@@ -50,6 +50,8 @@ def would_be_refused(options: Options, changes: Json) -> bool:
     """Whether advice to change these options would end in a refusal."""
     if options.fast:  # It records a graph only where the other flags allow one.
         options = altered(options, cuda_graphs=False)
+    if options.fast and options.keep_gathered == "auto":  # Likewise.
+        options = altered(options, keep_gathered=None)
     return not flag_conflicts(altered(options, **changes)) <= flag_conflicts(options)
 
 

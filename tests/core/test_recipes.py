@@ -1,6 +1,7 @@
 """The add-ons as the script uses them, and what --fast chooses."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from reference import MIXTURES, QWEN3_5, small_config
 from peftbench.core import gpu_support
 from peftbench.core.command_line import parse_options, recipe_flags
 from peftbench.core.expert_load import measure_expert_load
-from peftbench.core.resolve import choose_fast, resolve_options
+from peftbench.core.fast import choose_fast
+from peftbench.core.resolve import resolve_options
 
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
 ONE_STEP = "--seq-length 8 --max-steps 1 --skip-iters 0"  # The check makes passes of its own.
@@ -101,7 +103,9 @@ def chosen(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(gpu_support, "has_usable_gpu", lambda: True)
 
-    def choose(flags="", capability=(9, 0), family="llama", **changes):
+    def choose(flags="", capability=(9, 0), family="llama", gib=(80, 80), **changes):
+        cards = [SimpleNamespace(total_memory=size * 2**30) for size in gib]
+        monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         small_config(family, **changes).save_pretrained(tmp_path)
         argv = f"--fast --device cuda --model {tmp_path} {flags}".split()
@@ -111,6 +115,7 @@ def chosen(monkeypatch, tmp_path):
 
 
 FUSED = "--jit-backend eager --loss stock --kernels fused"
+LONG = "--gradient-checkpointing --seq-length 8192"
 COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
 
 
@@ -123,8 +128,23 @@ COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
         ({"flags": "--method qlora"}, f"{FUSED} --cuda-graphs"),
         ({"flags": "--method qlora", "intermediate_size": 96}, COMPILED),
         ({"flags": "--var-seq-length"}, FUSED),
-        ({"flags": "--devices 2"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": "--devices 2"}, f"{FUSED} --cuda-graphs --keep-gathered auto"),
         ({"flags": "--devices 2 --strategy ddp"}, FUSED),
+        ({"flags": "--simulate-world-size 8"}, f"{FUSED} --cuda-graphs --keep-gathered auto"),
+        ({"flags": "--devices 2 --keep-gathered 1"}, f"{FUSED} --cuda-graphs --keep-gathered 1"),
+        ({"flags": "--devices 2 --keep-gathered 0"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": "--devices 2 --no-keep-gathered"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": "--devices 2 --shard-size 1"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": "--devices 2 --cpu-offload"}, FUSED),
+        ({"flags": "--devices 2 --no-reshard-after-forward"}, FUSED),
+        ({"flags": "--devices 2 --use-dora"}, COMPILED),
+        ({"flags": LONG}, f"{FUSED} --cuda-graphs --keep-attention"),
+        ({"flags": f"{LONG} --seq-length 8191"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": f"{LONG} --no-keep-attention"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": f"{LONG} --checkpoint-blocks 1"}, f"{FUSED} --cuda-graphs"),
+        ({"flags": f"{LONG} --activation-offload"}, FUSED),
+        ({"flags": f"{LONG} --sdpa-backend math"}, FUSED),
+        ({"flags": f"{LONG} --devices 2 --strategy ddp", "gib": (80, 4)}, FUSED),
         ({"flags": "--skip-iters 1"}, FUSED),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, FUSED),
         ({"family": "mistral", "sliding_window": 16}, f"{FUSED} --cuda-graphs"),

@@ -21,6 +21,7 @@ def remedies(o: Any, can_record: bool) -> dict[str, dict[str, Any]]:
     on_gpu = o.device == "cuda"
     trains = not o.forward_only
     reshards = o.strategy == "fsdp2" and not o.no_reshard_after_forward
+    could_keep = reshards and not (o.method == "full" or o.cpu_offload)
     offloads_shards = o.cpu_offload and on_gpu
     compiled = o.jit_backend != "eager"
     stock_kernels = o.kernels == "stock"
@@ -29,7 +30,7 @@ def remedies(o: Any, can_record: bool) -> dict[str, dict[str, Any]]:
         "data": {"more CPU cores for each rank": True},
         "optimizer": {"dropping --cpu-offload": offloads_shards, "more --grad-acc-steps": True},
         "communication_exposed": {
-            "--keep-gathered auto": reshards and not (o.method == "full" or o.cpu_offload or o.keep_gathered),
+            "--keep-gathered auto": could_keep and o.keep_gathered is None,
             "--no-reshard-after-forward": reshards and not (o.keep_gathered or o.cuda_graphs),
             "a smaller --shard-size": reshards and (o.shard_size or o.devices) > 2,
             "a larger --mbs": True,

@@ -67,8 +67,11 @@ def row_warnings(row: Row, settings: Settings) -> dict[str, str]:
             messages["simulated"] += " Hours are the whole job's, and a lower bound. Energy is the one rank's."
     messages |= cost_warnings(row, settings.price)
     if row.options["fast"]:
-        chosen = flags_text(row.options, [name for name in RECIPE if row.options[name] != getattr(Options, name)])
+        names = (*RECIPE, *row.first.fast_extras)
+        chosen = flags_text(row.options, [name for name in names if row.options[name] != getattr(Options, name)])
         messages["fast_recipe"] = f"--fast chose {chosen or '--jit-backend eager'}."
+        if any(row.options[name] for name in row.first.fast_extras):
+            messages["fast_recipe"] += " It spent spare memory, so the peak is not the least that the job needs."
     if len({run.path.parent for run in row.good}) > 1:
         messages["pooled_folders"] = "Runs from several folders count as repeats. To compare those, name each."
     if len(row.good) == 1:

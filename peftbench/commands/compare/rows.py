@@ -9,7 +9,7 @@ from typing import Any
 
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Affects, Json
-from peftbench.core.options import FAST_CHOICES, flags_affecting
+from peftbench.core.options import FAST_CHOICES, Options, flags_affecting
 
 from .. import stored
 from ..stored import Run
@@ -48,7 +48,8 @@ def job_of(options: Json, without: Sequence[str] = ()) -> str:
 
 def job_in(run: Run, without: Sequence[str] = ()) -> str:
     """Its job, with the trainer that ran it."""
-    job = job_of(options_of(run), without)
+    not_asked_for = {name: getattr(Options, name) for name in run.fast_extras}
+    job = job_of(options_of(run) | not_asked_for, without)
     return key_of(job, run.trainer, run.trainer_settings) if run.trainer else job
 
 

@@ -54,6 +54,7 @@ def make_plan(own: argparse.Namespace, job: Options) -> Json:
     """What --output writes. Raises InputError for a model that cannot be read or traced."""
     result: Json = {"plan_schema_version": 1, "estimate": True, "config": vars(job), "warnings": []}
     planner = make_planner(own, job, result)
+    job = planner.extras.taken_from(job)  # Each row and each choice gets its own.
     result |= {"workload": None, "choices": [], "recommended": None, "kept_as_given": {}, "choice_warnings": []}
     if getattr(own, "chooses", False):  # Released callers may make their own `own`.
         result |= choose(planner, job)
@@ -63,7 +64,7 @@ def make_plan(own: argparse.Namespace, job: Options) -> Json:
     best, reason = recommend(planner, job, jobs)
     asked = planner.row(job)
     scaling = [planner.row(layout) for layout in jobs]
-    result["warnings"] += warn_about_link(asked, scaling, job)
+    result["warnings"] += warn_about_link(asked, scaling, planner.as_run(job))
     if best is not None and best != job and not result["choices"]:
         result["warnings"] += warn_about_advice(planner.row(best))
     return result | {
@@ -71,7 +72,7 @@ def make_plan(own: argparse.Namespace, job: Options) -> Json:
         "job": asked,
         "scaling": scaling,
         "advice": reason,
-        "command": None if best is None else launch_command(best, own.gpus_per_node),
+        "command": None if best is None else launch_command(planner.as_run(best), own.gpus_per_node),
     }
 
 
@@ -81,6 +82,7 @@ def take_traces(planner: Planner, job: Options, jobs: list[Options]) -> None:
     centre = max(planner.own.gpus, 8)
     for layout in sorted(jobs, key=lambda layout: abs(job_size(layout) - centre)):
         planner.estimate(layout)
+        planner.estimate(planner.as_run(layout))
     for _ in range(2):  # The job's largest batch is traced too, since the place of the peak can move with the batch.
         rows = min(planner.row(job)["largest_mbs"], LARGEST_TRACE // job.seq_length)
         estimate.add(max(rows, 1))

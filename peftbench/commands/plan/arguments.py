@@ -4,12 +4,14 @@ import argparse
 from pathlib import Path
 
 from peftbench.core import command_line
+from peftbench.core.fast import choose_lean
 from peftbench.core.file_flags import flags_of_file, naming_the_file
 from peftbench.core.flags import Json, Parser, RaisingParser, UsageError, name_list, number
 from peftbench.core.hardware import GPUS
 from peftbench.core.limits import MOST_RANKS
 from peftbench.core.options import FSDP2_OPTIONS, Options
-from peftbench.core.resolve import choose_fast, resolve_options
+from peftbench.core.resolve import resolve_options
+from peftbench.core.spare_memory import Extras
 
 from .choose.recipes import why_not_on
 
@@ -116,6 +118,7 @@ def settle_cards(own: argparse.Namespace) -> None:
 
 
 def job_on_first_kind(own: argparse.Namespace, given: Options, job_argv: list[str]) -> Options:
+    """It also sets `extras`, which --fast chooses anew for each layout."""
     gpu = GPUS[own.gpu]
     if gpu.is_before_ampere and given.dtype == "auto":
         job_argv = [*job_argv, "--dtype=float32"]
@@ -124,8 +127,10 @@ def job_on_first_kind(own: argparse.Namespace, given: Options, job_argv: list[st
     job = command_line.read_options(job_argv)
     with naming_the_file(job.config):
         job = resolve_options(job, any_gpu=True)
+    own.extras = Extras()
     if job.fast and not (gpu.is_before_ampere or gpu.is_amd):
-        job = choose_fast(job, job_argv, any_gpu=True)
+        lean, own.extras = choose_lean(job, job_argv, any_gpu=True)
+        job = own.extras.added_to(lean, round((own.gpu_memory or gpu.memory_gib) * 2**30))
     if reason := why_not_on(gpu, job):
         raise UsageError(f"the {own.gpu} {reason}, or choose another --gpu.")
     return job

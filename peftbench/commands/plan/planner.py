@@ -20,6 +20,7 @@ from peftbench.core.model.linear_attention import has_fla, runs_stock_delta_rule
 from peftbench.core.options import Options, altered
 from peftbench.core.parallel.traffic import bytes_sent, count_traffic
 from peftbench.core.result import Report
+from peftbench.core.spare_memory import Extras
 from peftbench.core.text import those_that_apply
 
 from .estimate import Estimate, new_estimate, traceable
@@ -41,12 +42,25 @@ class Planner:
     config: Config
     estimates: dict[Any, Estimate] = field(default_factory=dict)
     blueprint: Blueprint | None = None  # That of the job as given, which has `model` and `config`.
+    extras: Extras = field(default_factory=Extras)
 
     def row(self, job: Options) -> Json:
-        """A row of the plan's table."""
+        """A row of the plan's table. What only fills spare memory is in its peak, and has no say in what fits."""
         layout = {"gpus": job_size(job), "strategy": strategy_name(job), "shard_size": shard_count(job)}
-        job = self.keeping_what_fits(job)
-        return layout | {"keep_gathered": job.keep_gathered or 0} | self.memory(job) | self.speed(job)
+        lean = self.memory(self.lean(job))
+        job = self.keeping_what_fits(self.as_run(job))
+        kept = {"keep_gathered": job.keep_gathered or 0, "keep_attention": job.keep_attention}
+        components = self.estimate(job).peak_of(job)(job.mbs)
+        peak = {"peak_bytes": sum(components.values()), "by_component": components}
+        return layout | kept | lean | peak | {"lean_peak_bytes": lean["peak_bytes"]} | self.speed(job)
+
+    def as_run(self, job: Options) -> Options:
+        """With what --fast would add to it on this card."""
+        return self.extras.added_to(job, self.memory_bytes)
+
+    def lean(self, job: Options) -> Options:
+        job = self.extras.taken_from(job)
+        return altered(job, keep_gathered=None) if job.keep_gathered == "auto" else job
 
     def keeping_what_fits(self, job: Options) -> Options:
         """With a number in place of --keep-gathered auto."""
@@ -155,7 +169,10 @@ def make_planner(own: argparse.Namespace, job: Options, result: Json) -> Planner
         "runtime_bytes": round(RUNTIME_BYTES),
     }
     result["warnings"] += report.result["warnings"]
-    return Planner(own, links, memory_bytes, compute_rate, blueprint.model, blueprint.config, blueprint=blueprint)
+    extras = getattr(own, "extras", Extras())  # Released callers may make their own `own`.
+    return Planner(
+        own, links, memory_bytes, compute_rate, blueprint.model, blueprint.config, blueprint=blueprint, extras=extras
+    )
 
 
 def assumed_mfu(own: argparse.Namespace, job: Options) -> float | None:

@@ -65,4 +65,5 @@ def family(job: Options) -> tuple[bool, ...]:
         job.no_reshard_after_forward,
         accumulates,
         holds_partial_sums,
+        job.keep_attention,
     )

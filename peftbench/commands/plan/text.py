@@ -56,11 +56,24 @@ def memory_rows(row: Json) -> Rows:
     yield "peak memory", f"{size_text(row['peak_bytes'])} allocated"
     sizes = {key.removesuffix("_bytes"): size for key, size in row["by_component"].items() if size}
     yield "", ", ".join(f"{component} {size_text(size)}" for component, size in sizes.items())
+    yield from kept_rows(row)
     largest = f"the largest --mbs is {batch_text(row)}" if row["largest_mbs"] else "not even with one row"
     margin = ""
     if not row["fits"] and "margin_bytes" in row:
         margin = f", it is {size_text(-row['margin_bytes'])} short, with the margins for the allocator and CUDA"
     yield "fits", f"{fits_text(row)}{margin}; {largest}"
+
+
+def fills_spare_memory(row: Json) -> bool:
+    """A plan of an earlier release has no lean peak."""
+    return row.get("lean_peak_bytes", row["peak_bytes"]) < row["peak_bytes"]
+
+
+def kept_rows(row: Json) -> Rows:
+    if fills_spare_memory(row):
+        gathered = f", with {row['keep_gathered']} block(s) kept gathered" if row["keep_gathered"] else ""
+        lean = size_text(row["lean_peak_bytes"])
+        yield "", f"that spends spare memory{gathered}; the lean job takes {lean}, and decides what fits"
 
 
 def speed_rows(row: Json, mfu: float | None) -> Rows:
@@ -79,7 +92,10 @@ def speed_rows(row: Json, mfu: float | None) -> Rows:
 
 
 def table(rows: list[Json]) -> str:
-    return "\n".join(text_lines([HEADINGS, *map(cells, rows)]))
+    lines = list(text_lines([HEADINGS, *map(cells, rows)]))
+    if any(map(fills_spare_memory, rows)):
+        lines.append("The peaks include what is kept in spare memory. Whether a row fits does not depend on that.")
+    return "\n".join(lines)
 
 
 def cells(row: Json) -> list[str]:

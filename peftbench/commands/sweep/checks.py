@@ -14,12 +14,13 @@ from peftbench.core.compile import thunder_settings
 from peftbench.core.data.load import load_data
 from peftbench.core.environment import new_report
 from peftbench.core.errors import InputError, first_line
+from peftbench.core.fast import choose_fast
 from peftbench.core.file_flags import naming_the_file
 from peftbench.core.flags import Affects, Json, as_flags
 from peftbench.core.model.config import load_config
 from peftbench.core.model.describe import draw_blueprint
 from peftbench.core.options import Options, altered, flags_affecting
-from peftbench.core.resolve import choose_fast, resolve_options
+from peftbench.core.resolve import resolve_options
 from peftbench.core.result import Report
 
 from ..compare.labels import differing

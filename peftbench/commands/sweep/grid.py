@@ -131,11 +131,14 @@ def tidy(given: Json) -> Json:
     """Without what changes nothing, so that one configuration has one spelling. Under --fast, a default is a choice."""
     chosen = FAST_OVERRIDES if given.get("fast") else ()
     defaults = default_options()
-    return {
+    tidied = {
         name: value
         for name, value in given.items()
         if value is not None and name != "config" and (name in chosen or value != defaults[name])
     }
+    if given.get("fast") and "keep_attention" in given:
+        tidied["keep_attention"] = bool(given["keep_attention"])
+    return tidied
 
 
 def excludes(exclusion: Axes, given: Json) -> bool:
@@ -153,8 +156,8 @@ def value_text(value: Any) -> str:
     """What `value_of` reads as that value."""
     if value is None:
         return UNSET
-    if value is True:
-        return "on"
+    if isinstance(value, bool):
+        return "on" if value else "off"
     return ",".join(value) if isinstance(value, list) else str(value)
 
 

@@ -102,6 +102,7 @@ def supervise(
 
 def failure(trial: Trial, message: str) -> Json:
     result = new_report(Options(**stored.options_of(trial.configuration.config))).result
+    result["fast_extras"] = stored.extras_of_trial(trial.configuration.config, trial.configuration.given)
     return {**result, "status": "error", "error": message, "command": trial.configuration.command}
 
 

@@ -7,9 +7,10 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from peftbench.core.derived import could_keep_gathered
 from peftbench.core.flags import Json
 from peftbench.core.model.config import load_config
-from peftbench.core.options import Options
+from peftbench.core.options import LONG_ROW, Options
 
 from .. import plan, stored
 from ..compare.rows import key_of
@@ -56,8 +57,17 @@ class Tuner:
     def recipe_options(self, point: Point) -> Json:
         is_fused = point.recipe.kernels == "fused" and point.recipe.jit_backend == "eager"
         if is_fused and self.job.device == "cuda" and "cuda_graphs" not in self.fixed:
-            return {"kernels": "fused", "fast": True}  # It adds a CUDA graph where it can.
+            return {"kernels": "fused", "fast": True} | self.without_extras(point)  # It adds a CUDA graph where it can.
         return point.recipe._asdict()
+
+    def without_extras(self, point: Point) -> Json:
+        """--fast goes by the whole card and not by the budget, and gathered blocks would hide what a trial needs."""
+        off: Json = {}
+        if could_keep_gathered(self.job):
+            off["keep_gathered"] = 0
+        if self.own.memory_budget and point.checkpointing and self.job.seq_length >= LONG_ROW:
+            off["keep_attention"] = None
+        return {name: value for name, value in off.items() if name not in self.fixed}
 
     def grad_acc_steps(self, point: Point) -> int:
         global_batch = self.own.global_batch or 0

@@ -6,12 +6,12 @@ import itertools
 
 from torch import Tensor
 
-from ..derived import rows_per_step, shard_count
+from ..derived import could_keep_gathered, rows_per_step, shard_count
 from ..flags import Json
 from ..options import UNSHARDED, Options, altered
 from ..result import Report, Result
 from ..text import size_text, those_that_apply, wiring_text
-from .shards import most_blocks_kept, tensor_bytes
+from .shards import kept_bytes, most_blocks_kept, tensor_bytes
 from .traffic import bytes_sent, count_traffic
 
 LINK_BOUND_SHARE = 0.5  # Of a step.
@@ -29,6 +29,8 @@ def link_remedies(groups: list[list[Tensor]], o: Options, result: Result) -> dic
     peak = memory["peak_allocated_bytes"] or memory["host_peak_bytes"] or 0
     spare = min(rank["spare_bytes"] for rank in link["ranks"])
     room = spare - UNUSABLE_SHARE * (peak + spare)
+    adapts = "keep_gathered" in result["fast_extras"]  # --fast would keep fewer blocks, to make room for a change.
+    yielding = kept_bytes(groups, o) if adapts else 0
     weights = tensor_bytes(itertools.chain(*groups))
     trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
     unsharded_state = weights if o.forward_only else weights + 3 * trainable  # With gradients and Adam's moments.
@@ -39,24 +41,28 @@ def link_remedies(groups: list[list[Tensor]], o: Options, result: Result) -> dic
     per_node = o.devices // link["nodes"]
     if 1 < per_node < shard_count(o):
         more_state = unsharded_state * (1 / per_node - 1 / shard_count(o))
-        remedies[f"--shard-size {per_node} (gathers stay inside a node)"] = more_state <= room
+        remedies[f"--shard-size {per_node} (gathers stay inside a node)"] = more_state <= room + yielding
     candidates: list[tuple[str, Json, float]] = [  # The flags, what they change, and the memory that they add.
         ("--strategy ddp", UNSHARDED | {"strategy": "ddp"}, unsharded_state - held),
         ("--no-reshard-after-forward", {"no_reshard_after_forward": True}, weights),
         (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, accumulated),
         (f"--mbs {2 * o.mbs}", {"mbs": 2 * o.mbs}, peak - held),
     ]
-    if o.strategy == "fsdp2" and not (o.method == "full" or o.no_reshard_after_forward or o.cpu_offload):
+    if could_keep_gathered(o):
         blocks = most_blocks_kept(groups, o, room)
         candidates.append((f"--keep-gathered {blocks}", {"keep_gathered": blocks}, 0))
     if o.keep_gathered:
         candidates = [candidate for candidate in candidates if not candidate[1].get("no_reshard_after_forward")]
     for flags, changes, added in candidates:
         other = altered(o, **changes)
+        available = max(room, 0)
+        if yielding and other.keep_gathered and added > available:
+            other.keep_gathered = most_blocks_kept(groups, o, available - added)
+            available += yielding
         share = bytes_sent(count_traffic(groups, other)) / link["bytes_per_step"]
         share *= rows_per_step(o) / rows_per_step(other)
         if share < WORTH_TRYING_SHARE:
-            remedies[f"{flags} ({share:.1%} of the bytes a token)"] = added <= max(room, 0)
+            remedies[f"{flags} ({share:.1%} of the bytes a token)"] = added <= available
     return remedies
 
 

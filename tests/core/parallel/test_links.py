@@ -62,7 +62,7 @@ def test_a_slow_link_is_measured_and_blamed_and_its_remedy_works(tmp_path):
     assert cured["link"]["bytes_per_step"] < link["bytes_per_step"] / 100
 
 
-def judged(flags, spare_gib, nodes=1, seconds=9.0):
+def judged(flags, spare_gib, nodes=1, seconds=9.0, fast_extras=()):
     """The judgement of a 10 s step of the 13B model, with 5 GiB of activations."""
     options = options_for(f"--model lmsys/vicuna-13b-v1.5 --dtype bfloat16 --fixed-num-hidden-layers 16 {flags}")
     groups, report = weight_groups(build_meta_model(load_config(options)[0], options)), new_report(options)
@@ -73,7 +73,7 @@ def judged(flags, spare_gib, nodes=1, seconds=9.0):
     link = {"nodes": nodes, "interconnect": "PCIe", "peer_access": False, "collectives": {}, "ranks": ranks}
     link |= {"seconds_per_step": seconds, "bytes_per_step": bytes_sent(count_traffic(groups, options))}
     parts = {"weights_bytes": weights, "gradients_bytes": 0, "optimizer_bytes": 0}
-    report.result.update(link=link, throughput={"step_median_seconds": 10.0})
+    report.result.update(link=link, throughput={"step_median_seconds": 10.0}, fast_extras=fast_extras)
     report.result["memory"] = {"peak_allocated_bytes": weights + 5 * 2**30, "by_component": parts}
     judge_links(groups, options, report)
     assert (link["share_of_step"], link["spread"]["tokens"]) == (seconds / 10, 0.25)
@@ -95,6 +95,12 @@ def test_only_remedies_that_fit_are_offered(flags, spare_gib, nodes, fit, too_la
     offered, _, refused = message.partition("Too large")
     assert [[word for word in part.split() if word[:2] == "--"] for part in (offered, refused)] == [fit, too_large]
     assert "PCIe, no peer access" in message
+
+
+def test_blocks_that_fast_kept_make_way_for_a_larger_batch_and_the_users_own_do_not():
+    job = ("--devices 4 --keep-gathered 8", 4)
+    assert "--mbs 2" in judged(*job).partition("Too large")[2]
+    assert "--mbs 2" in judged(*job, fast_extras=["keep_gathered"]).partition("Too large")[0]
 
 
 def test_a_quick_link_gets_no_warning():

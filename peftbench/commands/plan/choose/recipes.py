@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 
 from peftbench.core.command_line import fast_defaults
 from peftbench.core.derived import ampere_flags, usual_adapter_dtype, why_no_graph
+from peftbench.core.fast import choose_lean
 from peftbench.core.flags import Json, as_flags
 from peftbench.core.hardware import Gpu
-from peftbench.core.options import FAST_CHOICES, FAST_OVERRIDES, FLAGS, FSDP2_OPTIONS, Options, altered
-from peftbench.core.resolve import choose_fast
+from peftbench.core.options import FAST_CHOICES, FAST_OVERRIDES, FLAGS, FSDP2_OPTIONS, LONG_ROW, Options, altered
 from peftbench.core.validation import flag_conflicts
 
 from ..strategies import variant
@@ -23,7 +23,6 @@ WITHOUT_BEARING = (  # On a step's time or memory, though they affect something.
     "fast", "seed", "lr", "lr_scheduler", "warmup_steps", "weight_decay", "lora_alpha", "use_rslora", "max_steps",
     "skip_iters", "resume", "load_weights", "routing_skew", "trust_remote_code", "dataset", "tokenizer",
 )  # fmt: skip
-LONG_ROW = 8192  # Tokens. From there on, attention is worth keeping under a checkpoint.
 Fixed = Collection[str]  # The names of the flags that the command line or --config gives.
 
 
@@ -84,7 +83,7 @@ def with_best_kernels(job: Options, fixed: Fixed, gpu: Gpu, layers: int) -> Opti
     if gpu.is_before_ampere or gpu.is_amd:
         return job
     overrides = as_flags({name: getattr(job, name) for name in FAST_OVERRIDES if name in fixed})
-    best = choose_fast(altered(job, fixed_num_hidden_layers=layers), overrides, any_gpu=True)
+    best, _ = choose_lean(altered(job, fixed_num_hidden_layers=layers), overrides, any_gpu=True)
     best = altered(best, fixed_num_hidden_layers=job.fixed_num_hidden_layers)
     return altered(best, cuda_graphs=job.cuda_graphs) if "cuda_graphs" in fixed else best
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from loguru import logger
 
-from peftbench.core.derived import shard_count
+from peftbench.core.derived import could_keep_gathered, shard_count
 from peftbench.core.environment import new_report
 from peftbench.core.hardware import Gpu
 from peftbench.core.model.describe import Blueprint, draw_blueprint
@@ -140,9 +140,8 @@ class Search:
         return planner.estimate(job)
 
     def may_keep_gathered(self, job: Options) -> bool:
-        is_ruled_out = job.method == "full" or job.cpu_offload or job.no_reshard_after_forward
         is_open = job.keep_gathered == "auto" or "keep_gathered" not in self.fixed
-        return is_open and shard_count(job) > 1 and not is_ruled_out
+        return is_open and could_keep_gathered(job)
 
     def keeping_gathered(self, job: Options, peak: int) -> tuple[Options, int]:
         """With the blocks that fit, and the peak that follows."""

@@ -1,0 +1,90 @@
+"""What --fast adds to the fused kernels where memory is spare: gathered blocks, and attention's output."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .derived import could_keep_gathered, shard_count
+from .model.config import Config, head_size_of
+from .model.experts import active_experts
+from .model.structure import weight_groups
+from .options import LONG_ROW, Options, altered
+from .parallel.shards import kept_bytes, tensor_bytes
+
+SURE_SHARE = 0.85  # Of a card's memory. The rest is for the allocator's gaps and a CUDA graph's own pool,
+SURE_RESERVE_BYTES = 2 * 2**30  # as this is for CUDA and NCCL.
+# Generous counts of the tensors that exist at once in a block's backward pass, by their width.
+STREAM_TENSORS = 16
+MLP_TENSORS = 6
+ROUTED_TENSORS = 4  # As wide as the stream, for each expert of a token.
+STATE_BYTES = 16  # For a trained element: its gradient, Adam's moments and a copy to reduce, all as if in float32.
+DECODED_BLOCKS = 4  # A 4-bit block, once it is decoded.
+HEAD_BYTES = 2**31  # The logits of one chunk.
+
+
+def held_bytes(groups: list[list[Tensor]], options: Options) -> int:
+    """A bound on all that a rank holds at any length of row. `groups` are those of `weight_groups`."""
+    weights = list(itertools.chain(*groups))
+    rest, *blocks = map(tensor_bytes, groups)
+    total = tensor_bytes(weights) // shard_count(options) + kept_bytes(groups, options) + HEAD_BYTES
+    total += STATE_BYTES * sum(weight.numel() for weight in weights if weight.requires_grad)
+    if options.method == "qlora" or options.fp8:
+        total += DECODED_BLOCKS * max(blocks)
+    if options.no_reshard_after_forward:
+        total += tensor_bytes(weights)
+    if shard_count(options) > 1:
+        total += 2 * rest + (options.prefetch + 2) * max(blocks)
+    return total
+
+
+def bytes_a_token(text: Config) -> int:
+    """A bound on the activations in bfloat16, where each block keeps its input and its attention's output."""
+    kept = 0
+    working = 0
+    for layer in text.per_layer_config:
+        attention_width = layer.num_attention_heads * head_size_of(layer)
+        log_sums = 2 * layer.num_attention_heads  # They are in float32.
+        kept += layer.hidden_size + attention_width + log_sums
+        dense_width = getattr(layer, "intermediate_size", 0) + getattr(layer, "shared_expert_intermediate_size", 0)
+        expert_width = getattr(layer, "moe_intermediate_size", None) or dense_width
+        an_expert = MLP_TENSORS * expert_width + ROUTED_TENSORS * layer.hidden_size
+        stream = STREAM_TENSORS * max(layer.hidden_size, attention_width)
+        working = max(working, stream + MLP_TENSORS * dense_width + (active_experts(text) or 0) * an_expert)
+    return 2 * (kept + working)
+
+
+def most_bytes_keeping_attention(model: Any, options: Options) -> int:
+    """A bound on the peak of a checkpointed, fused step with --keep-attention. `model` may be on the meta device."""
+    activations = options.mbs * options.seq_length * bytes_a_token(model.config.get_text_config())
+    return held_bytes(weight_groups(model), options) + activations
+
+
+def gains_by_keeping_attention(options: Options) -> bool:
+    """With offloading, or a number of blocks to checkpoint, the user has already decided what the memory is for."""
+    is_decided = options.activation_offload or options.cpu_offload or options.checkpoint_blocks
+    return options.gradient_checkpointing and options.seq_length >= LONG_ROW and not is_decided
+
+
+@dataclass(frozen=True)
+class Extras:
+    """Those of FAST_EXTRAS that are left to --fast. Which it takes depends on the layout, the batch and the card."""
+
+    names: tuple[str, ...] = ()
+    model: Any = None  # On the meta device.
+
+    def taken_from(self, options: Options) -> Options:
+        """The lean job."""
+        return altered(options, **{name: getattr(Options, name) for name in self.names})
+
+    def added_to(self, options: Options, card_bytes: float) -> Options:
+        options = self.taken_from(options)
+        if "keep_attention" in self.names and gains_by_keeping_attention(options):
+            room = SURE_SHARE * card_bytes - SURE_RESERVE_BYTES
+            options.keep_attention = most_bytes_keeping_attention(self.model, options) <= room
+        if "keep_gathered" in self.names and could_keep_gathered(options):
+            options.keep_gathered = "auto"
+        return options
