@@ -83,6 +83,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   data/load.py                A run's data: the documents, the widths that they are padded to, and their packing.
 #   compile.py                  Compilation by inductor or Thunder, with an account of what really ran; and gradient checkpointing.
 #   loss.py                     The root module that turns a batch into its mean loss: the model's own, or one that never holds all the logits.
+#   parallel/averaging.py       DDP in a CUDA graph: the ranks average their gradients after the backward pass, with no wrapper around the model.
 #   parallel/sharding.py        FSDP2 and DDP.
 #   trainer.py                  From a plan to a model that can train: meta model, kernels, compilation, sharding, and only then weights.
 #   hook_pass.py                A forward pass for the sake of hooks on the model, outside the steps.
@@ -887,6 +888,11 @@ def gathers_in_place(options: Options) -> bool:
     return options.kernels == "fused" and options.strategy == "fsdp2" and not options.cpu_offload
 
 
+def averages_after_backward(options: Options) -> bool:
+    """Whether the step itself averages the ranks' gradients, in place of torch's DDP."""
+    return options.strategy == "ddp" and options.cuda_graphs and not options.forward_only
+
+
 def could_keep_gathered(options: Options) -> bool:
     """Whether --keep-gathered would save gathers, and the other flags allow it."""
     is_ruled_out = options.method == "full" or options.cpu_offload or options.no_reshard_after_forward
@@ -926,8 +932,6 @@ def why_no_graph(o: Options) -> str | None:
         return "records one shape, and --var-seq-length has many"
     if o.activation_offload:
         return "records no copies to the host, and --activation-offload makes some"
-    if o.strategy == "ddp":
-        return "cannot record DDP's reductions, as it can those of --strategy fsdp2"
     if o.cpu_offload:
         return "records no copies from the host, and --cpu-offload makes some"
     if o.no_reshard_after_forward:
@@ -2274,6 +2278,11 @@ def collective_function(kind: str) -> Callable[..., Any]:
 def norm_of_all(tensors: list[Tensor]) -> Tensor:
     """Their joint L2 norm in float32, in a few launches. torch's get_total_norm would sum in their own dtype."""
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).norm()
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In a few launches, which a CUDA graph can record. Each list must have one dtype."""
+    torch._foreach_copy_(targets, sources)
 
 
 def uses_tf32() -> bool:
@@ -6182,6 +6191,58 @@ class ChunkedLoss(nn.Module):
         return output.loss
 
 
+# ---- parallel/averaging.py -------------------------------------------------------------------------------------------
+# DDP in a CUDA graph: the ranks average their gradients after the backward pass, with no wrapper around the model.
+#
+# torch's DistributedDataParallel rebuilds its buckets, and takes 11 steps before it can be recorded.
+
+
+SLICE_BYTES = 256 * 2**20  # Of one all-reduce. Most adapters fit in one, and a full fine-tune needs no second copy.
+
+
+def in_slices(gradients: list[Tensor], most_elements: int) -> Iterator[list[Tensor]]:
+    """Views of them all, in order, in lists of one dtype and a limited size. A large one is cut between its rows."""
+    views: list[Tensor] = []
+    elements = 0
+    for gradient in map(torch.atleast_1d, gradients):
+        rows = max(1, most_elements * len(gradient) // max(1, gradient.numel()))
+        for view in gradient.split(rows):
+            if views and (elements + view.numel() > most_elements or view.dtype != views[0].dtype):
+                yield views
+                views = []
+                elements = 0
+            views.append(view)
+            elements += view.numel()
+    if views:
+        yield views
+
+
+def average_slice(views: list[Tensor], dtype: torch.dtype) -> None:
+    sizes = [view.numel() for view in views]
+    flat = views[0].new_empty(sum(sizes), dtype=dtype)
+    places = [place.view_as(view) for place, view in zip(flat.split(sizes), views, strict=True)]
+    copy_each(places, views)
+    flat.div_(dist.get_world_size())
+    dist.all_reduce(flat)
+    copy_each(views, places)
+
+
+@torch.no_grad()
+def average_gradients(root: nn.Module, dtype: torch.dtype) -> None:
+    """In place, and summed in `dtype`. A missing gradient is refused later, but all ranks must send as much."""
+    trained = [weight for weight in root.parameters() if weight.requires_grad]
+    gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in trained]
+    gradients.sort(key=lambda gradient: str(gradient.dtype))
+    for views in in_slices(gradients, SLICE_BYTES // dtype.itemsize):
+        average_slice(views, dtype)
+
+
+@contextlib.contextmanager
+def averaging_afterwards(root: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    yield
+    average_gradients(root, dtype)
+
+
 # ---- parallel/sharding.py --------------------------------------------------------------------------------------------
 # FSDP2 and DDP.
 
@@ -6330,6 +6391,8 @@ def reducing_gradients(root: Any, last: bool, options: Options) -> contextlib.Ab
             root.set_reshard_after_backward(last, recurse=not keeps_base(options))
     if isinstance(root, DistributedDataParallel) and not last:
         return root.no_sync()
+    if averages_after_backward(options) and last and options.devices > 1:
+        return averaging_afterwards(root, getattr(torch, options.reduce_dtype))
     return contextlib.nullcontext()
 
 
@@ -6374,7 +6437,7 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
         model.train(not options.forward_only)
     if needs_window(model, options):
         require_window(trainer, options, world.device)
-    if options.strategy == "ddp" and not options.forward_only:
+    if options.strategy == "ddp" and not (options.forward_only or averages_after_backward(options)):
         return replace(trainer, root=replicate(trainer.root, options, world))
     return trainer
 
@@ -7857,7 +7920,7 @@ def summary(result: Result) -> str:
     ]
     rows += cost_rows(result, options)
     if link := result["link"]:
-        rows += link_rows(link)
+        rows += link_rows(link, overlaps=not averages_after_backward(options))
     rows += compile_rows(result, options)
     rows += training_rows(result, options)
     if profile := result.get("profile"):
@@ -8044,14 +8107,15 @@ def spare_memory_rows(result: Result, options: Options) -> Rows:
         yield "", "that includes attention's output, which --fast kept; --no-keep-attention gives the lean run"
 
 
-def link_rows(link: LinkSection) -> list[tuple[str, str]]:
+def link_rows(link: LinkSection, overlaps: bool = True) -> list[tuple[str, str]]:
     spread = link["spread"] or {}
     slowest = min(link["ranks"], key=lambda rank: rank["matmul_flops_per_second"])["rank"]
     sent = f"each rank sends {size_text(link['bytes_per_step'])} a step, in {link['seconds_per_step'] * 1e3:,.1f} ms"
+    hidden = "some" if overlaps else "none"
     spreads = f"time {spread['seconds']:.1%}, tokens {spread['tokens']:.1%}"
     return [
         ("links", wiring_text(link)),
-        ("", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
+        ("", f"{sent}: {link['share_of_step']:.0%} of the step, {hidden} of it behind compute"),
         ("rank spread", f"{spreads}, matmul rate {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
     ]
 
@@ -9165,6 +9229,7 @@ def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
     shards = shard_count(o)
     replicas = job_size(o) // shards
     gradient_width = getattr(torch, o.reduce_dtype).itemsize
+    bucket_bytes = SLICE_BYTES if averages_after_backward(o) else DDP_BUCKET_BYTES
     kept = kept_whole(groups, o)
     groups = [[weight for weight in group if weight not in kept] for group in groups]
     if o.strategy != "fsdp2" or keeps_base(o):  # Only the trainable weights move, as one group.
@@ -9173,7 +9238,7 @@ def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
     for index, group in enumerate(groups):
         trainable = [weight for weight in group if weight.requires_grad]
         gradients = 0 if o.forward_only else padded_bytes(trainable, shards, gradient_width)
-        buckets = max(1, math.ceil(gradients / DDP_BUCKET_BYTES)) if o.strategy == "ddp" else 1
+        buckets = max(1, math.ceil(gradients / bucket_bytes)) if o.strategy == "ddp" else 1
         traffic += [
             Collective("all_gather", shards, padded_bytes(group, shards), gathers_per_step(o, is_block=index > 0)),
             Collective("reduce_scatter", shards, gradients, o.grad_acc_steps if o.method == "full" else 1),
@@ -9221,7 +9286,8 @@ def link_remedies(groups: list[list[Tensor]], o: Options, result: Result) -> dic
     weights = tensor_bytes(itertools.chain(*groups))
     trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
     unsharded_state = weights if o.forward_only else weights + 3 * trainable  # With gradients and Adam's moments.
-    accumulated = 0 if o.strategy == "ddp" or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
+    has_buckets = o.strategy == "ddp" and not o.cuda_graphs
+    accumulated = 0 if has_buckets or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
     if o.method == "full":
         accumulated //= shard_count(o)
     remedies = {}
@@ -9268,7 +9334,7 @@ def judge_links(groups: list[list[Tensor]], options: Options, report: Report) ->
     link["spread"] = {key: spread_of([rank[key] for rank in link["ranks"]]) for key in keys}
     if share <= LINK_BOUND_SHARE:
         return
-    may_be_hidden = options.device == "cuda" and share < MAY_BE_HIDDEN_SHARE
+    may_be_hidden = options.device == "cuda" and share < MAY_BE_HIDDEN_SHARE and not averages_after_backward(options)
     remedies = link_remedies(groups, options, report.result)
     fitting = those_that_apply(remedies)
     too_large = [flags for flags in remedies if flags not in fitting]

@@ -56,6 +56,11 @@ def gathers_in_place(options: Options) -> bool:
     return options.kernels == "fused" and options.strategy == "fsdp2" and not options.cpu_offload
 
 
+def averages_after_backward(options: Options) -> bool:
+    """Whether the step itself averages the ranks' gradients, in place of torch's DDP."""
+    return options.strategy == "ddp" and options.cuda_graphs and not options.forward_only
+
+
 def could_keep_gathered(options: Options) -> bool:
     """Whether --keep-gathered would save gathers, and the other flags allow it."""
     is_ruled_out = options.method == "full" or options.cpu_offload or options.no_reshard_after_forward
@@ -95,8 +100,6 @@ def why_no_graph(o: Options) -> str | None:
         return "records one shape, and --var-seq-length has many"
     if o.activation_offload:
         return "records no copies to the host, and --activation-offload makes some"
-    if o.strategy == "ddp":
-        return "cannot record DDP's reductions, as it can those of --strategy fsdp2"
     if o.cpu_offload:
         return "records no copies from the host, and --cpu-offload makes some"
     if o.no_reshard_after_forward:

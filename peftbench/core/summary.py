@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .derived import job_size, kept_blocks, shard_count
+from .derived import averages_after_backward, job_size, kept_blocks, shard_count
 from .flags import Json, flag_name
 from .options import Options
 from .result import (
@@ -34,7 +34,7 @@ def summary(result: Result) -> str:
     ]
     rows += cost_rows(result, options)
     if link := result["link"]:
-        rows += link_rows(link)
+        rows += link_rows(link, overlaps=not averages_after_backward(options))
     rows += compile_rows(result, options)
     rows += training_rows(result, options)
     if profile := result.get("profile"):
@@ -221,14 +221,15 @@ def spare_memory_rows(result: Result, options: Options) -> Rows:
         yield "", "that includes attention's output, which --fast kept; --no-keep-attention gives the lean run"
 
 
-def link_rows(link: LinkSection) -> list[tuple[str, str]]:
+def link_rows(link: LinkSection, overlaps: bool = True) -> list[tuple[str, str]]:
     spread = link["spread"] or {}
     slowest = min(link["ranks"], key=lambda rank: rank["matmul_flops_per_second"])["rank"]
     sent = f"each rank sends {size_text(link['bytes_per_step'])} a step, in {link['seconds_per_step'] * 1e3:,.1f} ms"
+    hidden = "some" if overlaps else "none"
     spreads = f"time {spread['seconds']:.1%}, tokens {spread['tokens']:.1%}"
     return [
         ("links", wiring_text(link)),
-        ("", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
+        ("", f"{sent}: {link['share_of_step']:.0%} of the step, {hidden} of it behind compute"),
         ("rank spread", f"{spreads}, matmul rate {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
     ]
 

@@ -15,7 +15,7 @@ from .addon_loader import addons_in_use, find_kernels, load_addon
 from .compat.transformers import calls_shared_loss
 from .compile import Compiler, checkpoint_and_compile
 from .data.batches import IGNORED
-from .derived import keeps_base, under_autocast
+from .derived import averages_after_backward, keeps_base, under_autocast
 from .errors import InputError
 from .loss import ChunkedLoss, StockLoss
 from .model.build import apply_kernels, build_meta_model
@@ -65,7 +65,7 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
         model.train(not options.forward_only)
     if needs_window(model, options):
         require_window(trainer, options, world.device)
-    if options.strategy == "ddp" and not options.forward_only:
+    if options.strategy == "ddp" and not (options.forward_only or averages_after_backward(options)):
         return replace(trainer, root=replicate(trainer.root, options, world))
     return trainer
 

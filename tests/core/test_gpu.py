@@ -128,7 +128,9 @@ def test_offloading_and_not_resharding_pass_the_check(flags, llama, bench):
     assert (result["memory"]["by_component"]["optimizer_bytes"] == 0) == ("offload" in flags)
 
 
-@pytest.mark.parametrize("more", ["", "--shard-size 4", "--cpu-offload", "--jit-backend inductor", "--fast"])
+@pytest.mark.parametrize(
+    "more", ["", "--shard-size 4", "--cpu-offload", "--jit-backend inductor", "--fast", "--fast --keep-gathered 0"]
+)
 def test_a_simulated_rank_has_finite_gradients(more, bench):
     result = bench(f"--device cuda --simulate-world-size 8 {more}")
     assert result["exit"] == 0, result["error"]
@@ -309,3 +311,12 @@ def test_everyday_recipes_keep_the_fused_kernels_and_their_graph(flags, llama, b
     assert (result["exit"], result["config"]["kernels"], result["config"]["cuda_graphs"]) == (0, "fused", True), result[
         "error"
     ]
+
+
+def test_fast_keeps_attention_on_long_rows_and_trains_as_it_does_without(bench):
+    job = "--device cuda --model tiny --seq-length 20000 --gradient-checkpointing --fast --max-steps 5"
+    kept, lean = bench(job), bench(f"{job} --no-keep-attention")  # The MLP takes two tiles.
+    assert (kept["exit"], kept["fast_extras"], kept["config"]["cuda_graphs"]) == (0, ["keep_attention"], True)
+    assert (lean["exit"], lean["fast_extras"], lean["config"]["keep_attention"]) == (0, [], False)
+    for key, tolerance in (("loss", 1e-3), ("grad_norm", 0.05)):
+        assert [step[key] for step in kept["steps"]] == pytest.approx([step[key] for step in lean["steps"]], tolerance)

@@ -97,7 +97,6 @@ def test_fast_expands_and_given_flags_win():
         ("--kernels quick", "package.module:function"),
         ("--kernels fused --jit-backend inductor", "Use --jit-backend eager"),
         ("--cuda-graphs --var-seq-length", "one shape"),
-        ("--cuda-graphs --strategy ddp", "reductions"),
         ("--cuda-graphs --skip-iters 1", "two warm-up steps"),
         ("--fp8 --method full", "frozen bfloat16 weights"),
         ("--fp8 --jit-backend thunder", "transformer_engine"),

@@ -7,14 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from peftbench.core.derived import job_size, shard_count
+from peftbench.core.derived import averages_after_backward, job_size, shard_count
 from peftbench.core.errors import InputError, first_line
 from peftbench.core.flags import Json, as_flags
 from peftbench.core.model.config import Config, with_layers
 from peftbench.core.model.structure import find_blocks, weight_groups
 from peftbench.core.options import Options, altered
+from peftbench.core.parallel.averaging import SLICE_BYTES
 from peftbench.core.parallel.shards import kept_bytes, kept_whole, padded_bytes, tensor_bytes
 
 from ..compat.fake_tensors import without_fake_tensor_logs
@@ -106,7 +108,9 @@ class Estimate:
         weights = list(itertools.chain(*self.groups))
         trainable = [weight for weight in weights if weight.requires_grad]
         scale = resharding_scale(weights, trainable, shard_count(self.options), shard_count(job))
-        bucket_bytes = tensor_bytes(trainable) if job.strategy == "ddp" and not job.forward_only else 0
+        has_buckets = job.strategy == "ddp" and not (job.forward_only or averages_after_backward(job))
+        bucket_bytes = tensor_bytes(trainable) if has_buckets else 0
+        slice_bytes = averaged_slice_bytes(trainable, job)
         largest_gradient = max(weight.nbytes for weight in trainable)
         kept = self.kept_by(job)
         workspace_bytes = CUBLAS_BYTES if job.forward_only else 2 * CUBLAS_BYTES
@@ -118,11 +122,21 @@ class Estimate:
                     sizes[GRADIENTS] = bucket_bytes
                     if phase == "backward":  # A new gradient is on its way into its bucket.
                         sizes[GRADIENTS] += largest_gradient
+            for (phase, *_), sizes in stretches.items():
+                if phase == "update":  # Every gradient exists by then, and no activation.
+                    sizes[GRADIENTS] += slice_bytes
             highest = max(stretches.values(), key=np.sum)
             components = {f"{name}_bytes": round(size) for name, size in zip(COMPONENTS, highest, strict=True)}
             return components | {"workspace_bytes": workspace_bytes}
 
         return peak
+
+
+def averaged_slice_bytes(trainable: list[Tensor], job: Options) -> int:
+    """The buffer in which DDP's ranks average their gradients under a CUDA graph."""
+    if not averages_after_backward(job) or job.devices == 1:
+        return 0
+    return min(SLICE_BYTES, padded_bytes(trainable, 1, getattr(torch, job.reduce_dtype).itemsize))
 
 
 def new_estimate(model: Any, config: Config, job: Options, more_rows: int = 2) -> Estimate:

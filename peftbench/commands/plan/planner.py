@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from peftbench.core.derived import job_size, shard_count
+from peftbench.core.derived import averages_after_backward, job_size, shard_count
 from peftbench.core.environment import new_report
 from peftbench.core.file_account import record_config_file
 from peftbench.core.flags import Json
@@ -116,6 +116,8 @@ class Planner:
         if self.compute_rate:
             without_overlap = tokens / (tokens / self.compute_rate + link_seconds)
             with_full_overlap = min(self.compute_rate, link_rate or math.inf)
+        if averages_after_backward(job):  # Nothing is left to run beside the all-reduce.
+            with_full_overlap = without_overlap
         return {
             "bytes_per_step": bytes_sent(traffic),
             "link_seconds_per_step": link_seconds,

@@ -39,11 +39,9 @@ def gpu_counts(asked: int, per_node: int) -> list[int]:
 
 def variant(job: Options, gpus: int, strategy: str, shard_size: int | None = None) -> Options:
     """The job in another layout, without the flags that this one cannot take."""
-    changes: Json = {"cuda_graphs": job.cuda_graphs and strategy != "ddp"}
+    changes: Json = UNSHARDED | {"prefetch": Options.prefetch}
     if strategy == "fsdp2":
-        changes |= {"shard_size": shard_size, "compile_scope": "block"}
-    else:
-        changes |= UNSHARDED | {"prefetch": Options.prefetch}
+        changes = {"shard_size": shard_size, "compile_scope": "block"}
     return altered(job, **changes, devices=gpus, strategy=strategy, simulate_world_size=None)
 
 

@@ -80,7 +80,7 @@ def speed_rows(row: Json, mfu: float | None) -> Rows:
     compute_rate = rate_text(row["compute_tokens_per_second_per_gpu"])
     link_rate = rate_text(row["link_tokens_per_second_per_gpu"])
     speed = range_text(row)
-    if compute_rate and link_rate:
+    if compute_rate and link_rate and row["tokens_per_second_per_gpu_low"] != row["tokens_per_second_per_gpu_high"]:
         speed += ", from no overlap of link and compute to full overlap"
     yield "tokens/s/GPU", speed
     if compute_rate:

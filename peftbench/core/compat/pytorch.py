@@ -52,6 +52,11 @@ def norm_of_all(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).norm()
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In a few launches, which a CUDA graph can record. Each list must have one dtype."""
+    torch._foreach_copy_(targets, sources)
+
+
 def uses_tf32() -> bool:
     """For float32 matmuls on a GPU. The older getters raise once torch's two ways of setting this have been mixed."""
     return torch.backends.cuda.matmul.fp32_precision == "tf32"

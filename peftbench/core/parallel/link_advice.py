@@ -6,7 +6,7 @@ import itertools
 
 from torch import Tensor
 
-from ..derived import could_keep_gathered, rows_per_step, shard_count
+from ..derived import averages_after_backward, could_keep_gathered, rows_per_step, shard_count
 from ..flags import Json
 from ..options import UNSHARDED, Options, altered
 from ..result import Report, Result
@@ -34,7 +34,8 @@ def link_remedies(groups: list[list[Tensor]], o: Options, result: Result) -> dic
     weights = tensor_bytes(itertools.chain(*groups))
     trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
     unsharded_state = weights if o.forward_only else weights + 3 * trainable  # With gradients and Adam's moments.
-    accumulated = 0 if o.strategy == "ddp" or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
+    has_buckets = o.strategy == "ddp" and not o.cuda_graphs
+    accumulated = 0 if has_buckets or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
     if o.method == "full":
         accumulated //= shard_count(o)
     remedies = {}
@@ -81,7 +82,7 @@ def judge_links(groups: list[list[Tensor]], options: Options, report: Report) ->
     link["spread"] = {key: spread_of([rank[key] for rank in link["ranks"]]) for key in keys}
     if share <= LINK_BOUND_SHARE:
         return
-    may_be_hidden = options.device == "cuda" and share < MAY_BE_HIDDEN_SHARE
+    may_be_hidden = options.device == "cuda" and share < MAY_BE_HIDDEN_SHARE and not averages_after_backward(options)
     remedies = link_remedies(groups, options, report.result)
     fitting = those_that_apply(remedies)
     too_large = [flags for flags in remedies if flags not in fitting]

@@ -13,10 +13,11 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.nn.parallel import DistributedDataParallel
 
 from ..addon_loader import load_addon
-from ..derived import gathers_in_place, job_size, keeps_base, kept_blocks, shard_count
+from ..derived import averages_after_backward, gathers_in_place, job_size, keeps_base, kept_blocks, shard_count
 from ..errors import InputError
 from ..flags import Json
 from ..options import Options
+from .averaging import averaging_afterwards
 from .shards import kept_whole
 from .world import World
 
@@ -164,4 +165,6 @@ def reducing_gradients(root: Any, last: bool, options: Options) -> contextlib.Ab
             root.set_reshard_after_backward(last, recurse=not keeps_base(options))
     if isinstance(root, DistributedDataParallel) and not last:
         return root.no_sync()
+    if averages_after_backward(options) and last and options.devices > 1:
+        return averaging_afterwards(root, getattr(torch, options.reduce_dtype))
     return contextlib.nullcontext()

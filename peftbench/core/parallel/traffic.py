@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..derived import job_size, keeps_base, shard_count
+from ..derived import averages_after_backward, job_size, keeps_base, shard_count
 from ..options import Options
 from ..result import Report, SimulationSection
 from ..text import size_text
+from .averaging import SLICE_BYTES
 from .sharding import DDP_BUCKET_BYTES
 from .shards import kept_whole, padded_bytes
 
@@ -43,6 +44,7 @@ def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
     shards = shard_count(o)
     replicas = job_size(o) // shards
     gradient_width = getattr(torch, o.reduce_dtype).itemsize
+    bucket_bytes = SLICE_BYTES if averages_after_backward(o) else DDP_BUCKET_BYTES
     kept = kept_whole(groups, o)
     groups = [[weight for weight in group if weight not in kept] for group in groups]
     if o.strategy != "fsdp2" or keeps_base(o):  # Only the trainable weights move, as one group.
@@ -51,7 +53,7 @@ def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
     for index, group in enumerate(groups):
         trainable = [weight for weight in group if weight.requires_grad]
         gradients = 0 if o.forward_only else padded_bytes(trainable, shards, gradient_width)
-        buckets = max(1, math.ceil(gradients / DDP_BUCKET_BYTES)) if o.strategy == "ddp" else 1
+        buckets = max(1, math.ceil(gradients / bucket_bytes)) if o.strategy == "ddp" else 1
         traffic += [
             Collective("all_gather", shards, padded_bytes(group, shards), gathers_per_step(o, is_block=index > 0)),
             Collective("reduce_scatter", shards, gradients, o.grad_acc_steps if o.method == "full" else 1),

@@ -51,8 +51,8 @@ def result_of(ranks, folder):
         (2, "--strategy fsdp2"),
         (2, "--strategy fsdp2 --jit-backend inductor --keep-gathered 1"),
         (2, "--strategy ddp --jit-backend thunder --thunder-executors sdpa,torch"),
-        (2, "--strategy fsdp2 --method qlora --fast"),
-        (4, "--strategy fsdp2 --shard-size 2 --fast"),
+        (2, "--strategy fsdp2 --method qlora --fast --keep-gathered 0"),
+        (4, "--strategy fsdp2 --shard-size 2 --fast --keep-gathered 0"),
     ],
 )
 def test_ranks_pass_the_check_and_print_only_json(size, flags, llama, tmp_path):
@@ -64,7 +64,7 @@ def test_ranks_pass_the_check_and_print_only_json(size, flags, llama, tmp_path):
 def test_qwen3_5s_mixture_passes_the_check_sharded_and_packed(tmp_path):
     small_config("qwen3_5_moe_text", **MIXTURES["qwen3_5_moe_text"], initializer_range=0.02).save_pretrained(tmp_path)
     flags = f"--model {tmp_path} --lora-targets dense-linear,experts --strategy fsdp2 --fast --packing --check"
-    with ranks_running(flags, tmp_path) as ranks:
+    with ranks_running(f"{flags} --keep-gathered 0", tmp_path) as ranks:
         result = result_of(ranks, tmp_path)
     assert (result["exits"], result["config"]["kernels"]) == ([0, 0], "fused"), result["error"]
 
@@ -105,11 +105,39 @@ def test_a_graph_of_sharded_ranks_trains_as_one_rank_does_without_it(
     assert result["profile"]["device"]["communication_exposed_seconds"] > 0
 
 
+@pytest.mark.parametrize(
+    "flags", ["--kernels fused --lr 3e-3 --max-grad-norm 0.3", "--method full --dtype float32 --lr 1e-3"]
+)
+def test_a_graph_of_ddp_ranks_trains_as_one_rank_does_without_it(flags, llama, rows_file, tmp_path, bench):
+    job = f"--model {llama} --load-weights --dataset {rows_file} --grad-acc-steps 2 --max-steps 8 {flags}"
+    with ranks_running(f"{job} --strategy ddp --cuda-graphs --profile {tmp_path / 'profile'}", tmp_path) as ranks:
+        wanted = bench(f"{JOB} {job} --mbs 2")["steps"]
+        untrained = bench(f"{JOB} {job} --mbs 2 --lr 0")["steps"]
+        result = result_of(ranks, tmp_path)
+    assert result["exits"] == [0, 0], result["error"]
+    for key, tolerance in (("loss", 0.01), ("grad_norm", 0.1)):
+        assert [step[key] for step in result["steps"]] == pytest.approx([step[key] for step in wanted], rel=tolerance)
+    assert untrained[-1]["loss"] != pytest.approx(wanted[-1]["loss"], rel=0.02)
+    assert result["profile"]["device"]["communication_exposed_seconds"] > 0
+
+
+def test_fast_keeps_blocks_gathered_through_a_check_a_save_and_a_resumed_profile(llama, rows_file, tmp_path):
+    saves = tmp_path / "saves"
+    job = f"--model {llama} --load-weights --dataset {rows_file} --fast --save-dir {saves} --resume {saves}"
+    for more in ("--check", f"--max-steps 8 --profile {tmp_path / 'profile'}"):
+        with ranks_running(f"{job} {more}", tmp_path) as ranks:
+            result = result_of(ranks, tmp_path)
+        assert (result["exits"], result["fast_extras"]) == ([0, 0], ["keep_gathered"]), result["error"]
+        assert (result["config"]["cuda_graphs"], len(result["steps"])) == (True, 4)
+        assert f"--keep-gathered {result['model']['layers']}" in result["command"]
+    assert f"--resume {saves / 'step-4'}" in result["command"]
+
+
 @pytest.mark.parametrize(("sent", "words"), [(signal.SIGKILL, "Killed"), (signal.SIGSTOP, "Stalled")])
 def test_a_rank_that_dies_or_stalls_in_a_graph_is_named_by_the_other(sent, words, llama, tmp_path):
     saves = tmp_path / "saves"
     job = f"--model {llama} --fast --max-steps 100000 --save-dir {saves} --save-every 100 --stall-timeout 20"
-    with ranks_running(job, tmp_path) as ranks:
+    with ranks_running(f"{job} --keep-gathered 0", tmp_path) as ranks:
         while not list(saves.glob("step-*")) and ranks[0].poll() is None:
             time.sleep(0.1)
         ranks[1].send_signal(sent)

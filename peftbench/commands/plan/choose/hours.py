@@ -33,12 +33,13 @@ def around(seconds: float, spread: float) -> Range:
     return Range(seconds / (1 + spread), seconds / (1 - spread))
 
 
-def step_seconds(work: Work, link_seconds: float, basis: str, correction: float = 1) -> Range:
-    """From a link that hides behind the kernels to one that does not. `correction` comes from a measured run."""
+def step_seconds(work: Work, link_seconds: float, basis: str, correction: float = 1, overlaps: bool = True) -> Range:
+    """From a link that hides behind the kernels, if it `overlaps`, to one that does not. `correction` is measured."""
     gpu = around(correction * work.gpu_seconds(), SPREADS[basis])
     link = around(link_seconds, LINK_SPREAD)
     quick_host, slow_host = (share * work.host_seconds for share in HOST_RANGE)
-    return Range(max(gpu.low, quick_host, link.low), max(gpu.high + link.high, slow_host))
+    least = max(gpu.low, link.low) if overlaps else gpu.low + link.low
+    return Range(max(least, quick_host), max(gpu.high + link.high, slow_host))
 
 
 def uncalibrated_parts(job: Options, has_linear_attention: bool) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from loguru import logger
 
-from peftbench.core.derived import could_keep_gathered, shard_count
+from peftbench.core.derived import averages_after_backward, could_keep_gathered, shard_count
 from peftbench.core.environment import new_report
 from peftbench.core.hardware import Gpu
 from peftbench.core.model.describe import Blueprint, draw_blueprint
@@ -172,7 +172,7 @@ class Search:
             return Way(job, peak, basis, tokens, None)
         link_seconds = links_of(self.own, self.gpu).seconds(count_traffic(self.model.groups, job), job)
         correction = self.correction or 1
-        seconds = step_seconds(work, link_seconds, basis, correction)
+        seconds = step_seconds(work, link_seconds, basis, correction, overlaps=not averages_after_backward(job))
         gpu_seconds = correction * work.gpu_seconds()
         may_wait = HOST_RANGE[1] * work.host_seconds > around(gpu_seconds, SPREADS[basis]).high
         return Way(job, peak, basis, tokens, seconds, link_seconds / gpu_seconds, may_wait)
