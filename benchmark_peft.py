@@ -83,6 +83,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   data/load.py                A run's data: the documents, the widths that they are padded to, and their packing.
 #   compile.py                  Compilation by inductor or Thunder, with an account of what really ran; and gradient checkpointing.
 #   loss.py                     The root module that turns a batch into its mean loss: the model's own, or one that never holds all the logits.
+#   parallel/averaging.py       DDP in a CUDA graph: the ranks average their gradients after the backward pass, with no wrapper around the model.
 #   parallel/sharding.py        FSDP2 and DDP.
 #   trainer.py                  From a plan to a model that can train: meta model, kernels, compilation, sharding, and only then weights.
 #   hook_pass.py                A forward pass for the sake of hooks on the model, outside the steps.
@@ -105,6 +106,8 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   failures.py                 Turns an exception into a message, a result and an exit status, on one rank only.
 #   gpu_watch.py                Watches the GPU while it is timed: whether it is shared or throttled, and the energy that it takes.
 #   gpu_support.py              Whether torch can use this machine's GPUs, and whether they can run the job.
+#   spare_memory.py             What --fast adds to the fused kernels where memory is spare: gathered blocks, and attention's output.
+#   fast.py                     What --fast chooses, once the machine and the model are known.
 #   hardware.py                 The GPUs that MFU and `peftbench plan` know.
 #   saving.py                   --save-dir and --resume: where the checkpoint add-on joins a run.
 #   measure.py                  Runs the warm-up steps and the timed steps, in stretches with the saves between them.
@@ -119,7 +122,7 @@ Exit status: 0 done, 2 bad options or input, 3 out of memory, 4 check failed, 13
 #   figures.py                  From a measurement to the result's figures.
 #   keep_gathered.py            --keep-gathered auto: how many blocks the spare memory holds, from a step with none.
 #   model/attention_choice.py   The attention of a model that has no SDPA, where --attn-implementation does not name one.
-#   resolve.py                  The choices that depend on the machine: `auto`, the default model, its attention, and --fast.
+#   resolve.py                  The choices that depend on the machine: `auto`, the default model and its attention. fast.py has those of --fast.
 #   parallel/launch.py          Starts the ranks of --devices under torchrun.
 #   parallel/links.py           Measures the links between the ranks, before the model is built.
 #   parallel/watchdog.py        Ends every rank, with one report, when any rank fails, dies or stalls.
@@ -184,6 +187,7 @@ from unittest.mock import patch
 
 def run(options: Options, world: World, report: Report, started: float) -> None:
     """One run, from resolved options to a filled-in report."""
+    agree_on_attention(options, world, report)
     require_same_flags(options, world)  # Which collectives follow depends on them.
     result = report.result
     result["environment"]["device_name"] = device_names(world)
@@ -247,9 +251,10 @@ def run_and_publish(options: Options, argv: Sequence[str], started: float) -> in
                             return launch_ranks(options.devices, argv)
                     report = new_report(options)
                     if options.fast:
-                        options = choose_fast(options, argv)
+                        given = options
+                        options = choose_fast(given, argv)
                         report = new_report(options)
-                        logger.info(f"--fast expands to: {shlex.join(recipe_flags(options))}")
+                        announce_fast(given, options, report)
                     world = join_world(options)
                     if world.size > 1:
                         until_published.enter_context(stopping_on_sigterm(is_rank=True))
@@ -502,6 +507,8 @@ def as_flags(values: Json) -> list[str]:
         text = ",".join(value) if isinstance(value, list) else str(value)
         if value is True:
             words.append(flag_name(name))
+        elif value is False:
+            words.append(flag_name(f"no_{name}"))
         elif text.startswith("-"):  # As a word of its own, it would be read as a flag.
             words.append(f"{flag_name(name)}={text}")
         else:
@@ -542,6 +549,8 @@ class RaisingParser(Parser):
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
 FAST_CHOICES = (*FUSED_RECIPE, "cuda_graphs")  # What --fast may set.
+FAST_EXTRAS = ("keep_attention", "keep_gathered")  # What it may add to the fused kernels, where memory is spare.
+LONG_ROW = 8192  # Tokens. From there on, attention is worth keeping under a checkpoint.
 FAST_OVERRIDES = (*FUSED_RECIPE, "compile_scope")  # Giving one of these, even its default, changes what --fast does.
 KERNEL_ADDONS = ("fused", "liger")
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "keep_gathered", "cpu_offload", "simulate_world_size")
@@ -879,6 +888,17 @@ def gathers_in_place(options: Options) -> bool:
     return options.kernels == "fused" and options.strategy == "fsdp2" and not options.cpu_offload
 
 
+def averages_after_backward(options: Options) -> bool:
+    """Whether the step itself averages the ranks' gradients, in place of torch's DDP."""
+    return options.strategy == "ddp" and options.cuda_graphs and not options.forward_only
+
+
+def could_keep_gathered(options: Options) -> bool:
+    """Whether --keep-gathered would save gathers, and the other flags allow it."""
+    is_ruled_out = options.method == "full" or options.cpu_offload or options.no_reshard_after_forward
+    return shard_count(options) > 1 and not is_ruled_out
+
+
 def kept_blocks(options: Options, blocks: int) -> list[int]:
     """Those whose frozen matrices are not sharded. They are spread out, so that gathers can hide behind them."""
     count = options.keep_gathered if isinstance(options.keep_gathered, int) else 0
@@ -912,8 +932,6 @@ def why_no_graph(o: Options) -> str | None:
         return "records one shape, and --var-seq-length has many"
     if o.activation_offload:
         return "records no copies to the host, and --activation-offload makes some"
-    if o.strategy == "ddp":
-        return "cannot record DDP's reductions, as it can those of --strategy fsdp2"
     if o.cpu_offload:
         return "records no copies from the host, and --cpu-offload makes some"
     if o.no_reshard_after_forward:
@@ -1277,6 +1295,8 @@ def would_be_refused(options: Options, changes: Json) -> bool:
     """Whether advice to change these options would end in a refusal."""
     if options.fast:  # It records a graph only where the other flags allow one.
         options = altered(options, cuda_graphs=False)
+    if options.fast and options.keep_gathered == "auto":  # Likewise.
+        options = altered(options, keep_gathered=None)
     return not flag_conflicts(altered(options, **changes)) <= flag_conflicts(options)
 
 
@@ -1546,7 +1566,7 @@ def repeat_command(options: Options, per_node: int | None = None) -> str:
 
 def recipe_flags(options: Options) -> list[str]:
     """The flags that --fast chooses, with their values in these options."""
-    values = {name: getattr(options, name) for name in FAST_CHOICES}
+    values = {name: getattr(options, name) for name in (*FAST_CHOICES, *FAST_EXTRAS)}
     return as_flags({name: value for name, value in values.items() if value})
 
 
@@ -1810,6 +1830,7 @@ class Result(TypedDict):
     failed_rank: int | None
     command: str
     config: Json  # The fields of `Options`.
+    fast_extras: list[str]  # Those of FAST_EXTRAS that --fast chose, and the user did not.
     config_file: ConfigFileSection | None
     environment: Json  # Its keys depend on the add-ons that ran.
     model: ModelSection
@@ -1840,6 +1861,7 @@ def empty_result(options: Options, environment: Json) -> Result:
         "failed_rank": None,
         "command": repeat_command(options),
         "config": vars(options),
+        "fast_extras": [],
         "config_file": None,
         "environment": environment,
         "model": {"parameters_base": None, "parameters_trainable": None, "flops_per_token": None},
@@ -2192,6 +2214,9 @@ def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
     interpreted = options.kernels == "fused" and not on_gpu  # Triton's interpreter takes only float32.
     remedies = {
         "dropping --check": phase == "the check's reference",
+        "a smaller --keep-gathered": options.keep_gathered not in (None, 0, "auto"),
+        "--keep-gathered 0, which needs no such step": options.keep_gathered == "auto" and running,
+        "--no-keep-attention": training and options.keep_attention,
         "--attn-implementation sdpa if the model has it": running and could_take_sdpa(options),
         "--loss chunked": whole_logits,
         "--gradient-checkpointing": training and could_take(options, gradient_checkpointing=True),
@@ -2202,7 +2227,6 @@ def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
         "--method lora": running and options.method == "full",
         "--method qlora": options.method == "lora" and could_take(options, method="qlora"),
         "dropping --no-reshard-after-forward": options.no_reshard_after_forward,
-        "a smaller --keep-gathered": options.keep_gathered not in (None, 0, "auto"),
         "a larger --shard-size": sharded and shard_count(options) < job_size(options),
         "a larger --simulate-world-size": options.simulate_world_size,
         "--strategy fsdp2 on more GPUs": could_take(options, strategy="fsdp2", devices=2 * options.devices),
@@ -2254,6 +2278,11 @@ def collective_function(kind: str) -> Callable[..., Any]:
 def norm_of_all(tensors: list[Tensor]) -> Tensor:
     """Their joint L2 norm in float32, in a few launches. torch's get_total_norm would sum in their own dtype."""
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).norm()
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In a few launches, which a CUDA graph can record. Each list must have one dtype."""
+    torch._foreach_copy_(targets, sources)
 
 
 def uses_tf32() -> bool:
@@ -2857,6 +2886,7 @@ def most_blocks_kept(groups: list[list[Tensor]], options: Options, room: float) 
 # Free memory, peaks, and whether the weights can fit at all.
 
 
+GAP_SHARE = 0.05  # Of a peak: what the allocator is taken to need beside it, at least.
 RANK_BYTES = 2**28  # A process has at least that much of its own, once it has imported the libraries.
 
 
@@ -2883,6 +2913,14 @@ def spare_bytes(world: World) -> int:
     if not world.on_gpu:
         return free_host_bytes()
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.max_memory_allocated()
+
+
+def gap_bytes(world: World) -> int:
+    """What the allocator holds beyond this rank's peak. A CUDA graph's pool cannot give that back."""
+    if not world.on_gpu:
+        return 0
+    peak = torch.cuda.max_memory_allocated()
+    return max(torch.cuda.memory_reserved() - peak, round(GAP_SHARE * peak))
 
 
 def host_peak_bytes() -> int:
@@ -6153,6 +6191,58 @@ class ChunkedLoss(nn.Module):
         return output.loss
 
 
+# ---- parallel/averaging.py -------------------------------------------------------------------------------------------
+# DDP in a CUDA graph: the ranks average their gradients after the backward pass, with no wrapper around the model.
+#
+# torch's DistributedDataParallel rebuilds its buckets, and takes 11 steps before it can be recorded.
+
+
+SLICE_BYTES = 256 * 2**20  # Of one all-reduce. Most adapters fit in one, and a full fine-tune needs no second copy.
+
+
+def in_slices(gradients: list[Tensor], most_elements: int) -> Iterator[list[Tensor]]:
+    """Views of them all, in order, in lists of one dtype and a limited size. A large one is cut between its rows."""
+    views: list[Tensor] = []
+    elements = 0
+    for gradient in map(torch.atleast_1d, gradients):
+        rows = max(1, most_elements * len(gradient) // max(1, gradient.numel()))
+        for view in gradient.split(rows):
+            if views and (elements + view.numel() > most_elements or view.dtype != views[0].dtype):
+                yield views
+                views = []
+                elements = 0
+            views.append(view)
+            elements += view.numel()
+    if views:
+        yield views
+
+
+def average_slice(views: list[Tensor], dtype: torch.dtype) -> None:
+    sizes = [view.numel() for view in views]
+    flat = views[0].new_empty(sum(sizes), dtype=dtype)
+    places = [place.view_as(view) for place, view in zip(flat.split(sizes), views, strict=True)]
+    copy_each(places, views)
+    flat.div_(dist.get_world_size())
+    dist.all_reduce(flat)
+    copy_each(views, places)
+
+
+@torch.no_grad()
+def average_gradients(root: nn.Module, dtype: torch.dtype) -> None:
+    """In place, and summed in `dtype`. A missing gradient is refused later, but all ranks must send as much."""
+    trained = [weight for weight in root.parameters() if weight.requires_grad]
+    gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in trained]
+    gradients.sort(key=lambda gradient: str(gradient.dtype))
+    for views in in_slices(gradients, SLICE_BYTES // dtype.itemsize):
+        average_slice(views, dtype)
+
+
+@contextlib.contextmanager
+def averaging_afterwards(root: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    yield
+    average_gradients(root, dtype)
+
+
 # ---- parallel/sharding.py --------------------------------------------------------------------------------------------
 # FSDP2 and DDP.
 
@@ -6301,6 +6391,8 @@ def reducing_gradients(root: Any, last: bool, options: Options) -> contextlib.Ab
             root.set_reshard_after_backward(last, recurse=not keeps_base(options))
     if isinstance(root, DistributedDataParallel) and not last:
         return root.no_sync()
+    if averages_after_backward(options) and last and options.devices > 1:
+        return averaging_afterwards(root, getattr(torch, options.reduce_dtype))
     return contextlib.nullcontext()
 
 
@@ -6345,7 +6437,7 @@ def build_trainer(plan: Plan, world: World, nonzero_adapters: bool = False) -> T
         model.train(not options.forward_only)
     if needs_window(model, options):
         require_window(trainer, options, world.device)
-    if options.strategy == "ddp" and not options.forward_only:
+    if options.strategy == "ddp" and not (options.forward_only or averages_after_backward(options)):
         return replace(trainer, root=replicate(trainer.root, options, world))
     return trainer
 
@@ -7824,10 +7916,11 @@ def summary(result: Result) -> str:
         *model_rows(result["model"]),
         *speed_rows(result, options),
         *memory_rows(result["memory"]),
+        *spare_memory_rows(result, options),
     ]
     rows += cost_rows(result, options)
     if link := result["link"]:
-        rows += link_rows(link)
+        rows += link_rows(link, overlaps=not averages_after_backward(options))
     rows += compile_rows(result, options)
     rows += training_rows(result, options)
     if profile := result.get("profile"):
@@ -8004,14 +8097,25 @@ def memory_rows(memory: MemorySection) -> Rows:
         yield "", f"{size_text(offloaded)} of activations a micro-batch go to the host"
 
 
-def link_rows(link: LinkSection) -> list[tuple[str, str]]:
+def spare_memory_rows(result: Result, options: Options) -> Rows:
+    """Where the peak is not the least that the job needs."""
+    if options.keep_gathered and shard_count(options) > 1:
+        layers = result["model"]["layers"]
+        kept = f"{len(kept_blocks(options, layers))} of {layers} blocks kept gathered"
+        yield "", f"that includes {kept}; --keep-gathered 0 gives the lean run"
+    if "keep_attention" in result.get("fast_extras", ()):
+        yield "", "that includes attention's output, which --fast kept; --no-keep-attention gives the lean run"
+
+
+def link_rows(link: LinkSection, overlaps: bool = True) -> list[tuple[str, str]]:
     spread = link["spread"] or {}
     slowest = min(link["ranks"], key=lambda rank: rank["matmul_flops_per_second"])["rank"]
     sent = f"each rank sends {size_text(link['bytes_per_step'])} a step, in {link['seconds_per_step'] * 1e3:,.1f} ms"
+    hidden = "some" if overlaps else "none"
     spreads = f"time {spread['seconds']:.1%}, tokens {spread['tokens']:.1%}"
     return [
         ("links", wiring_text(link)),
-        ("", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
+        ("", f"{sent}: {link['share_of_step']:.0%} of the step, {hidden} of it behind compute"),
         ("rank spread", f"{spreads}, matmul rate {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
     ]
 
@@ -8449,6 +8553,11 @@ def oldest_capability(options: Options) -> tuple[int, int]:
     return min(torch.cuda.get_device_capability(index) for index in range(ranks_here(options)))
 
 
+def smallest_card_bytes(options: Options) -> int:
+    """Among this node's ranks."""
+    return min(torch.cuda.get_device_properties(index).total_memory for index in range(ranks_here(options)))
+
+
 def is_before_ampere(options: Options) -> bool:
     """Then there is no arithmetic in bfloat16, and no flash attention. AMD's cards are numbered in another way."""
     return not torch.version.hip and oldest_capability(options) < AMPERE
@@ -8484,6 +8593,197 @@ def warn_about_emulation(options: Options, report: Report) -> None:
             "This GPU has no arithmetic in bfloat16, so torch emulates it. That saves memory, and may be slower than "
             "--dtype float32.",
         )
+
+
+# ---- spare_memory.py -------------------------------------------------------------------------------------------------
+# What --fast adds to the fused kernels where memory is spare: gathered blocks, and attention's output.
+
+
+SURE_SHARE = 0.85  # Of a card's memory. The rest is for the allocator's gaps and a CUDA graph's own pool,
+SURE_RESERVE_BYTES = 2 * 2**30  # as this is for CUDA and NCCL.
+# Generous counts of the tensors that exist at once in a block's backward pass, by their width.
+STREAM_TENSORS = 16
+MLP_TENSORS = 6
+ROUTED_TENSORS = 4  # As wide as the stream, for each expert of a token.
+STATE_BYTES = 16  # For a trained element: its gradient, Adam's moments and a copy to reduce, all as if in float32.
+DECODED_BLOCKS = 4  # A 4-bit block, once it is decoded.
+HEAD_BYTES = 2**31  # The logits of one chunk.
+
+
+def held_bytes(groups: list[list[Tensor]], options: Options) -> int:
+    """A bound on all that a rank holds at any length of row. `groups` are those of `weight_groups`."""
+    weights = list(itertools.chain(*groups))
+    rest, *blocks = map(tensor_bytes, groups)
+    total = tensor_bytes(weights) // shard_count(options) + kept_bytes(groups, options) + HEAD_BYTES
+    total += STATE_BYTES * sum(weight.numel() for weight in weights if weight.requires_grad)
+    if options.method == "qlora" or options.fp8:
+        total += DECODED_BLOCKS * max(blocks)
+    if options.no_reshard_after_forward:
+        total += tensor_bytes(weights)
+    if shard_count(options) > 1:
+        total += 2 * rest + (options.prefetch + 2) * max(blocks)
+    return total
+
+
+def bytes_a_token(text: Config) -> int:
+    """A bound on the activations in bfloat16, where each block keeps its input and its attention's output."""
+    kept = 0
+    working = 0
+    for layer in text.per_layer_config:
+        attention_width = layer.num_attention_heads * head_size_of(layer)
+        log_sums = 2 * layer.num_attention_heads  # They are in float32.
+        kept += layer.hidden_size + attention_width + log_sums
+        dense_width = getattr(layer, "intermediate_size", 0) + getattr(layer, "shared_expert_intermediate_size", 0)
+        expert_width = getattr(layer, "moe_intermediate_size", None) or dense_width
+        an_expert = MLP_TENSORS * expert_width + ROUTED_TENSORS * layer.hidden_size
+        stream = STREAM_TENSORS * max(layer.hidden_size, attention_width)
+        working = max(working, stream + MLP_TENSORS * dense_width + (active_experts(text) or 0) * an_expert)
+    return 2 * (kept + working)
+
+
+def most_bytes_keeping_attention(model: Any, options: Options) -> int:
+    """A bound on the peak of a checkpointed, fused step with --keep-attention. `model` may be on the meta device."""
+    activations = options.mbs * options.seq_length * bytes_a_token(model.config.get_text_config())
+    return held_bytes(weight_groups(model), options) + activations
+
+
+def gains_by_keeping_attention(options: Options) -> bool:
+    """With offloading, or a number of blocks to checkpoint, the user has already decided what the memory is for."""
+    is_decided = options.activation_offload or options.cpu_offload or options.checkpoint_blocks
+    return options.gradient_checkpointing and options.seq_length >= LONG_ROW and not is_decided
+
+
+@dataclass(frozen=True)
+class Extras:
+    """Those of FAST_EXTRAS that are left to --fast. Which it takes depends on the layout, the batch and the card."""
+
+    names: tuple[str, ...] = ()
+    model: Any = None  # On the meta device.
+
+    def taken_from(self, options: Options) -> Options:
+        """The lean job."""
+        return altered(options, **{name: getattr(Options, name) for name in self.names})
+
+    def added_to(self, options: Options, card_bytes: float) -> Options:
+        options = self.taken_from(options)
+        if "keep_attention" in self.names and gains_by_keeping_attention(options):
+            room = SURE_SHARE * card_bytes - SURE_RESERVE_BYTES
+            options.keep_attention = most_bytes_keeping_attention(self.model, options) <= room
+        if "keep_gathered" in self.names and could_keep_gathered(options):
+            options.keep_gathered = "auto"
+        return options
+
+
+# ---- fast.py ---------------------------------------------------------------------------------------------------------
+# What --fast chooses, once the machine and the model are known.
+
+
+EXTRA_NOTES = {
+    "keep_attention": "--fast keeps attention's output, since the rows are long and it fits. "
+    "--no-keep-attention saves that memory.",
+    "keep_gathered": "--fast keeps as many blocks gathered as fit, which a trial step shows first. "
+    "--keep-gathered 0 saves that memory.",
+}
+
+
+def recipe_given(argv: Sequence[str]) -> dict[str, str]:
+    """Those of --fast's choices that the command line makes itself, even if it gives a default."""
+    parser = build_parser()
+    parser.set_defaults(**dict.fromkeys(FAST_OVERRIDES))
+    given = vars(parser.parse_args(argv))
+    return {name: given[name].lower() for name in FAST_OVERRIDES if given[name]}
+
+
+def why_not_fused(options: Options, any_gpu: bool) -> str | None:
+    """As far as the flags and the card can tell."""
+    if options.device != "cuda":
+        return "they need a GPU"
+    if options.method == "full" or options.forward_only:
+        return "they are for training adapters"
+    if options.dtype != "bfloat16":
+        return f"they are tuned for bfloat16, and this job is in {options.dtype}"
+    if not any_gpu and (torch.version.hip or is_before_ampere(options)):
+        return "they need an Ampere or later NVIDIA GPU"
+    return None
+
+
+def without_fused_kernels(options: Options, reason: str) -> tuple[Options, Extras]:
+    logger.info(f"--fast takes no fused kernels: {reason}.")
+    return options, Extras()
+
+
+def has_usual_attention(model: Any, options: Options) -> bool:
+    """For a model that the fused kernels suit."""
+    known_attention = options.attn_implementation == "sdpa" or load_addon("fused", "--fast").has_sinks(model)
+    return known_attention and options.sdpa_backend == "auto"
+
+
+def suits_cuda_graph(model: Any, options: Options) -> bool:
+    """For a model that the fused kernels suit."""
+    if not has_usual_attention(model, options) or why_no_graph(options):
+        return False
+    return load_addon("cuda_graph", "--cuda-graphs").is_known_to_record(model, options.seq_length)
+
+
+def has_linear_memory(model: Any, options: Options) -> bool:
+    """Whether no tensor holds every pair of tokens, as the mask that goes with a router loss does."""
+    has_router_loss = getattr(model.config.get_text_config(), "output_router_logits", False)
+    return has_usual_attention(model, options) and not has_router_loss
+
+
+def extras_left(argv: Sequence[str], model: Any, can_bound_memory: bool) -> Extras:
+    """Those that the command line neither gives nor turns off."""
+    given = given_flags(build_parser(), argv)
+    possible = FAST_EXTRAS if can_bound_memory else ("keep_gathered",)
+    return Extras(tuple(name for name in possible if name not in given), model)
+
+
+def choose_lean(options: Options, argv: Sequence[str], any_gpu: bool = False) -> tuple[Options, Extras]:
+    """The fused kernels where they are installed and suit, and no given flag chooses otherwise; and what may follow."""
+    if recipe_given(argv) not in ({}, {"kernels": "fused"}):
+        return options, Extras()
+    if reason := why_not_fused(options, any_gpu):
+        return without_fused_kernels(options, reason)
+    try:
+        fused = load_addon("fused", "The fastest recipe")
+    except InputError as error:
+        logger.info(str(error))
+        return options, Extras()
+    config, _ = load_config(options)
+    model = quantised(build_meta_model(config, options), options)
+    obstacles = "; ".join(fused.obstacles(model))
+    if not obstacles:
+        lean = altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or suits_cuda_graph(model, options))
+        return lean, extras_left(argv, model, can_bound_memory=has_linear_memory(model, options))
+    if fused.spares_a_merge(model):
+        logger.info(f"--fast takes the fused kernels for the experts' sake, and no CUDA graph: {obstacles}.")
+        return altered(options, **FUSED_RECIPE), extras_left(argv, model, can_bound_memory=False)
+    return without_fused_kernels(options, obstacles)
+
+
+def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) -> Options:
+    """Spell --fast out. With `any_gpu` the card's memory is unknown, so attention's output is not kept."""
+    lean, extras = choose_lean(options, argv, any_gpu)
+    card_matters = "keep_attention" in extras.names and gains_by_keeping_attention(lean)
+    return extras.added_to(lean, smallest_card_bytes(lean) if card_matters and not any_gpu else 0)
+
+
+def announce_fast(given: Options, chosen: Options, report: Report) -> None:
+    extras = [name for name in FAST_EXTRAS if getattr(chosen, name) != getattr(given, name)]
+    report.result["fast_extras"] = extras
+    logger.info(f"--fast expands to: {shlex.join(recipe_flags(chosen))}")
+    for name in extras:
+        logger.info(EXTRA_NOTES[name])
+
+
+def agree_on_attention(options: Options, world: World, report: Report) -> None:
+    """Each node has chosen by its own cards. Every rank calls this, whatever its flags."""
+    all_keep_it = all(world.gather(options.keep_attention))
+    if "keep_attention" in report.result["fast_extras"] and not all_keep_it:
+        logger.info("--fast drops --keep-attention, which another node has not taken.")
+        options.keep_attention = False
+        report.result["fast_extras"].remove("keep_attention")
+        report.result["command"] = repeat_command(options)
 
 
 # ---- hardware.py -----------------------------------------------------------------------------------------------------
@@ -8929,6 +9229,7 @@ def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
     shards = shard_count(o)
     replicas = job_size(o) // shards
     gradient_width = getattr(torch, o.reduce_dtype).itemsize
+    bucket_bytes = SLICE_BYTES if averages_after_backward(o) else DDP_BUCKET_BYTES
     kept = kept_whole(groups, o)
     groups = [[weight for weight in group if weight not in kept] for group in groups]
     if o.strategy != "fsdp2" or keeps_base(o):  # Only the trainable weights move, as one group.
@@ -8937,7 +9238,7 @@ def count_traffic(groups: list[list[Tensor]], o: Options) -> list[Collective]:
     for index, group in enumerate(groups):
         trainable = [weight for weight in group if weight.requires_grad]
         gradients = 0 if o.forward_only else padded_bytes(trainable, shards, gradient_width)
-        buckets = max(1, math.ceil(gradients / DDP_BUCKET_BYTES)) if o.strategy == "ddp" else 1
+        buckets = max(1, math.ceil(gradients / bucket_bytes)) if o.strategy == "ddp" else 1
         traffic += [
             Collective("all_gather", shards, padded_bytes(group, shards), gathers_per_step(o, is_block=index > 0)),
             Collective("reduce_scatter", shards, gradients, o.grad_acc_steps if o.method == "full" else 1),
@@ -8980,34 +9281,41 @@ def link_remedies(groups: list[list[Tensor]], o: Options, result: Result) -> dic
     peak = memory["peak_allocated_bytes"] or memory["host_peak_bytes"] or 0
     spare = min(rank["spare_bytes"] for rank in link["ranks"])
     room = spare - UNUSABLE_SHARE * (peak + spare)
+    adapts = "keep_gathered" in result["fast_extras"]  # --fast would keep fewer blocks, to make room for a change.
+    yielding = kept_bytes(groups, o) if adapts else 0
     weights = tensor_bytes(itertools.chain(*groups))
     trainable = tensor_bytes(weight for group in groups for weight in group if weight.requires_grad)
     unsharded_state = weights if o.forward_only else weights + 3 * trainable  # With gradients and Adam's moments.
-    accumulated = 0 if o.strategy == "ddp" or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
+    has_buckets = o.strategy == "ddp" and not o.cuda_graphs
+    accumulated = 0 if has_buckets or o.grad_acc_steps > 1 else 2 * trainable  # Perhaps in float32.
     if o.method == "full":
         accumulated //= shard_count(o)
     remedies = {}
     per_node = o.devices // link["nodes"]
     if 1 < per_node < shard_count(o):
         more_state = unsharded_state * (1 / per_node - 1 / shard_count(o))
-        remedies[f"--shard-size {per_node} (gathers stay inside a node)"] = more_state <= room
+        remedies[f"--shard-size {per_node} (gathers stay inside a node)"] = more_state <= room + yielding
     candidates: list[tuple[str, Json, float]] = [  # The flags, what they change, and the memory that they add.
         ("--strategy ddp", UNSHARDED | {"strategy": "ddp"}, unsharded_state - held),
         ("--no-reshard-after-forward", {"no_reshard_after_forward": True}, weights),
         (f"--grad-acc-steps {4 * o.grad_acc_steps}", {"grad_acc_steps": 4 * o.grad_acc_steps}, accumulated),
         (f"--mbs {2 * o.mbs}", {"mbs": 2 * o.mbs}, peak - held),
     ]
-    if o.strategy == "fsdp2" and not (o.method == "full" or o.no_reshard_after_forward or o.cpu_offload):
+    if could_keep_gathered(o):
         blocks = most_blocks_kept(groups, o, room)
         candidates.append((f"--keep-gathered {blocks}", {"keep_gathered": blocks}, 0))
     if o.keep_gathered:
         candidates = [candidate for candidate in candidates if not candidate[1].get("no_reshard_after_forward")]
     for flags, changes, added in candidates:
         other = altered(o, **changes)
+        available = max(room, 0)
+        if yielding and other.keep_gathered and added > available:
+            other.keep_gathered = most_blocks_kept(groups, o, available - added)
+            available += yielding
         share = bytes_sent(count_traffic(groups, other)) / link["bytes_per_step"]
         share *= rows_per_step(o) / rows_per_step(other)
         if share < WORTH_TRYING_SHARE:
-            remedies[f"{flags} ({share:.1%} of the bytes a token)"] = added <= max(room, 0)
+            remedies[f"{flags} ({share:.1%} of the bytes a token)"] = added <= available
     return remedies
 
 
@@ -9026,7 +9334,7 @@ def judge_links(groups: list[list[Tensor]], options: Options, report: Report) ->
     link["spread"] = {key: spread_of([rank[key] for rank in link["ranks"]]) for key in keys}
     if share <= LINK_BOUND_SHARE:
         return
-    may_be_hidden = options.device == "cuda" and share < MAY_BE_HIDDEN_SHARE
+    may_be_hidden = options.device == "cuda" and share < MAY_BE_HIDDEN_SHARE and not averages_after_backward(options)
     remedies = link_remedies(groups, options, report.result)
     fitting = those_that_apply(remedies)
     too_large = [flags for flags in remedies if flags not in fitting]
@@ -9635,22 +9943,43 @@ def speed_figures(timed: list[StepRecord], work: float | str, options: Options, 
 # --keep-gathered auto: how many blocks the spare memory holds, from a step with none.
 
 
-USED_SHARE = 0.8  # Of the spare memory. The rest is for the allocator's gaps and a CUDA graph's own pool,
+USED_SHARE = 0.8  # Of the spare memory. The rest is for a CUDA graph's own pool and for rows unlike the trial's,
 RESERVE_BYTES = 2 * 2**30  # as this is for NCCL and for saving.
+DRAWN_GROUPS = 8  # Random weights are drawn a group at a time, whole and in floats, also where 4 bits are kept.
+
+
+def needs_real_weights(job: Job, world: World) -> bool:
+    """Reading a checkpoint takes long, so the trial draws its weights wherever that is sure to work."""
+    options = job.plan.options
+    if not options.load_weights:
+        return False
+    sizes = [tensor_bytes(group) for group in job.weight_groups]
+    has_room_to_draw = sum(sizes) / shard_count(options) + DRAWN_GROUPS * max(sizes) <= free_bytes(world)
+    return keeps_own_codes(job.plan.config, options) or options.trust_remote_code or not has_room_to_draw
+
+
+def largest_batch(data: Data, world: World) -> Batch:
+    """As wide as any of the run's. Where a model gets a mask, padding makes that dense, so it has some too."""
+    widest = data.options.seq_length if data.packs else max(data.widths or data.lengths)
+    pads = min(data.lengths) < widest and (data.widths or data.options.mbs > 1)
+    filled = widest - 1 if data.masked and pads and not data.packs else widest
+    return replace(data, widths=[widest]).warmup_batch(filled, world.device)
 
 
 def spare_after_a_step(job: Job, world: World) -> int:
-    """On the rank that has least. Reading a checkpoint takes long, so it is done only if that decides the sizes."""
-    loads = keeps_own_codes(job.plan.config, job.plan.options)
+    """On the rank that has least."""
+    loads = needs_real_weights(job, world)
+    passes = min(2, job.plan.options.grad_acc_steps)  # Each micro-batch after the second holds what the second does.
     options = altered(job.plan.options, keep_gathered=None, load_weights=loads, cuda_graphs=False)
+    options.grad_acc_steps = passes
     sharded = replace(job, plan=replace(job.plan, options=options, checkpoint=job.plan.checkpoint if loads else None))
-    widest = max(job.data.widths, default=options.seq_length)
     with ready_trainer(sharded, world, new_report(options, quiet=True)) as trainer:
         optimizer = new_optimizer(trainer, options)
+        batches = [largest_batch(job.data, world)] * passes
+        release_memory()  # What the allocator holds from here on is the steps' own.
         for _ in range(2):  # The second has the optimizer's state beside its activations.
-            batches = [job.data.warmup_batch(widest, world.device)] * options.grad_acc_steps
             update(trainer, optimizer, options, batches, first=True)
-        return min(world.gather(spare_bytes(world)))
+        return max(0, min(world.gather(spare_bytes(world) - gap_bytes(world))))
 
 
 def keep_what_fits(job: Job, world: World, report: Report) -> None:
@@ -9661,7 +9990,7 @@ def keep_what_fits(job: Job, world: World, report: Report) -> None:
     forget_peaks(world.device)
     room = USED_SHARE * spare - RESERVE_BYTES
     options.keep_gathered = most_blocks_kept(job.weight_groups, options, room)
-    report.result["command"] = repeat_command(options)
+    report.result["command"] = repeat_command(altered(options, resume=report.result["resumed_from"]))
     blocks = len(job.weight_groups) - 1
     logger.info(f"With {size_text(spare)} to spare, {options.keep_gathered} of {blocks} blocks stay gathered.")
 
@@ -9721,7 +10050,7 @@ def choose_attention(options: Options) -> str:
 
 
 # ---- resolve.py ------------------------------------------------------------------------------------------------------
-# The choices that depend on the machine: `auto`, the default model, its attention, and --fast.
+# The choices that depend on the machine: `auto`, the default model and its attention. fast.py has those of --fast.
 
 
 def resolve_options(options: Options, any_gpu: bool = False) -> Options:
@@ -9787,62 +10116,6 @@ def require_possible_on_cpu(options: Options) -> None:
         raise InputError(f"{flag} needs a GPU. On a CPU, drop it.")
     if options.attn_implementation == "flex_attention" and not options.forward_only:
         raise InputError("flex_attention has no backward pass on a CPU. Use sdpa, or --forward-only.")
-
-
-def recipe_given(argv: Sequence[str]) -> dict[str, str]:
-    """Those of --fast's choices that the command line makes itself, even if it gives a default."""
-    parser = build_parser()
-    parser.set_defaults(**dict.fromkeys(FAST_OVERRIDES))
-    given = vars(parser.parse_args(argv))
-    return {name: given[name].lower() for name in FAST_OVERRIDES if given[name]}
-
-
-def why_not_fused(options: Options, any_gpu: bool) -> str | None:
-    """As far as the flags and the card can tell."""
-    if options.device != "cuda":
-        return "they need a GPU"
-    if options.method == "full" or options.forward_only:
-        return "they are for training adapters"
-    if options.dtype != "bfloat16":
-        return f"they are tuned for bfloat16, and this job is in {options.dtype}"
-    if not any_gpu and (torch.version.hip or is_before_ampere(options)):
-        return "they need an Ampere or later NVIDIA GPU"
-    return None
-
-
-def without_fused_kernels(options: Options, reason: str) -> Options:
-    logger.info(f"--fast takes no fused kernels: {reason}.")
-    return options
-
-
-def suits_cuda_graph(model: Any, options: Options) -> bool:
-    """For a model that the fused kernels suit."""
-    known_attention = options.attn_implementation == "sdpa" or load_addon("fused", "--fast").has_sinks(model)
-    if not known_attention or options.sdpa_backend != "auto" or why_no_graph(options):
-        return False
-    return load_addon("cuda_graph", "--cuda-graphs").is_known_to_record(model, options.seq_length)
-
-
-def choose_fast(options: Options, argv: Sequence[str], any_gpu: bool = False) -> Options:
-    """Turn --fast into the fused kernels where they are installed and suit, and no given flag chooses otherwise."""
-    if recipe_given(argv) not in ({}, {"kernels": "fused"}):
-        return options
-    if reason := why_not_fused(options, any_gpu):
-        return without_fused_kernels(options, reason)
-    try:
-        fused = load_addon("fused", "The fastest recipe")
-    except InputError as error:
-        logger.info(str(error))
-        return options
-    config, _ = load_config(options)
-    model = quantised(build_meta_model(config, options), options)
-    obstacles = "; ".join(fused.obstacles(model))
-    if not obstacles:
-        return altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or suits_cuda_graph(model, options))
-    if fused.spares_a_merge(model):
-        logger.info(f"--fast takes the fused kernels for the experts' sake, and no CUDA graph: {obstacles}.")
-        return altered(options, **FUSED_RECIPE)
-    return without_fused_kernels(options, obstacles)
 
 
 # ---- parallel/launch.py ----------------------------------------------------------------------------------------------

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .derived import job_size
+from .derived import averages_after_backward, job_size, kept_blocks, shard_count
 from .flags import Json, flag_name
 from .options import Options
 from .result import (
@@ -30,10 +30,11 @@ def summary(result: Result) -> str:
         *model_rows(result["model"]),
         *speed_rows(result, options),
         *memory_rows(result["memory"]),
+        *spare_memory_rows(result, options),
     ]
     rows += cost_rows(result, options)
     if link := result["link"]:
-        rows += link_rows(link)
+        rows += link_rows(link, overlaps=not averages_after_backward(options))
     rows += compile_rows(result, options)
     rows += training_rows(result, options)
     if profile := result.get("profile"):
@@ -210,14 +211,25 @@ def memory_rows(memory: MemorySection) -> Rows:
         yield "", f"{size_text(offloaded)} of activations a micro-batch go to the host"
 
 
-def link_rows(link: LinkSection) -> list[tuple[str, str]]:
+def spare_memory_rows(result: Result, options: Options) -> Rows:
+    """Where the peak is not the least that the job needs."""
+    if options.keep_gathered and shard_count(options) > 1:
+        layers = result["model"]["layers"]
+        kept = f"{len(kept_blocks(options, layers))} of {layers} blocks kept gathered"
+        yield "", f"that includes {kept}; --keep-gathered 0 gives the lean run"
+    if "keep_attention" in result.get("fast_extras", ()):
+        yield "", "that includes attention's output, which --fast kept; --no-keep-attention gives the lean run"
+
+
+def link_rows(link: LinkSection, overlaps: bool = True) -> list[tuple[str, str]]:
     spread = link["spread"] or {}
     slowest = min(link["ranks"], key=lambda rank: rank["matmul_flops_per_second"])["rank"]
     sent = f"each rank sends {size_text(link['bytes_per_step'])} a step, in {link['seconds_per_step'] * 1e3:,.1f} ms"
+    hidden = "some" if overlaps else "none"
     spreads = f"time {spread['seconds']:.1%}, tokens {spread['tokens']:.1%}"
     return [
         ("links", wiring_text(link)),
-        ("", f"{sent}: {link['share_of_step']:.0%} of the step, some of it behind compute"),
+        ("", f"{sent}: {link['share_of_step']:.0%} of the step, {hidden} of it behind compute"),
         ("rank spread", f"{spreads}, matmul rate {spread['matmul_flops_per_second']:.1%} (lowest on rank {slowest})"),
     ]
 
