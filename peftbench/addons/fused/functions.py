@@ -108,9 +108,9 @@ class Mlp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, *arguments: Any) -> Tensor:
-        _, _, low, *outs = GateAndUp.forward(ctx, x, gain, eps, SWIGLU, *arguments)
+        _, _, first_half = GateAndUp.forward(ctx, x, gain, eps, SWIGLU, *arguments)
         layers = from_arguments(arguments)
-        return SwiGluAndDown.forward(ctx, x, x, layers[-1].b, low, outs, layers, SWIGLU)
+        return SwiGluAndDown.forward(ctx, x, x, layers[-1].b, first_half, layers, SWIGLU)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:

@@ -1,7 +1,7 @@
 """Frozen layers with their adapters, as plain tensors. Activations are matrices with a row for each token.
 
-Frozen matmuls go to cuBLAS. An adapter's term is never a matrix of its own: it is written where the matmul then
-accumulates, or added in a pass that is made anyway.
+An adapter's term is never a matrix of its own. On Hopper it is part of the frozen matmul. Elsewhere that is cuBLAS's,
+and the term is written where the matmul then accumulates, or added in a pass that is made anyway.
 """
 
 import itertools
@@ -112,6 +112,13 @@ def frozen(x: Tensor, layers: list[Linear]) -> list[Tensor]:
     return [F.linear(x, layer.matrix(), layer.bias) for layer in layers]
 
 
+def suits_hopper(x: Tensor, layers: list[Linear]) -> bool:
+    """`x` has the tokens. A 4-bit weight is decoded into memory of its own, so only its sizes matter."""
+    matrices = [matrix for layer in layers for matrix in (None if layer.is_nf4 else layer.weight, layer.a, layer.b)]
+    widths = [len(layer.weight) for layer in layers]
+    return not layers[0].is_fp8 and hopper.suits(x, [*matrices, *(layer.bias for layer in layers)], widths)
+
+
 def term_of(layer: Linear, low: Tensor | None) -> Term | None:
     return None if low is None else Term(low, layer.b, layer.scale)
 
@@ -120,16 +127,17 @@ def project(x: Tensor, layer: Linear, low: Tensor | None, skip: Tensor | None) -
     """The matmul comes first: a small term that is added to the residual alone is rounded away."""
     if skip is None:
         return project_each(x, [layer], low)[0]
-    if x.is_cuda and "forward" in hopper.ON:
-        return hopper.project([(x, layer.matrix())], (low * layer.scale, layer.b), layer.bias, skip, False)
-    return low_rank.expand(frozen(x, [layer])[0], term_of(layer, low), None, skip, add=True)
+    term = term_of(layer, low)
+    if term and "forward" in hopper.ON and suits_hopper(x, [layer]):
+        return hopper.project(x, layer.matrix(), term, layer.bias, skip)
+    return low_rank.expand(frozen(x, [layer])[0], term, None, skip, add=True)
 
 
 def project_onto_term(x: Tensor, layer: Linear, term: Term | None) -> Tensor:
     if term is None:
         return F.linear(x, layer.matrix(), layer.bias)
-    if x.is_cuda and "forward" in hopper.ON:
-        return hopper.project([(x, layer.matrix())], (term.low * term.scale, term.b), layer.bias, None, False)
+    if "forward" in hopper.ON and suits_hopper(x, [layer]):
+        return hopper.project(x, layer.matrix(), term, layer.bias, None)
     out = low_rank.expand(x.new_empty(len(x), len(layer.weight)), term, layer.bias, None)
     return out.addmm_(x, layer.matrix().T)
 
@@ -155,8 +163,8 @@ def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, s
     if layers[0].is_fp8:
         d_x = fp8.input_gradient(d_outs, [layer.weight for layer in layers], [layer.row_scales for layer in layers])
         return d_x if d_low is None else d_x.addmm_(d_low, stacked)
-    if d_low is not None and d_low.is_cuda and "backward" in hopper.ON:
-        return hopper.project([(d.contiguous(), layer.matrix()) for d, layer in zip(d_outs, layers)], (d_low, stacked), None, None, True)
+    if d_low is not None and len(layers) <= 3 and "backward" in hopper.ON and suits_hopper(d_outs[0], layers):
+        return hopper.input_gradient(d_outs, [layer.matrix() for layer in layers], d_low, stacked)
     total = None if d_low is None else d_low @ stacked
     for d_out, layer in zip(d_outs, layers, strict=True):
         total = d_out @ layer.matrix() if total is None else total.addmm_(d_out, layer.matrix())

@@ -4,10 +4,11 @@ It is two autograd functions, of which only the first saves anything. A checkpoi
 last tensor that is saved, so it redoes neither SwiGLU nor the down projection, which the backward pass does not read.
 
 Up to `MAX_RANK`, the adapters' terms are made inside SwiGLU's kernels. Above it they are matmuls of their own, and gate
-and up are kept with their terms added.
+and up are kept with their terms added. So they are on Hopper, where SwiGLU is in the epilogues of the frozen matmuls.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from .layers import (
     by_layer,
     from_arguments,
     frozen,
+    has_dropout,
     input_gradient,
     layer_gradients,
     project,
@@ -30,11 +32,25 @@ from .layers import (
     restore,
     save,
     shrink,
+    suits_hopper,
     through_layers,
     through_norm,
 )
 from .low_rank import MAX_RANK, Term
 from .norms import AddNorm
+
+
+@dataclass(frozen=True)
+class FirstHalf:
+    """What `gate_and_up` makes. Autograd does not look inside."""
+
+    stacked: Any  # These two are what `shrink` returns.
+    low: Any
+    outs: list[Tensor]
+    activated: tuple[Tensor, Tensor | None] | None = None  # From an epilogue: down's input and its thin product.
+
+    def for_backward(self) -> list[Any]:
+        return [self.stacked, self.low, *self.outs]
 
 
 def mlp(
@@ -44,16 +60,16 @@ def mlp(
     """`layers` are gate and up, or the one layer that is both, and then down. An `output_norm` follows down."""
     if output_norm is not None:
         return AddNorm.apply(*skip_and_mlp(x, gain, eps, layers, activation), *output_norm)
-    skip, promise, *made = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
-    return SwiGluAndDown.apply(skip, promise, layers[-1].b, made, layers, activation)
+    skip, promise, first_half = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
+    return SwiGluAndDown.apply(skip, promise, layers[-1].b, first_half, layers, activation)
 
 
 def skip_and_mlp(
     x: Tensor, gain: Tensor | None, eps: float, layers: list[Linear], activation: Activation
 ) -> tuple[Tensor, Tensor]:
     """`x` again, and down's output without the residual. With no `gain` there is no norm, and the first has no use."""
-    skip, promise, *made = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
-    return skip, SwiGluAndDown.apply(None, promise, layers[-1].b, made, layers, activation)
+    skip, promise, first_half = GateAndUp.apply(x, gain, eps, activation, *as_arguments(layers))
+    return skip, SwiGluAndDown.apply(None, promise, layers[-1].b, first_half, layers, activation)
 
 
 def mlp_around_linears(x: Tensor, modules: list[Any], activation: Activation) -> Tensor:
@@ -86,6 +102,22 @@ def has_high_rank(layers: list[Linear]) -> bool:
     return any(layer.a is not None and len(layer.a) > MAX_RANK for layer in layers)
 
 
+def takes_epilogues(x: Tensor, all_layers: list[Linear], activation: Activation) -> bool:
+    """Down is the last of the layers."""
+    if "mlp" not in hopper.ON or not suits_hopper(x, all_layers):
+        return False
+    *layers, _ = all_layers
+    ranks = {0 if layer.a is None else len(layer.a) for layer in all_layers}
+    are_alike = len(ranks) == 1 and layers[0].scale == layers[-1].scale
+    is_plain = activation.limit is None and not activation.shift and all(layer.bias is None for layer in layers)
+    return are_alike and is_plain and max(ranks) <= hopper.MAX_RANK and not has_dropout(all_layers)
+
+
+def hopper_adapters(layers: list[Linear], low: Any, down: Linear) -> hopper.Adapters:
+    gate_b, up_b = halves([layer.b for layer in layers], 0)
+    return hopper.Adapters(low, gate_b, up_b, layers[0].scale, down.a)
+
+
 def with_terms_inside(
     outs: list[Tensor], d_outs: list[Tensor], layers: list[Linear], low: Any, down: Linear, d_out: Tensor,
     d_down_low: Any, activation: Activation,
@@ -103,15 +135,17 @@ def with_terms_inside(
     sums = low_rank.Sums(d_lows[0], d_gate_b, d_lows[-1], d_up_b, d_down_a)
     gate, up = halves(outs, 1)
     d_gate, d_up = halves(d_outs, 1)
-    gate_term, up_term = gate_and_up_terms(layers, low)
-    if hopper.suits(d_out, [*layers, down], activation):
-        adapters = hopper_adapters([*layers, down], low)
-        hopper.gate_and_up_backward(d_out.contiguous(), down.matrix(), (gate, up), (d_gate, d_up), adapters, d_down_low, sums, activation)
-        return views_like(buffer.to(d_out.dtype), summed)
-    d_hidden = input_gradient([d_out], [down], None, None)
-    low_rank.swiglu_backward(
-        gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums, down.dropout, activation
-    )
+    if takes_epilogues(d_out, [*layers, down], activation):
+        adapters = hopper_adapters(layers, low, down)
+        hopper.gate_and_up_backward(
+            d_out.contiguous(), down.matrix(), (gate, up), (d_gate, d_up), adapters, d_down_low, sums, activation
+        )
+    else:
+        gate_term, up_term = gate_and_up_terms(layers, low)
+        d_hidden = input_gradient([d_out], [down], None, None)
+        low_rank.swiglu_backward(
+            gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums, down.dropout, activation
+        )
     return views_like(buffer.to(d_out.dtype), summed)
 
 
@@ -130,23 +164,32 @@ def with_terms_apart(
     return [d_low, d_down_a, *d_bs]
 
 
-def hopper_adapters(all_layers: list[Linear], low: Any) -> Any:
+def gate_and_up(
+    x: Tensor, gain: Tensor | None, eps: float, all_layers: list[Linear], activation: Activation
+) -> FirstHalf:
     *layers, down = all_layers
-    return None if low is None else hopper.Adapters(low, *halves([layer.b for layer in layers], 0), layers[0].scale, down.a)
-
-
-def gate_and_up(x: Tensor, gain: Tensor | None, eps: float, all_layers: list[Linear], activation: Activation) -> list[Any]:
-    """What `shrink` returns for them, and then their outputs. Down is the last of the layers."""
-    layers = all_layers[:-1]
     normed = x if gain is None else pointwise.norm(x, gain, eps, x.dtype)
     stacked, low = shrink(normed, layers)
-    if hopper.suits(x, all_layers, activation):
-        weights = [layer.matrix() for layer in layers]
-        outs = [x.new_empty(len(x), len(weight)) for weight in weights]
-        ahead = hopper.gate_and_up(normed, halves(weights, 0), halves(outs, 1), hopper_adapters(all_layers, low), activation)
-        return [*ahead, stacked, low, *outs]
-    outs = project_each(normed, layers, low) if has_high_rank(all_layers) else frozen(normed, layers)
-    return [None, None, stacked, low, *outs]
+    if has_high_rank(all_layers):
+        return FirstHalf(stacked, low, project_each(normed, layers, low))
+    if not takes_epilogues(x, all_layers, activation):
+        return FirstHalf(stacked, low, frozen(normed, layers))
+    outs = [x.new_empty(len(x), len(layer.weight)) for layer in layers]
+    weights = halves([layer.matrix() for layer in layers], 0)
+    adapters = hopper_adapters(layers, low, down)
+    activated = hopper.gate_and_up(normed.contiguous(), weights, halves(outs, 1), adapters, activation)
+    return FirstHalf(stacked, low, outs, activated)
+
+
+def activate(first_half: FirstHalf, all_layers: list[Linear], activation: Activation) -> tuple[Tensor, Any]:
+    """Down's input, and its thin product."""
+    *layers, down = all_layers
+    gate, up = halves(first_half.outs, 1)
+    if has_high_rank(all_layers):
+        hidden, _ = low_rank.swiglu(gate, up, activation=activation)
+        return hidden, shrink(hidden, [down])[1]
+    gate_term, up_term = gate_and_up_terms(layers, first_half.low)
+    return low_rank.swiglu(gate, up, gate_term, up_term, down.a, down.dropout, activation)
 
 
 def through_mlp(ctx: Any, kept: list[Any], all_layers: list[Linear], d_skip: Tensor, d_out: Tensor) -> tuple[Any, ...]:
@@ -167,7 +210,7 @@ def through_mlp(ctx: Any, kept: list[Any], all_layers: list[Linear], d_skip: Ten
 
 
 class GateAndUp(torch.autograd.Function):
-    """Returns `x` twice, the adapters' thin product, and the frozen parts of gate and up.
+    """Returns `x` twice, and the `FirstHalf`.
 
     The first is the residual. The second stands for down's output: its gradient gives all but that of down's `b`.
     """
@@ -175,15 +218,12 @@ class GateAndUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor | None, eps: float, activation: Activation, *arguments: Any) -> Any:
         layers = from_arguments(arguments)
-        made = gate_and_up(x, gain, eps, layers, activation)
-        _, _, stacked, low, *outs = made
-        made[2] = None
+        first_half = gate_and_up(x, gain, eps, layers, activation)
         ctx.eps = eps
         ctx.activation = activation
-        save(ctx, (x, gain, stacked, low, *outs), layers)
-        ctx.mark_non_differentiable(*(tensor for tensor in made if tensor is not None))
+        save(ctx, (x, gain, *first_half.for_backward()), layers)
         ctx.set_materialize_grads(False)
-        return x.view_as(x), x.view_as(x), *made
+        return x.view_as(x), x.view_as(x), first_half
 
     @staticmethod
     @once_differentiable
@@ -196,20 +236,11 @@ class SwiGluAndDown(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, skip: Tensor | None, _promise: Tensor, _down_b: Any, made: list[Any],
+        ctx: Any, skip: Tensor | None, _promise: Tensor, _down_b: Any, first_half: FirstHalf,
         all_layers: list[Linear], activation: Activation,
     ) -> Tensor:  # fmt: skip
-        *layers, down = all_layers
-        hidden, down_low, _, low, *outs = made
-        gate, up = halves(outs, 1)
-        if hidden is not None:
-            pass
-        elif has_high_rank(all_layers):
-            hidden, _ = low_rank.swiglu(gate, up, activation=activation)
-            _, down_low = shrink(hidden, [down])
-        else:
-            gate_term, up_term = gate_and_up_terms(layers, low)
-            hidden, down_low = low_rank.swiglu(gate, up, gate_term, up_term, down.a, down.dropout, activation)
+        down = all_layers[-1]
+        hidden, down_low = first_half.activated or activate(first_half, all_layers, activation)
         ctx.down_low = down_low  # Not saved, or a checkpoint would come this far for it. It has only `rank` columns.
         ctx.down_scale = down.scale
         return project(hidden, down, down_low, skip)
@@ -222,7 +253,7 @@ class SwiGluAndDown(torch.autograd.Function):
             d_b = d_out.new_empty(d_out.shape[1], ctx.down_low.shape[1])
             d_b.addmm_(d_out.T, ctx.down_low, beta=0, alpha=ctx.down_scale)
         d_skip = d_out if ctx.needs_input_grad[0] else None
-        return d_skip, d_out, d_b, None, None, None, None
+        return d_skip, d_out, d_b, None, None, None
 
 
 class Gated(torch.autograd.Function):

@@ -44,8 +44,9 @@ def mlp(x: Tensor, gain: Tensor, eps: float, layers: list[Linear], activation: A
     outputs = []
     for (tile, own), (skip, promise) in zip(tiles, promises, strict=True):
         with torch.no_grad():
-            _, low, *outs = gate_and_up(tile, gain, eps, own)
-        outputs.append(SwiGluAndDown.apply(skip, promise, own[-1].b, low, outs, own, activation))
+            first_half = gate_and_up(tile, gain, eps, own, activation)
+        outputs.append(SwiGluAndDown.apply(skip, promise, own[-1].b, first_half, own, activation))
+        del first_half  # Before the next is made.
     return torch.cat(outputs)
 
 
@@ -63,4 +64,5 @@ class Promise(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_skip: Tensor, d_out: Tensor) -> tuple[Any, ...]:
         (x, gain), layers = restore(ctx)
-        return through_mlp(ctx, [x, gain, *gate_and_up(x, gain, ctx.eps, layers)], layers, d_skip, d_out)
+        kept = gate_and_up(x, gain, ctx.eps, layers, ctx.activation).for_backward()
+        return through_mlp(ctx, [x, gain, *kept], layers, d_skip, d_out)

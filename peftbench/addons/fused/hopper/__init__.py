@@ -1,93 +1,162 @@
-"""On Hopper, the MLP's activation and its adapters' thin products run in the epilogues of matmuls of our own."""
+"""Matmuls of our own for Hopper GPUs, whose epilogues do the passes over memory that follow cuBLAS's.
 
+An adapter's term is a few more steps of the frozen matmul. All matrices are bfloat16, with contiguous rows.
+"""
+
+import functools
+import importlib.util
+import math
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..activation import Activation
-from ..low_rank import Sums
-from .launch import boxes, launch
+from ..low_rank import Sums, Term
+from .launch import boxes, launch, resident_blocks
 
-TUNE = {"PINGPONG": 1, "HALVES": 2, "COLUMNS": 192, "BAND": 8, "EVICT": 1}
-FORWARD = {"STAGES": 5}
-BACKWARD = {"STAGES": 4, "THIN": 1, "PREFETCH": 1}
+FEWEST_TOKENS = 1024  # With fewer there are too few tiles to fill the GPU.
+MAX_RANK = 64  # Of the MLP's kernels.
+ALIGNMENT = 8  # Of every width and rank: the copies move 16 bytes at a time.
+TILE_ROWS = 128
+STEP = 64  # The depth of a box of a factor.
+OUTPUT_BOX = (16, 32)
+SLICE = 16  # The ranks of a thin matrix that an epilogue takes at once.
+# Constants of the kernels, which pipeline.cuh explains. Chosen on an H100.
+GATE_UP = {"PINGPONG": 1, "HALVES": 2, "COLUMNS": 192, "STAGES": 5, "BAND": 8, "EVICT": 1}
+GATE_UP_BACKWARD = GATE_UP | {"STAGES": 4, "THIN": 1, "PREFETCH": 1}
+PROJECT = {"PINGPONG": 0, "HALVES": 1, "STAGES": 4, "BAND": 8, "EVICT": 0}
+PROJECT_COLUMNS = (256, 224, 192, 128)
+TILE_OVERHEAD = 32  # What a tile costs besides its columns, in columns.
+ON = {"mlp", "forward", "backward"}
 
 
 class Adapters(NamedTuple):
-    """Of gate, up and down, which have one rank. `low` is gate's and then up's, or that of a layer which is both."""
+    """Of gate, up and down, with one rank. `low` is gate's and then up's, or that of a layer which is both."""
 
-    low: Tensor
-    gate_b: Tensor
-    up_b: Tensor
-    scale: float
-    down_a: Tensor
+    low: Any = None
+    gate_b: Any = None
+    up_b: Any = None
+    scale: float = 0.0
+    down_a: Any = None
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.down_a is None else len(self.down_a)
+
+    @property
+    def low_width(self) -> int:
+        return 0 if self.low is None else self.low.shape[1]
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
+        return False
+    if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
+        return True
+    warnings.warn("The matmuls for Hopper need cuda-bindings, so slower kernels run. Install it.", stacklevel=2)
+    return False
+
+
+def has_kernels_for(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and is_hopper(x.device)
+
+
+def suits(x: Tensor, weights: Iterable[Tensor | None], widths: Iterable[int] = ()) -> bool:
+    """Whether the kernels can take these tokens, with those matrices and with others of such widths."""
+    if len(x) < FEWEST_TOKENS or not has_kernels_for(x):
+        return False
+    matrices = [weight for weight in weights if weight is not None]
+    sizes = [x.shape[1], *widths, *(size for matrix in matrices for size in matrix.shape)]
+    is_aligned = all(matrix.is_contiguous() and not matrix.data_ptr() % 16 for matrix in matrices)
+    return is_aligned and not any(size % ALIGNMENT for size in sizes)
+
+
+def activation_constants(activation: Activation) -> dict[str, float]:
+    return {"SLOPE": activation.slope, "CUBIC": activation.cubic}
 
 
 def gate_and_up(
-    x: Tensor, weights: Any, outs: Any, adapters: Any, activation: Activation
+    x: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor], adapters: Adapters, activation: Activation
 ) -> tuple[Tensor, Tensor | None]:
     """Fill `outs` with gate and up, terms included. Returns their activation, and its product with down's `a`."""
-    T = TUNE | FORWARD
-    rows = 64 * T["HALVES"] * (1 if T["PINGPONG"] else 2)
-    half = T["COLUMNS"] // 2
-    low, gate_b, up_b, scale, down_a = adapters or [None] * 5
-    rank = len(down_a) if adapters else 0
-    term_depth = low.shape[1] if adapters else 0
-    scaled = low * scale if adapters else None
+    rank = adapters.rank
+    scaled = adapters.low * adapters.scale if rank else None
     hidden = x.new_empty(outs[0].shape)
-    down_low = x.new_zeros(len(x), rank, dtype=torch.float32) if adapters else None
+    down_low = x.new_zeros(len(x), rank, dtype=torch.float32) if rank else None
+    left_box = (TILE_ROWS, STEP)
+    right_box = (GATE_UP["COLUMNS"] // 2, STEP)
     arguments = [
-        boxes(x, rows, 64), *(boxes(weight, half, 64) for weight in weights),
-        boxes(scaled, rows, 64), boxes(gate_b, half, 64), boxes(up_b, half, 64),
-        *(boxes(out, 16, 32) for out in (*outs, hidden)),
-        down_a, down_low, term_depth - rank, *hidden.shape, x.shape[1],
+        *boxes(left_box, x), *boxes(right_box, *weights),
+        *boxes(left_box, scaled), *boxes(right_box, adapters.gate_b, adapters.up_b),
+        *boxes(OUTPUT_BOX, *outs, hidden),
+        adapters.down_a, down_low, adapters.low_width - rank, *hidden.shape, x.shape[1],
     ]  # fmt: skip
-    launch(x.device, "gate_up", arguments, RANK=rank, TERM_DEPTH=term_depth, SLOPE=activation.slope, CUBIC=activation.cubic, **T)
-    return hidden, down_low.to(x.dtype) if adapters else None
+    constants = GATE_UP | activation_constants(activation)
+    launch(x.device, "gate_up", arguments, RANK=rank, TERM_DEPTH=adapters.low_width, **constants)
+    return hidden, None if down_low is None else down_low.to(x.dtype)
 
 
 def gate_and_up_backward(
-    d_out: Tensor, down_weight: Tensor, outs: Any, d_outs: Any, adapters: Any, d_down_low: Any, sums: Sums,
-    activation: Activation,
+    d_out: Tensor, down_weight: Tensor, outs: Sequence[Tensor], d_outs: Sequence[Tensor], adapters: Adapters,
+    d_down_low: Tensor | None, sums: Sums, activation: Activation,
 ) -> None:  # fmt: skip
-    low, gate_b, up_b, scale, down_a = adapters or [None, None, None, 0.0, None]
-    rank = len(down_a) if adapters else 0
-    lows = (low[:, :rank], low[:, -rank:]) if adapters else (None, None)
+    """Fill `d_outs` and add to `sums`, from the gradients of down's output and of its thin product."""
+    rank = adapters.rank
+    lows = (adapters.low[:, :rank], adapters.low[:, -rank:]) if rank else (None, None)
+    left_box = (TILE_ROWS, STEP)
+    right_box = (STEP // 2, STEP)
     arguments = [
-        boxes(d_out, 128, 64), boxes(down_weight, 32, 64), boxes(d_down_low, 128, 64), boxes(down_a, 32, 64),
-        *(boxes(matrix, 128, 64) for matrix in (*outs, *d_outs)),
-        *(boxes(matrix, 128, 16) for matrix in (*lows, d_down_low)), boxes(gate_b, 64, 16), boxes(up_b, 64, 16),
-        *sums, low.shape[1] if adapters else 0, float(scale), *outs[0].shape, d_out.shape[1],
+        *boxes(left_box, d_out), *boxes(right_box, down_weight),
+        *boxes(left_box, d_down_low), *boxes(right_box, adapters.down_a),
+        *boxes(left_box, *outs, *d_outs),
+        *boxes((TILE_ROWS, SLICE), *lows, d_down_low), *boxes((STEP, SLICE), adapters.gate_b, adapters.up_b),
+        *sums, adapters.low_width, float(adapters.scale), *outs[0].shape, d_out.shape[1],
     ]  # fmt: skip
-    launch(d_out.device, "gate_up_backward", arguments, RANK=rank, SLOPE=activation.slope, CUBIC=activation.cubic, **TUNE | BACKWARD)
+    constants = GATE_UP_BACKWARD | activation_constants(activation)
+    launch(d_out.device, "gate_up_backward", arguments, RANK=rank, **constants)
 
 
-ON = {'mlp', 'forward', 'backward'}
-PROJECT = {}
+def best_columns(rows: int, columns: int, blocks: int) -> int:
+    """The tile's width that wastes least, since the last wave of tiles takes as long as a full one."""
+
+    def cost(width: int) -> int:
+        tiles = 2 * math.ceil(rows / (2 * TILE_ROWS)) * math.ceil(columns / width)
+        return math.ceil(tiles / blocks) * (width + TILE_OVERHEAD)
+
+    return min(PROJECT_COLUMNS, key=cost)
 
 
-def suits(x: Tensor, layers: Any, activation: Activation) -> bool:
-    return 'mlp' in ON and x.is_cuda
-
-
-def project(pairs: Any, term: Any, bias: Any, skip: Any, transposed: bool) -> Tensor:
-    x, weight = pairs[0]
-    out = x.new_empty(len(x), weight.shape[transposed])
-
-    def cost(columns: int) -> float:
-        tiles = -(-len(out) // 256) * -(-out.shape[1] // columns)
-        return -(-tiles // 66) * (columns + 32)
-
-    T = {"PINGPONG": 0, "HALVES": 1, "COLUMNS": min((256, 224, 192, 128), key=cost), "BAND": 8, "EVICT": 0, "STAGES": 4} | PROJECT
-    rows = 64 * T["HALVES"] * (1 if T["PINGPONG"] else 2)
-
-    def factors(left: Any, right: Any) -> list[Any]:
-        return [boxes(left, rows, 64), boxes(right, 32 if transposed else T["COLUMNS"] // 2, 64)]
-
+def sum_of_products(
+    frozen: Sequence[tuple[Tensor, Tensor]], term: tuple[Tensor, Tensor], transposed: bool,
+    bias: Tensor | None = None, skip: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Of up to three pairs and the term's. The right factors are depth x columns if they are `transposed`."""
+    x, weight = frozen[0]
+    out = x.new_empty(len(x), weight.shape[1 if transposed else 0])
+    columns = best_columns(len(out), out.shape[1], resident_blocks(x.device))
+    left_box = (TILE_ROWS, STEP)
+    right_box = (STEP // 2 if transposed else columns // 2, STEP)
     arguments = []
-    for left, right in [*pairs, (None, None), (None, None)][:3]:
-        arguments += [*factors(left, right), 0 if left is None else left.shape[1]]
-    arguments += [*factors(*term or (None, None)), boxes(out, 16, 32), bias, skip, *out.shape]
-    launch(x.device, "project", arguments, TRANSPOSED=int(transposed), TERM_DEPTH=term[0].shape[1] if term else 0, **T)
+    for left, right in frozen:
+        arguments += [*boxes(left_box, left), *boxes(right_box, right), left.shape[1]]
+    arguments += [*boxes(left_box, None, None), 0] * (3 - len(frozen))
+    low, thin = term
+    arguments += [*boxes(left_box, low), *boxes(right_box, thin), *boxes(OUTPUT_BOX, out), bias, skip, *out.shape]
+    constants = PROJECT | {"COLUMNS": columns, "TRANSPOSED": int(transposed), "TERM_DEPTH": low.shape[1]}
+    launch(x.device, "project", arguments, **constants)
     return out
+
+
+def project(x: Tensor, weight: Tensor, term: Term, bias: Tensor | None, skip: Tensor | None) -> Tensor:
+    """`x @ weight.T` plus the rest, which is rounded once."""
+    return sum_of_products([(x.contiguous(), weight)], (term.low * term.scale, term.b), False, bias, skip)
+
+
+def input_gradient(d_outs: Sequence[Tensor], weights: Sequence[Tensor], d_low: Tensor, stacked: Tensor) -> Tensor:
+    """Of the input that up to three layers share."""
+    frozen = [(d_out.contiguous(), weight) for d_out, weight in zip(d_outs, weights, strict=True)]
+    return sum_of_products(frozen, (d_low, stacked), True)

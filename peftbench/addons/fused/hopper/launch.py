@@ -15,11 +15,9 @@ TensorMap = ctypes.c_char * 128
 NO_MAP = TensorMap()
 
 
-def boxes(matrix: Tensor | None, rows: int, columns: int) -> Any:
-    """The tensor map by which a kernel copies boxes of that size between a bfloat16 matrix and shared memory."""
-    if matrix is None:
-        return NO_MAP
-    return tensor_map(matrix.data_ptr(), matrix.shape, matrix.stride(0), rows, columns)
+def boxes(size: tuple[int, int], *matrices: Tensor | None) -> list[Any]:
+    """The tensor maps by which a kernel copies boxes of that size between bfloat16 matrices and shared memory."""
+    return [NO_MAP if one is None else tensor_map(one.data_ptr(), one.shape, one.stride(0), *size) for one in matrices]
 
 
 @functools.lru_cache(maxsize=8192)  # The allocator hands out the same addresses in every step.
@@ -44,8 +42,14 @@ def tensor_map(address: int, shape: tuple[int, int], stride: int, rows: int, col
 
 
 @functools.cache
-def load(device: torch.device, name: str, **constants: Any) -> tuple[Any, int]:
-    """The kernel in the current context, which is that device's, and its blocks: a cluster of two for two SMs."""
+def resident_blocks(device: torch.device) -> int:
+    """One for each SM, in clusters of two."""
+    return torch.cuda.get_device_properties(device).multi_processor_count // 2 * 2
+
+
+@functools.cache
+def load(device: torch.device, name: str, **constants: Any) -> Any:
+    """The kernel in the current context, which must be that device's."""
     from cuda.bindings import driver
 
     code, _ = build(name, **constants)
@@ -53,7 +57,7 @@ def load(device: torch.device, name: str, **constants: Any) -> tuple[Any, int]:
     kernel = checked(driver.cuModuleGetFunction(module, name.encode()))
     shared_memory = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(driver.cuFuncSetAttribute(kernel, shared_memory, SHARED_BYTES))
-    return kernel, torch.cuda.get_device_properties(device).multi_processor_count // 2 * 2
+    return kernel
 
 
 def as_c_value(argument: Any) -> Any:
@@ -69,10 +73,10 @@ def as_c_value(argument: Any) -> Any:
 def launch(device: torch.device, name: str, arguments: list[Any], **constants: Any) -> None:
     from cuda.bindings import driver
 
-    kernel, blocks = load(device, name, **constants)
+    kernel = load(device, name, **constants)
     values = list(map(as_c_value, arguments))
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     stream = torch.cuda.current_stream(device).cuda_stream
-    grid = (blocks, 1, 1)
+    grid = (resident_blocks(device), 1, 1)
     block = (THREADS, 1, 1)
     checked(driver.cuLaunchKernel(kernel, *grid, *block, SHARED_BYTES, stream, ctypes.addressof(pointers), 0))
