@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-# SDPA's kernels, flash attention with a window or with sinks, and the operator for packed rows.
+# SDPA's kernels, flash attention with a window or with sinks, and the operators for packed rows.
 ATTENTION = re.compile(r"scaled_dot_product|flash_attention|varlen")
 
 

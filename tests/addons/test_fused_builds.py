@@ -16,6 +16,7 @@ SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # Tha
 SHARED_MEMORY_BYTES = {capability: 1024 * size for capability, size in SHARED_MEMORY_KIB.items()}
 TESTED = [86, 90]  # The least shared memory, and the most. docs/development.md says how to build for the others.
 FIRST_WITH_FP8 = 89
+VARLEN_BUILDS = 12
 
 
 @pytest.mark.parametrize("capability", TESTED)
@@ -27,7 +28,7 @@ def test_every_kernel_builds_and_fits(capability, tmp_path):
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     sizes = [int(line) for line in done.stdout.split()]
-    assert len(sizes) == 95
+    assert len(sizes) == 95 + (VARLEN_BUILDS if capability == 90 else 0)
     assert 0 < max(sizes) <= SHARED_MEMORY_BYTES[capability]
 
 
@@ -73,6 +74,15 @@ def build_linear_attention(dtype):
     OutputGate.apply(out.view(-1, 128), out.view(-1, 128), x.new_empty(128), 1e-6).sum().backward()
 
 
+def build_varlen_attention():
+    from peftbench.addons.fused import varlen
+
+    for size in (64, 128, 256):
+        heads = torch.empty(1, 2, 128, size, dtype=torch.bfloat16, requires_grad=True)
+        sinks = heads.new_empty(2) if size == 64 else None
+        varlen.attention(heads, heads, heads, None, None, None, sinks).sum().backward()
+
+
 def print_shared_memory(capability, whole):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
@@ -94,7 +104,7 @@ def print_shared_memory(capability, whole):
     variants = Counter()
 
     def build(kernel, *args, warmup, run=JITFunction.run, **kwargs):
-        dtype = args[0].dtype
+        dtype = getattr(args[0], "base", args[0]).dtype  # A tensor descriptor has it in its base.
         variants[kernel, dtype] += 1
         is_built_whole = whole or needs_machine_code(capability, dtype, variants[kernel, dtype] == 1)
         with contextlib.nullcontext() if is_built_whole else without_machine_code():
@@ -147,6 +157,8 @@ def print_shared_memory(capability, whole):
         wide = empty(1, 2, 128, 512, dtype=dtype).requires_grad_()
         wide_heads.float32_product = lambda left, right: (left @ right).float()
         wide_heads.attention(wide, wide, wide, 1.0, torch.tensor([0, 128], dtype=torch.int32)).sum().backward()
+    if capability == 90:
+        build_varlen_attention()
     target = GPUTarget("cuda", max(capability, FIRST_WITH_FP8), 32)
     weight, scales = kernels.quantise([x, x])
     kernels.transposed([weight], scales[:, 0], scales[0, 0])

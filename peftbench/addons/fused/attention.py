@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from . import functions, wide_heads, window
+from . import functions, varlen, wide_heads, window
 from .compat import attention_name
 from .gates import OutputGate
 from .layout import Layout, Recognised
 from .norms import norm
+
+PACKED = "peftbench_varlen"  # The attention of --packing. It can be handed a kernel.
 
 
 def split_heads(layout: Layout, outs: list[Tensor], rows: int, length: int) -> list[Tensor]:
@@ -40,6 +42,8 @@ def attend(
     options = {"dropout": module.attention_dropout if module.training else 0.0} | known.attention_options | more
     if layout.sinks is not None:
         options["s_aux"] = layout.sinks
+    if attention_name(module.config) == PACKED and varlen.suits(query, key, value):
+        options["varlen_kernel"] = varlen.attention
     is_packed = mask is None and more.get("cu_seq_lens_q") is not None
     if is_packed and window.needs_wide_heads(module, query, key, value, options):
         mixed = wide_heads.attention(query, key, value, options.get("scaling"), more["cu_seq_lens_q"])

@@ -2,6 +2,7 @@
 
 A sink is one more key of each head, with a fixed score and a value of zero. It only adds to the softmax's denominator,
 so flash attention's output and log-sum-exp can be corrected afterwards. Given those, its backward pass is right as is.
+Where the kernels of `varlen` suit, they take its place, and count the sinks themselves.
 """
 
 import sys
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from . import window
+from . import varlen, window
 from .compat import flash_backward, flash_forward
 
 NAME = "peftbench_sinks"
@@ -62,6 +63,9 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
     starts = settings.get("cu_seq_lens_q")
     needs_mask = isinstance(mask, Tensor) and starts is None and not hasattr(mask, "only_window")
     is_unusual = key.shape[2] != length or settings.get("dropout") or (sinks.requires_grad and torch.is_grad_enabled())
+    if not (needs_mask or is_unusual) and varlen.suits(query, key, value):
+        size = settings.get("sliding_window")
+        return varlen.attention(query, key, value, starts, settings["scaling"], size, sinks), None
     if needs_mask or is_unusual or not window.suits_flash(query, key, value):
         eager = sys.modules[type(module).__module__].eager_attention_forward
         return eager(module, query, key, value, as_additive(mask, query, key, starts), **settings)

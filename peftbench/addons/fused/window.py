@@ -9,7 +9,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import DryRun
-from . import wide_heads
+from . import varlen, wide_heads
 from .compat import attention_name, set_attention_name, windowed_flash_attention
 from .pointwise import can_launch_on
 
@@ -71,6 +71,8 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
         return wide_heads.attention(query, key, value, settings.get("scaling")), None
     if isinstance(mask, int):
         size = mask
+        if varlen.suits(query, key, value) and not settings.get("dropout"):
+            return varlen.attention(query, key, value, None, settings.get("scaling"), size), None
         if suits_flash(query, key, value):
             query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
             dropout = settings.get("dropout", 0.0)

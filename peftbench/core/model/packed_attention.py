@@ -39,7 +39,10 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, scale: flo
 def varlen_attention(
     _module: Any, q: Tensor, k: Tensor, v: Tensor, *_mask: Any, **settings: Any
 ) -> tuple[Tensor, None]:
-    """An attention function for transformers. The documents' starts count through all the rows."""
+    """An attention function for transformers. The documents' starts count through all the rows.
+
+    A fused block gives its own kernel as `varlen_kernel`, where that is faster than torch's.
+    """
     for name, feature in BEYOND_VARLEN.items():
         if settings.get(name) is not None:
             raise InputError(
@@ -55,6 +58,8 @@ def varlen_attention(
         starts = torch.arange(rows + 1, dtype=torch.int32, device=q.device) * length
     scale = settings.get("scaling") or head_size**-0.5
     window = settings.get("sliding_window") or 0
+    if kernel := settings.get("varlen_kernel"):
+        return kernel(q, k, v, starts, scale, window), None
     if head_size > WIDEST_HEAD:
         return masked_attention(q, k, v, starts, scale, window), None
     value_size = v.shape[3]
