@@ -4407,7 +4407,7 @@ def varlen_attention(
 ) -> tuple[Tensor, None]:
     """An attention function for transformers. The documents' starts count through all the rows.
 
-    A fused block gives its own kernel as `varlen_kernel`, where that is faster than torch's.
+    A fused block gives a kernel of its own as `varlen_kernel`, where one suits.
     """
     for name, feature in BEYOND_VARLEN.items():
         if settings.get(name) is not None:

@@ -233,7 +233,7 @@ def test_bfloat16_is_within_twice_the_error_of_stock_bfloat16(family, rank, leng
 @pytest.mark.parametrize(("size", "shared_heads"), [(2, 2), (5, 4), (200, 1)])
 def test_flash_attention_sees_exactly_the_window(size, shared_heads):
     torch.manual_seed(0)
-    heads = [torch.randn(2, n, 333, 96, device=DEVICE).half().requires_grad_() for n in (4, shared_heads, shared_heads)]
+    heads = [torch.randn(2, n, 333, 80, device=DEVICE).half().requires_grad_() for n in (4, shared_heads, shared_heads)]
     assert window.suits_flash(*heads)
     query, key, value = (x.float().repeat_interleave(4 // x.shape[1], 1) for x in heads)
     distance = torch.arange(333, device=DEVICE)[:, None] - torch.arange(333, device=DEVICE)

@@ -16,7 +16,7 @@ SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # Tha
 SHARED_MEMORY_BYTES = {capability: 1024 * size for capability, size in SHARED_MEMORY_KIB.items()}
 TESTED = [86, 90]  # The least shared memory, and the most. docs/development.md says how to build for the others.
 FIRST_WITH_FP8 = 89
-VARLEN_BUILDS = 12
+VARLEN_BUILDS = 13  # On Hopper alone.
 
 
 @pytest.mark.parametrize("capability", TESTED)
@@ -77,7 +77,7 @@ def build_linear_attention(dtype):
 def build_varlen_attention():
     from peftbench.addons.fused import varlen
 
-    for size in (64, 128, 256):
+    for size in (64, 128, 256):  # Heads of 96 are padded to 128.
         heads = torch.empty(1, 2, 128, size, dtype=torch.bfloat16, requires_grad=True)
         sinks = heads.new_empty(2) if size == 64 else None
         varlen.attention(heads, heads, heads, None, None, None, sinks).sum().backward()

@@ -7,7 +7,9 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from harness import built
 from peft_models import DEVICE, batch, errors, lora_model, outcome
+from reference import write_checkpoint
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -83,9 +85,9 @@ def test_a_query_sees_exactly_its_document_and_window(rows, lengths, shape, wind
     check(rows, lengths, shape, window, has_sinks)
 
 
-@pytest.mark.parametrize("enough", [1, 8])
+@pytest.mark.parametrize("enough", [1, 512])
 def test_a_program_sums_over_all_or_some_of_the_heads_that_share_its_keys(enough, monkeypatch):
-    monkeypatch.setattr(varlen_backward, "ENOUGH_PROGRAMS", enough)
+    monkeypatch.setattr(varlen_backward, "ENOUGH_KEYS", enough)
     check(1, [100, 20], (8, 2, 64), None, False)
 
 
@@ -155,6 +157,23 @@ def test_fused_blocks_take_the_kernels(family, changes, is_packed):
     with patch.object(varlen, "attention", wraps=varlen.attention) as kernels:
         assert max(errors(outcome(model, inputs), wanted).values()) < (0.06 if ON_A_GPU else 2e-4)
     assert kernels.call_count == 1
+
+
+def test_a_packed_run_takes_the_kernels_and_has_stocks_gradients(tmp_path):
+    folder = write_checkpoint(tmp_path, "llama", head_dim=64, num_hidden_layers=1, initializer_range=0.1)
+    job = f"--model {folder} --device {DEVICE} --packing --seq-length 48 --mbs 2 --gradient-checkpointing"
+
+    def gradients(flags):
+        with built(f"{job} {flags}") as (trainer, data, world):
+            rows = next(data.step(0, world))
+            trainer.root(rows.input_ids, rows.labels, rows.mask, **rows.packing).backward()
+            return {name: weight.grad.float() for name, weight in trainer.trainable().items()}
+
+    wanted = gradients("--kernels stock")
+    with patch.object(varlen, "attention", wraps=varlen.attention) as kernels:
+        found = gradients("--kernels fused --keep-attention")
+    assert kernels.called
+    assert max(errors(found, wanted).values()) < (0.06 if ON_A_GPU else 2e-4)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Causal attention inside documents or a sliding window, on Triton kernels, where they beat torch's flash attention."""
+"""Causal attention inside documents or a sliding window, on Triton kernels for Hopper's matrix units."""
 
 import functools
 from typing import Any
@@ -11,8 +11,8 @@ from .. import DryRun
 from . import varlen_backward, varlen_forward
 from .pointwise import INTERPRETED
 from .varlen_tiles import Schedule, aligned, schedule_of
+from .varlen_tilings import TILINGS
 
-HEAD_SIZES = (64, 96, 128, 256)
 HOPPER = (9, 0)
 
 # An operator, so that a checkpoint can keep its output.
@@ -32,7 +32,7 @@ def is_kernel_left_open() -> bool:
 def suits(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Tensors are rows x heads x length x head size. A dry run traces flash attention, which keeps the same tensors."""
     is_alike = query.dtype == key.dtype == value.dtype and query.shape[2:] == key.shape[2:] == value.shape[2:]
-    if DryRun.active or not is_alike or query.shape[3] not in HEAD_SIZES or not is_kernel_left_open():
+    if DryRun.active or not is_alike or query.shape[3] not in TILINGS or not is_kernel_left_open():
         return False
     if query.is_cuda:
         return query.dtype in (torch.bfloat16, torch.float16) and is_hopper(query.device)

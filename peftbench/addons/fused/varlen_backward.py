@@ -13,18 +13,13 @@ from .varlen_tiles import (
     LOG2_E,
     Schedule,
     Tiles,
-    Tiling,
     load_tile,
     only_between,
     scheduled_start,
     store_tile,
     tiles_of,
 )
-
-# By padded head size.
-QUERY_TILINGS = {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 64, 4, 2), 256: Tiling(128, 32, 8, 3)}
-KEY_TILINGS = {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 64, 4, 2), 256: Tiling(64, 64, 8, 2)}
-ENOUGH_PROGRAMS = 512
+from .varlen_tilings import ENOUGH_KEYS, TILINGS
 
 
 @triton.jit(do_not_specialize=["heads", "members"])
@@ -32,7 +27,7 @@ def attention_query_backward_kernel(
     query_tiles: Tiles, key_tiles: Tiles, value_tiles: Tiles, out_tiles: Tiles, d_out_tiles: Tiles,
     d_query_tiles: Tiles, log_sums: tl.tensor, d_means: tl.tensor, first_keys: tl.tensor, order: tl.tensor,
     scale: tl.tensor, heads: tl.tensor, members: tl.tensor, padded: tl.tensor,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """For a tile of one head's queries. It also writes `d_means`, each query's mean gradient of its weights."""
     head = tl.program_id(0) % heads
@@ -50,11 +45,15 @@ def attention_query_backward_kernel(
     d_query = tl.zeros([QUERIES, SIZE], tl.float32)
     for key_start in range(earliest, start + QUERIES, KEYS):
         key = load_tile(key_tiles, group, key_start)
+        value = load_tile(value_tiles, group, key_start)
         scores = tl.dot(query, key.T)
+        if EARLY:
+            d_weights = tl.dot(d_out, value.T)
         if (key_start < first_for_all) | (key_start + KEYS > start):
             scores = only_between(scores, key_start, firsts, queries)
         weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
-        d_weights = tl.dot(d_out, load_tile(value_tiles, group, key_start).T)
+        if not EARLY:
+            d_weights = tl.dot(d_out, value.T)
         d_scores = weights * (d_weights - d_mean[:, None])
         d_query = tl.dot(d_scores.to(key.dtype), key, d_query)
     store_tile(d_query_tiles, head, start, d_query * scale)
@@ -65,9 +64,12 @@ def attention_key_backward_kernel(
     query_tiles: Tiles, key_tiles: Tiles, value_tiles: Tiles, d_out_tiles: Tiles, d_key_tiles: Tiles,
     d_value_tiles: Tiles, log_sums: tl.tensor, d_means: tl.tensor, last_queries: tl.tensor, order: tl.tensor,
     scale: tl.tensor, parts: tl.tensor, members: tl.tensor, summed: tl.tensor, padded: tl.tensor,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For a tile of keys and values, the part of their gradients that comes from `summed` heads of queries."""
+    """For a tile of keys and values, the part of their gradients that comes from `summed` heads of queries.
+
+    The compiler drops the work for a gradient whose tiles are None.
+    """
     part = tl.program_id(0) % parts
     head = part * summed
     group = head // members
@@ -90,18 +92,23 @@ def attention_key_backward_kernel(
         log_sum = tl.load(log_sums + head * padded + queries)
         d_mean = tl.load(d_means + head * padded + queries)
         scores = tl.dot(key, query.T)
+        if EARLY:
+            d_weights = tl.dot(value, d_out.T)
         if (query_start < start + KEYS) | (query_start + QUERIES - 1 > last_for_all):
             scores = only_between(scores, query_start, keys, lasts)
         weights = tl.exp2(scores * (scale * LOG2_E) - log_sum[None, :])
         d_value = tl.dot(weights.to(d_out.dtype), d_out, d_value)
-        d_weights = tl.dot(value, d_out.T)
+        if not EARLY:
+            d_weights = tl.dot(value, d_out.T)
         d_scores = weights * (d_weights - d_mean[None, :])
         d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
         ends_head = tile + 1 == tiles
         tile = tl.where(ends_head, 0, tile + 1)
         head += ends_head.to(tl.int32)
-    store_tile(d_key_tiles, part, start, d_key * scale)
-    store_tile(d_value_tiles, part, start, d_value)
+    if d_key_tiles is not None:
+        store_tile(d_key_tiles, part, start, d_key * scale)
+    if d_value_tiles is not None:
+        store_tile(d_value_tiles, part, start, d_value)
 
 
 def query_gradient(
@@ -110,7 +117,7 @@ def query_gradient(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """And the `d_means` that `key_gradients` needs."""
     _, heads, size = query.shape
-    tiling = QUERY_TILINGS[triton.next_power_of_2(size)]
+    tiling = TILINGS[size].query_gradient
     padded = log_sums.shape[1]
     d_query = query.new_empty(query.shape)
     d_means = torch.empty_like(log_sums)
@@ -118,15 +125,15 @@ def query_gradient(
         tiles_of(query, tiling.queries), tiles_of(key, tiling.keys), tiles_of(value, tiling.keys),
         tiles_of(out, tiling.queries), tiles_of(d_out, tiling.queries), tiles_of(d_query, tiling.queries),
         log_sums, d_means, schedule.first_keys, schedule.query_order, scale, heads, heads // key.shape[1], padded,
-        **tiling.settings(size),
+        EARLY=tiling.early, **tiling.settings(size),
     )  # fmt: skip
     return d_query, d_means
 
 
-def parts_of_a_group(members: int, programs: int) -> int:
+def parts_of_a_group(members: int, keys: int) -> int:
     """One program sums over all the heads that share its keys, unless that leaves too few to keep the GPU busy."""
     divisors = (parts for parts in range(1, members + 1) if members % parts == 0)
-    return next((parts for parts in divisors if parts * programs >= ENOUGH_PROGRAMS), members)
+    return next((parts for parts in divisors if parts * keys >= ENOUGH_KEYS), members)
 
 
 def key_gradients(
@@ -137,17 +144,19 @@ def key_gradients(
     tokens, groups, size = key.shape
     heads, padded = log_sums.shape
     members = heads // groups
-    tiling = KEY_TILINGS[triton.next_power_of_2(size)]
-    tiles = padded // tiling.keys
-    parts = groups * parts_of_a_group(members, tiles * groups)
+    tiling = TILINGS[size].key_gradients
+    parts = groups * parts_of_a_group(members, padded * groups)
     d_key = key.new_empty(tokens, parts, size)
     d_value = torch.empty_like(d_key)
-    attention_key_backward_kernel[tiles * parts,](
-        tiles_of(query, tiling.queries), tiles_of(key, tiling.keys), tiles_of(value, tiling.keys),
-        tiles_of(d_out, tiling.queries), tiles_of(d_key, tiling.keys), tiles_of(d_value, tiling.keys),
-        log_sums, d_means, schedule.last_queries, schedule.key_order, scale, parts, members, heads // parts, padded,
-        **tiling.settings(size),
-    )  # fmt: skip
+    d_key_tiles = tiles_of(d_key, tiling.keys)
+    d_value_tiles = tiles_of(d_value, tiling.keys)
+    launches = [(d_key_tiles, None), (None, d_value_tiles)] if tiling.apart else [(d_key_tiles, d_value_tiles)]
+    for outputs in launches:
+        attention_key_backward_kernel[padded // tiling.keys * parts,](
+            tiles_of(query, tiling.queries), tiles_of(key, tiling.keys), tiles_of(value, tiling.keys),
+            tiles_of(d_out, tiling.queries), *outputs, log_sums, d_means, schedule.last_queries, schedule.key_order,
+            scale, parts, members, heads // parts, padded, EARLY=tiling.early, **tiling.settings(size),
+        )  # fmt: skip
     if parts == groups:
         return d_key, d_value
     return d_key.view(tokens, groups, -1, size).sum(2), d_value.view(tokens, groups, -1, size).sum(2)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .varlen_tiles import LOG2_E, Tiles, Tiling, load_tile, only_between, scheduled_start, store_tile, tiles_of
+from .varlen_tiles import LOG2_E, Tiles, load_tile, only_between, scheduled_start, store_tile, tiles_of
+from .varlen_tilings import TILINGS
 
-TILINGS = {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 64, 4, 3), 256: Tiling(128, 64, 8, 2)}  # By padded head size.
 BELOW_ANY_SCORE = tl.constexpr(-1e30)  # Finite, since a query may see nothing in its first tiles.
 
 
@@ -53,7 +53,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the logarithms to base 2 of the softmax's denominators, as heads x scheduled tokens."""
     _, heads, size = query.shape
-    tiling = TILINGS[triton.next_power_of_2(size)]
+    tiling = TILINGS[size].forward
     padded = len(first_keys)
     out = query.new_empty(query.shape)
     log_sums = query.new_empty(heads, padded, dtype=torch.float32)

@@ -15,17 +15,6 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 Tiles: TypeAlias = tl.tensor_descriptor  # What a kernel gets from `tiles_of`.
 
 
-class Tiling(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-    def settings(self, head_size: int) -> dict[str, int]:
-        sizes = {"QUERIES": self.queries, "KEYS": self.keys, "SIZE": triton.next_power_of_2(head_size)}
-        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
-
-
 class Schedule(NamedTuple):
     """For the tokens up to the end of the last span. Those that only fill it see themselves alone."""
 
