@@ -260,7 +260,10 @@ def recipe_followed(model: Any, job: Job) -> Job:
         found["layers_in_4_bits"] = sum(type(weight).__name__ == "Params4bit" for weight in model.parameters())
     if job.get("packing"):
         found["leak_between_documents"] = peer_batches.leak_between_documents(model, job)
-        found["dense_mask"] = not any(name in sys.modules for name in ("flash_attn", "xformers"))
+        has_varlen = any(name in sys.modules for name in ("flash_attn", "xformers"))
+        found["dense_mask"] = not has_varlen and not job.get(
+            "gives_lengths"
+        )  # Unsloth then takes a document at a time.
     return found
 
 
