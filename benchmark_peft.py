@@ -7595,7 +7595,7 @@ def extension_hashes(options: Options) -> dict[str, str]:
 
 PACKAGES = [
     "torch", "transformers", "peft", "datasets", "lightning-thunder", "triton", "liger-kernel", "bitsandbytes",
-    "peftbench",
+    "cuda-bindings", "peftbench",
 ]  # fmt: skip
 
 
@@ -8683,6 +8683,7 @@ class Extras:
 # What --fast chooses, once the machine and the model are known.
 
 
+UNSHARED_CARD = 0.9  # The share of its memory that is free, at the least.
 EXTRA_NOTES = {
     "keep_attention": "--fast keeps attention's output, since the rows are long and it fits. "
     "--no-keep-attention saves that memory.",
@@ -8781,11 +8782,20 @@ def announce_fast(given: Options, chosen: Options, report: Report) -> None:
         logger.info(EXTRA_NOTES[name])
 
 
+def shares_its_card(world: World) -> bool:
+    if not world.on_gpu:
+        return False
+    free, total = torch.cuda.mem_get_info(world.device)
+    return free < UNSHARED_CARD * total
+
+
 def agree_on_attention(options: Options, world: World, report: Report) -> None:
     """Each node has chosen by its own cards. Every rank calls this, whatever its flags."""
-    all_keep_it = all(world.gather(options.keep_attention))
+    all_keep_it = all(world.gather(options.keep_attention and not shares_its_card(world)))
     if "keep_attention" in report.result["fast_extras"] and not all_keep_it:
-        logger.info("--fast drops --keep-attention, which another node has not taken.")
+        logger.info(
+            "--fast drops --keep-attention, since a card is too small for it, or another process holds memory there."
+        )
         options.keep_attention = False
         report.result["fast_extras"].remove("keep_attention")
         report.result["command"] = repeat_command(options)

@@ -22,6 +22,9 @@ from peftbench.core.steps import Loop, new_optimizer
 WARM_UP = 10
 PROFILED = 4
 TRITON_PARTS = {
+    "gate_up_matmul": "gate and up, with SwiGLU",
+    "gate_up_backward_matmul": "down's backward pass, with SwiGLU's",
+    "summed_matmuls": "other frozen matmuls, with adapters' terms",
     "swiglu_backward": "SwiGLU backward",
     "swiglu": "SwiGLU",
     "matmul": "experts' grouped matmuls",

@@ -19,7 +19,7 @@ from .result import Report, empty_result
 
 PACKAGES = [
     "torch", "transformers", "peft", "datasets", "lightning-thunder", "triton", "liger-kernel", "bitsandbytes",
-    "peftbench",
+    "cuda-bindings", "peftbench",
 ]  # fmt: skip
 
 

@@ -22,6 +22,7 @@ from .parallel.world import World
 from .result import Report
 from .spare_memory import Extras, gains_by_keeping_attention
 
+UNSHARED_CARD = 0.9  # The share of its memory that is free, at the least.
 EXTRA_NOTES = {
     "keep_attention": "--fast keeps attention's output, since the rows are long and it fits. "
     "--no-keep-attention saves that memory.",
@@ -120,11 +121,20 @@ def announce_fast(given: Options, chosen: Options, report: Report) -> None:
         logger.info(EXTRA_NOTES[name])
 
 
+def shares_its_card(world: World) -> bool:
+    if not world.on_gpu:
+        return False
+    free, total = torch.cuda.mem_get_info(world.device)
+    return free < UNSHARED_CARD * total
+
+
 def agree_on_attention(options: Options, world: World, report: Report) -> None:
     """Each node has chosen by its own cards. Every rank calls this, whatever its flags."""
-    all_keep_it = all(world.gather(options.keep_attention))
+    all_keep_it = all(world.gather(options.keep_attention and not shares_its_card(world)))
     if "keep_attention" in report.result["fast_extras"] and not all_keep_it:
-        logger.info("--fast drops --keep-attention, which another node has not taken.")
+        logger.info(
+            "--fast drops --keep-attention, since a card is too small for it, or another process holds memory there."
+        )
         options.keep_attention = False
         report.result["fast_extras"].remove("keep_attention")
         report.result["command"] = repeat_command(options)

@@ -121,7 +121,7 @@ def test_few_tokens_odd_sizes_and_unaligned_weights_are_left_to_cublas(monkeypat
     assert hopper.suits(x, [weight, None])
     assert not hopper.suits(x[1:], [weight])
     assert not hopper.suits(x, [weight], [20])
-    for unsuited in (weight[:20], weight.T, weight.flatten()[1:129].view(8, 16)):
+    for unsuited in (weight[:20], weight.T, weight.half(), weight.flatten()[1:129].view(8, 16)):
         assert not hopper.suits(x, [unsuited])
 
 
@@ -133,12 +133,12 @@ def test_the_tiles_width_fills_the_last_wave(columns, width):
 @pytest.mark.parametrize(
     ("name", "constants"),
     [
-        ("gate_up", hopper.GATE_UP | {"RANK": 16, "TERM_DEPTH": 32}),
-        ("gate_up", hopper.GATE_UP | {"RANK": 0, "TERM_DEPTH": 0}),
-        ("gate_up_backward", hopper.GATE_UP_BACKWARD | {"RANK": 16}),
-        ("gate_up_backward", hopper.GATE_UP_BACKWARD | {"RANK": hopper.MAX_RANK}),
-        ("project", hopper.PROJECT | {"COLUMNS": 256, "TRANSPOSED": 0, "TERM_DEPTH": 8}),
-        ("project", hopper.PROJECT | {"COLUMNS": 224, "TRANSPOSED": 1, "TERM_DEPTH": 384}),
+        ("gate_up_matmul", hopper.GATE_UP | {"RANK": 16, "TERM_DEPTH": 32}),
+        ("gate_up_matmul", hopper.GATE_UP | {"RANK": 0, "TERM_DEPTH": 0}),
+        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16}),
+        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": hopper.MAX_RANK}),
+        ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 256, "TRANSPOSED": 0, "TERM_DEPTH": 8}),
+        ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 224, "TRANSPOSED": 1, "TERM_DEPTH": 384}),
     ],
 )
 def test_a_kernel_builds_with_its_sums_in_registers_and_its_products_asynchronous(name, constants):

@@ -64,6 +64,13 @@ def test_cost_payback_and_scaling(compared):
     assert [row["scaling_efficiency"] for row in rows] == [1, None, 0.75]
 
 
+def test_attention_that_fast_keeps_only_on_more_ranks_is_not_credited_to_scaling(compared):
+    job = {"fast": True, "gradient_checkpointing": True}
+    kept = {"changes": {"fast_extras": ["keep_attention"]}, "keep_attention": True}
+    rows = compared(result(1000, **job), result(1100, devices=8, strategy="fsdp2", **job, **kept))["rows"]
+    assert [row["scaling_efficiency"] for row in rows] == [None, None]
+
+
 @pytest.mark.parametrize(
     ("changes", "options", "code"),
     [

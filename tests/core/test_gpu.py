@@ -320,3 +320,17 @@ def test_fast_keeps_attention_on_long_rows_and_trains_as_it_does_without(bench):
     assert (lean["exit"], lean["fast_extras"], lean["config"]["keep_attention"]) == (0, [], False)
     for key, tolerance in (("loss", 1e-3), ("grad_norm", 0.05)):
         assert [step[key] for step in kept["steps"]] == pytest.approx([step[key] for step in lean["steps"]], tolerance)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--method qlora --gradient-checkpointing",
+        "--lora-rank 128 --packing",
+        "--adapter-dtype float32 --autocast --lora-dropout 0.05",
+    ],
+)
+def test_batches_that_are_large_enough_for_hoppers_matmuls_pass_the_check(flags, llama, bench):
+    result = bench(f"--device cuda --model {llama} --mbs 5 --seq-length 250 --fast --check {flags}")
+    assert (result["exit"], result["config"]["cuda_graphs"]) == (0, True), result["error"]

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
+import torch
 from harness import meta_model_for, options_for
 
 from peftbench.commands import plan, stored
@@ -37,13 +38,14 @@ def test_llama_8b_keeps_attention_where_it_was_measured_to_fit_and_not_at_four_t
     assert not extras.added_to(altered(job, mbs=4), 79.2 * GIB).keep_attention
 
 
-@pytest.mark.parametrize(("of_ranks", "kept"), [([True, True], True), ([True, False], False)])
-def test_attention_is_kept_only_if_every_node_has_chosen_it(of_ranks, kept):
+@pytest.mark.parametrize(("other", "free", "kept"), [(True, 78, True), (False, 78, False), (True, 40, False)])
+def test_attention_is_kept_only_if_every_node_has_chosen_it_and_has_its_card_free(other, free, kept, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIB, 80 * GIB))
     given = options_for("--gradient-checkpointing")
     chosen = altered(given, keep_attention=True)
     report = new_report(chosen)
     announce_fast(given, chosen, report)
-    agree_on_attention(chosen, SimpleNamespace(gather=lambda _: of_ranks), report)
+    agree_on_attention(chosen, SimpleNamespace(on_gpu=True, device=0, gather=lambda own: [own, other]), report)
     said = (report.options.keep_attention, "--keep-attention" in report.result["command"])
     assert (*said, bool(report.result["fast_extras"])) == (kept,) * 3
 

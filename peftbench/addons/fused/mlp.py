@@ -7,7 +7,7 @@ Up to `MAX_RANK`, the adapters' terms are made inside SwiGLU's kernels. Above it
 and up are kept with their terms added. So they are on Hopper, where SwiGLU is in the epilogues of the frozen matmuls.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,7 @@ class FirstHalf:
     stacked: Any  # These two are what `shrink` returns.
     low: Any
     outs: list[Tensor]
+    way_back: Callable[..., list[Any]]  # Through SwiGLU. It depends on whether `outs` include the terms.
     activated: tuple[Tensor, Tensor | None] | None = None  # From an epilogue: down's input and its thin product.
 
     def for_backward(self) -> list[Any]:
@@ -118,6 +119,18 @@ def hopper_adapters(layers: list[Linear], low: Any, down: Linear) -> hopper.Adap
     return hopper.Adapters(low, gate_b, up_b, layers[0].scale, down.a)
 
 
+def new_sums(layers: list[Linear], low: Any, down: Linear, like: Tensor) -> tuple[low_rank.Sums, Callable[[], Any]]:
+    """Zeros in float32 for a kernel to add to. The function casts them: `low`'s, down's `a`'s and each layer's `b`'s."""
+    summed = [low, down.a, *(layer.b for layer in layers)]
+    size = sum(tensor.numel() for tensor in summed if tensor is not None)
+    buffer = like.new_zeros(size, dtype=torch.float32)  # One buffer takes one launch to clear, and one to cast.
+    d_low, d_down_a, *d_bs = views_like(buffer, summed)
+    d_lows = by_layer(d_low, layers, 1)
+    d_gate_b, d_up_b = halves(d_bs, 0)
+    sums = low_rank.Sums(d_lows[0], d_gate_b, d_lows[-1], d_up_b, d_down_a)
+    return sums, lambda: views_like(buffer.to(like.dtype), summed)
+
+
 def with_terms_inside(
     outs: list[Tensor], d_outs: list[Tensor], layers: list[Linear], low: Any, down: Linear, d_out: Tensor,
     d_down_low: Any, activation: Activation,
@@ -126,27 +139,28 @@ def with_terms_inside(
 
     Returns the gradients of `low`, of down's `a` and of each layer's `b`.
     """
-    summed = [low, down.a, *(layer.b for layer in layers)]  # The kernel adds up their gradients in float32.
-    size = sum(tensor.numel() for tensor in summed if tensor is not None)
-    buffer = d_out.new_zeros(size, dtype=torch.float32)  # One buffer takes one launch to clear, and one to cast.
-    d_low, d_down_a, *d_bs = views_like(buffer, summed)
-    d_lows = by_layer(d_low, layers, 1)
-    d_gate_b, d_up_b = halves(d_bs, 0)
-    sums = low_rank.Sums(d_lows[0], d_gate_b, d_lows[-1], d_up_b, d_down_a)
+    sums, cast_sums = new_sums(layers, low, down, d_out)
     gate, up = halves(outs, 1)
     d_gate, d_up = halves(d_outs, 1)
-    if takes_epilogues(d_out, [*layers, down], activation):
-        adapters = hopper_adapters(layers, low, down)
-        hopper.gate_and_up_backward(
-            d_out.contiguous(), down.matrix(), (gate, up), (d_gate, d_up), adapters, d_down_low, sums, activation
-        )
-    else:
-        gate_term, up_term = gate_and_up_terms(layers, low)
-        d_hidden = input_gradient([d_out], [down], None, None)
-        low_rank.swiglu_backward(
-            gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums, down.dropout, activation
-        )
-    return views_like(buffer.to(d_out.dtype), summed)
+    gate_term, up_term = gate_and_up_terms(layers, low)
+    d_hidden = input_gradient([d_out], [down], None, None)
+    low_rank.swiglu_backward(
+        gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums, down.dropout, activation
+    )
+    return cast_sums()
+
+
+def in_an_epilogue(
+    outs: list[Tensor], d_outs: list[Tensor], layers: list[Linear], low: Any, down: Linear, d_out: Tensor,
+    d_down_low: Any, activation: Activation,
+) -> list[Any]:  # fmt: skip
+    """The same on Hopper, where `outs` include the adapters' terms."""
+    sums, cast_sums = new_sums(layers, low, down, d_out)
+    adapters = hopper_adapters(layers, low, down)
+    hopper.gate_and_up_backward(
+        d_out.contiguous(), down.matrix(), halves(outs, 1), halves(d_outs, 1), adapters, d_down_low, sums, activation
+    )
+    return cast_sums()
 
 
 def with_terms_apart(
@@ -171,14 +185,14 @@ def gate_and_up(
     normed = x if gain is None else pointwise.norm(x, gain, eps, x.dtype)
     stacked, low = shrink(normed, layers)
     if has_high_rank(all_layers):
-        return FirstHalf(stacked, low, project_each(normed, layers, low))
+        return FirstHalf(stacked, low, project_each(normed, layers, low), with_terms_apart)
     if not takes_epilogues(x, all_layers, activation):
-        return FirstHalf(stacked, low, frozen(normed, layers))
+        return FirstHalf(stacked, low, frozen(normed, layers), with_terms_inside)
     outs = [x.new_empty(len(x), len(layer.weight)) for layer in layers]
     weights = halves([layer.matrix() for layer in layers], 0)
     adapters = hopper_adapters(layers, low, down)
     activated = hopper.gate_and_up(normed.contiguous(), weights, halves(outs, 1), adapters, activation)
-    return FirstHalf(stacked, low, outs, activated)
+    return FirstHalf(stacked, low, outs, in_an_epilogue, activated)
 
 
 def activate(first_half: FirstHalf, all_layers: list[Linear], activation: Activation) -> tuple[Tensor, Any]:
@@ -200,8 +214,7 @@ def through_mlp(ctx: Any, kept: list[Any], all_layers: list[Linear], d_skip: Ten
     if down.a is not None:
         d_down_low = d_out.new_empty(len(d_out), len(down.a)).addmm_(d_out, down.b, beta=0, alpha=down.scale)
     d_outs = [torch.empty_like(out) for out in outs]
-    through_swiglu = with_terms_apart if has_high_rank(all_layers) else with_terms_inside
-    d_low, d_down_a, *d_bs = through_swiglu(outs, d_outs, layers, low, down, d_out, d_down_low, ctx.activation)
+    d_low, d_down_a, *d_bs = ctx.way_back(outs, d_outs, layers, low, down, d_out, d_down_low, ctx.activation)
     if gain is None:
         d_x, d_as = through_layers(x, d_outs, layers, d_low, stacked, ctx.needs_input_grad[0])
     else:
@@ -221,6 +234,7 @@ class GateAndUp(torch.autograd.Function):
         first_half = gate_and_up(x, gain, eps, layers, activation)
         ctx.eps = eps
         ctx.activation = activation
+        ctx.way_back = first_half.way_back
         save(ctx, (x, gain, *first_half.for_backward()), layers)
         ctx.set_materialize_grads(False)
         return x.view_as(x), x.view_as(x), first_half

@@ -64,5 +64,8 @@ class Promise(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_skip: Tensor, d_out: Tensor) -> tuple[Any, ...]:
         (x, gain), layers = restore(ctx)
-        kept = gate_and_up(x, gain, ctx.eps, layers, ctx.activation).for_backward()
+        first_half = gate_and_up(x, gain, ctx.eps, layers, ctx.activation)
+        ctx.way_back = first_half.way_back
+        kept = first_half.for_backward()
+        del first_half  # With the activation, which is not needed.
         return through_mlp(ctx, [x, gain, *kept], layers, d_skip, d_out)

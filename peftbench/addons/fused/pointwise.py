@@ -1,5 +1,7 @@
 """Triton kernels that work row by row: RMS norm, the rotary embedding and cross-entropy. They compute in float32."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -12,6 +14,11 @@ INTERPRETED = triton.knobs.runtime.interpret  # TRITON_INTERPRET=1 runs the kern
 
 def can_launch_on(x: Tensor) -> bool:
     return x.is_cuda or INTERPRETED or DryRun.active
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def row_tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:

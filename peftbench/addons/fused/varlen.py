@@ -1,6 +1,5 @@
 """Causal attention inside documents or a sliding window, on Triton kernels for Hopper's matrix units."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,19 +8,12 @@ from torch.autograd.function import once_differentiable
 
 from .. import DryRun
 from . import varlen_backward, varlen_forward
-from .pointwise import INTERPRETED
+from .pointwise import INTERPRETED, is_hopper
 from .varlen_tiles import Schedule, aligned, schedule_of
 from .varlen_tilings import TILINGS
 
-HOPPER = (9, 0)
-
 # An operator, so that a checkpoint can keep its output.
 forward_operator = torch.library.custom_op("peftbench::varlen_attention", varlen_forward.forward, mutates_args=())
-
-
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) == HOPPER
 
 
 def is_kernel_left_open() -> bool:

@@ -221,7 +221,9 @@ def scaling_references(rows: list[Row]) -> dict[Row, Row]:
     families: dict[str, list[Row]] = {}
     for row in rows:
         if row.good and not row.options["simulate_world_size"]:
-            key = key_of(row.source, job_in(row.first, LAYOUT), row.first.machine.get("device_name"))
+            job = job_in(row.first, LAYOUT)
+            saves_work = row.options["keep_attention"]  # --fast may have chosen it for only some numbers of ranks.
+            key = key_of(row.source, job, saves_work, row.first.machine.get("device_name"))
             families.setdefault(key, []).append(row)
     references: dict[Row, Row] = {}
     for family in families.values():

@@ -52,7 +52,7 @@ def result_of(ranks, folder):
         (2, "--strategy fsdp2 --jit-backend inductor --keep-gathered 1"),
         (2, "--strategy ddp --jit-backend thunder --thunder-executors sdpa,torch"),
         (2, "--strategy fsdp2 --method qlora --fast --keep-gathered 0"),
-        (4, "--strategy fsdp2 --shard-size 2 --fast --keep-gathered 0"),
+        (4, "--strategy fsdp2 --shard-size 2 --fast --keep-gathered 0 --mbs 16"),  # Enough for Hopper's matmuls.
     ],
 )
 def test_ranks_pass_the_check_and_print_only_json(size, flags, llama, tmp_path):

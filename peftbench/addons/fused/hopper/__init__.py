@@ -3,8 +3,9 @@
 An adapter's term is a few more steps of the frozen matmul. All matrices are bfloat16, with contiguous rows.
 """
 
+import contextlib
 import functools
-import importlib.util
+import importlib.metadata
 import math
 import warnings
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from ..activation import Activation
 from ..low_rank import Sums, Term
+from ..pointwise import is_hopper
 from .launch import boxes, launch, resident_blocks
 
 FEWEST_TOKENS = 1024  # With fewer there are too few tiles to fill the GPU.
@@ -52,17 +54,19 @@ class Adapters(NamedTuple):
 
 
 @functools.cache
-def is_hopper(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0):
-        return False
-    if importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"):
-        return True
-    warnings.warn("The matmuls for Hopper need cuda-bindings, so slower kernels run. Install it.", stacklevel=2)
+def has_bindings() -> bool:
+    """Those of torch's own CUDA, whose NVRTC comes with torch."""
+    major = str(torch.version.cuda).partition(".")[0]
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if importlib.metadata.version("cuda-bindings").startswith(f"{major}."):
+            return True
+    remedy = f"pip install 'cuda-bindings=={major}.*'"
+    warnings.warn(f"The matmuls for Hopper need CUDA {major}'s bindings, so slower ones run: {remedy}", stacklevel=2)
     return False
 
 
 def has_kernels_for(x: Tensor) -> bool:
-    return x.dtype == torch.bfloat16 and is_hopper(x.device)
+    return x.dtype == torch.bfloat16 and is_hopper(x.device) and has_bindings()
 
 
 def suits(x: Tensor, weights: Iterable[Tensor | None], widths: Iterable[int] = ()) -> bool:
@@ -72,7 +76,8 @@ def suits(x: Tensor, weights: Iterable[Tensor | None], widths: Iterable[int] = (
     matrices = [weight for weight in weights if weight is not None]
     sizes = [x.shape[1], *widths, *(size for matrix in matrices for size in matrix.shape)]
     is_aligned = all(matrix.is_contiguous() and not matrix.data_ptr() % 16 for matrix in matrices)
-    return is_aligned and not any(size % ALIGNMENT for size in sizes)
+    is_alike = all(matrix.dtype == x.dtype for matrix in matrices)
+    return is_aligned and is_alike and not any(size % ALIGNMENT for size in sizes)
 
 
 def activation_constants(activation: Activation) -> dict[str, float]:
@@ -96,7 +101,7 @@ def gate_and_up(
         adapters.down_a, down_low, adapters.low_width - rank, *hidden.shape, x.shape[1],
     ]  # fmt: skip
     constants = GATE_UP | activation_constants(activation)
-    launch(x.device, "gate_up", arguments, RANK=rank, TERM_DEPTH=adapters.low_width, **constants)
+    launch(x.device, "gate_up_matmul", arguments, RANK=rank, TERM_DEPTH=adapters.low_width, **constants)
     return hidden, None if down_low is None else down_low.to(x.dtype)
 
 
@@ -117,7 +122,7 @@ def gate_and_up_backward(
         *sums, adapters.low_width, float(adapters.scale), *outs[0].shape, d_out.shape[1],
     ]  # fmt: skip
     constants = GATE_UP_BACKWARD | activation_constants(activation)
-    launch(d_out.device, "gate_up_backward", arguments, RANK=rank, **constants)
+    launch(d_out.device, "gate_up_backward_matmul", arguments, RANK=rank, **constants)
 
 
 def best_columns(rows: int, columns: int, blocks: int) -> int:
@@ -147,7 +152,7 @@ def sum_of_products(
     low, thin = term
     arguments += [*boxes(left_box, low), *boxes(right_box, thin), *boxes(OUTPUT_BOX, out), bias, skip, *out.shape]
     constants = PROJECT | {"COLUMNS": columns, "TRANSPOSED": int(transposed), "TERM_DEPTH": low.shape[1]}
-    launch(x.device, "project", arguments, **constants)
+    launch(x.device, "summed_matmuls", arguments, **constants)
     return out
 
 

@@ -31,7 +31,7 @@ INLINE void shrink(const u32 (&hidden)[HALVES][PAIRS], Tile tile, Shape shape, c
 }
 
 // `low` is scaled, and up's columns of it begin at `up_offset`.
-KERNEL gate_up(
+KERNEL gate_up_matmul(
     MAP x, MAP gate_weight, MAP up_weight, MAP low, MAP gate_b, MAP up_b, MAP gate, MAP up, MAP hidden,
     const u32* down_a, float* down_low, int up_offset, int rows, int columns, int depth
 ) {

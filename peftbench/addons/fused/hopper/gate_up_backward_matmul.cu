@@ -98,7 +98,7 @@ INLINE void for_each_pair(const Thin& sums, int first_row, int rows, int slice, 
 }
 
 // The five float32 gradients are added to.
-KERNEL gate_up_backward(
+KERNEL gate_up_backward_matmul(
     MAP d_out, MAP down_weight, MAP d_down_low, MAP down_a, MAP gate, MAP up, MAP d_gate, MAP d_up,
     MAP gate_low, MAP up_low, MAP d_down_low_slices, MAP gate_b, MAP up_b,
     float* d_gate_low, float* d_gate_b, float* d_up_low, float* d_up_b, float* d_down_a,

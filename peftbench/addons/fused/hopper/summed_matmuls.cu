@@ -20,7 +20,7 @@ INLINE void add_matrix(Sums& sums, Tile tile, Shape shape, const u32* matrix, lo
     }
 }
 
-KERNEL project(
+KERNEL summed_matmuls(
     MAP left_0, MAP right_0, int depth_0, MAP left_1, MAP right_1, int depth_1, MAP left_2, MAP right_2, int depth_2,
     MAP low, MAP b, MAP out, const u32* bias, const u32* skip, int rows, int columns
 ) {
