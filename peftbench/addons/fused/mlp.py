@@ -120,7 +120,7 @@ def hopper_adapters(layers: list[Linear], low: Any, down: Linear) -> hopper.Adap
 
 
 def new_sums(layers: list[Linear], low: Any, down: Linear, like: Tensor) -> tuple[low_rank.Sums, Callable[[], Any]]:
-    """Zeros in float32 for a kernel to add to. The function casts them: `low`'s, down's `a`'s and each layer's `b`'s."""
+    """Float32 zeros for a kernel to add to. The function casts them: `low`'s, down's `a`'s and each layer's `b`'s."""
     summed = [low, down.a, *(layer.b for layer in layers)]
     size = sum(tensor.numel() for tensor in summed if tensor is not None)
     buffer = like.new_zeros(size, dtype=torch.float32)  # One buffer takes one launch to clear, and one to cast.
