@@ -27,9 +27,9 @@ class Tilings(NamedTuple):
 
 # Heads of any other size stay on torch's flash attention.
 TILINGS = {
-    64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    96: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2, early=True), Tiling(64, 64, 4, 2)),
-    128: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2, early=True), Tiling(64, 64, 4, 2)),
-    256: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3, early=True), Tiling(32, 128, 8, 3, apart=True)),
+    64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3, early=True)),
+    96: Tilings(Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 4), Tiling(64, 64, 4, 2, early=True)),
+    128: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2, early=True)),
+    256: Tilings(Tiling(64, 64, 4, 3), Tiling(128, 32, 8, 3, early=True), Tiling(32, 128, 8, 3, apart=True)),
 }
 ENOUGH_KEYS = 32768  # Tokens times heads of keys. Fewer leave multiprocessors idle while the longest programs end.
