@@ -128,7 +128,7 @@ def project(x: Tensor, layer: Linear, low: Tensor | None, skip: Tensor | None) -
     if skip is None:
         return project_each(x, [layer], low)[0]
     term = term_of(layer, low)
-    if term and "forward" in hopper.ON and suits_hopper(x, [layer]):
+    if term and suits_hopper(x, [layer]):
         return hopper.project(x, layer.matrix(), term, layer.bias, skip)
     return low_rank.expand(frozen(x, [layer])[0], term, None, skip, add=True)
 
@@ -136,7 +136,7 @@ def project(x: Tensor, layer: Linear, low: Tensor | None, skip: Tensor | None) -
 def project_onto_term(x: Tensor, layer: Linear, term: Term | None) -> Tensor:
     if term is None:
         return F.linear(x, layer.matrix(), layer.bias)
-    if "forward" in hopper.ON and suits_hopper(x, [layer]):
+    if suits_hopper(x, [layer]):
         return hopper.project(x, layer.matrix(), term, layer.bias, None)
     out = low_rank.expand(x.new_empty(len(x), len(layer.weight)), term, layer.bias, None)
     return out.addmm_(x, layer.matrix().T)
@@ -163,7 +163,7 @@ def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, s
     if layers[0].is_fp8:
         d_x = fp8.input_gradient(d_outs, [layer.weight for layer in layers], [layer.row_scales for layer in layers])
         return d_x if d_low is None else d_x.addmm_(d_low, stacked)
-    if d_low is not None and len(layers) <= 3 and "backward" in hopper.ON and suits_hopper(d_outs[0], layers):
+    if d_low is not None and len(layers) <= 3 and suits_hopper(d_outs[0], layers):
         return hopper.input_gradient(d_outs, [layer.matrix() for layer in layers], d_low, stacked)
     total = None if d_low is None else d_low @ stacked
     for d_out, layer in zip(d_outs, layers, strict=True):

@@ -105,7 +105,7 @@ def has_high_rank(layers: list[Linear]) -> bool:
 
 def takes_epilogues(x: Tensor, all_layers: list[Linear], activation: Activation) -> bool:
     """Down is the last of the layers."""
-    if "mlp" not in hopper.ON or not suits_hopper(x, all_layers):
+    if not suits_hopper(x, all_layers):
         return False
     *layers, _ = all_layers
     ranks = {0 if layer.a is None else len(layer.a) for layer in all_layers}

@@ -27,12 +27,11 @@ STEP = 64  # The depth of a box of a factor.
 OUTPUT_BOX = (16, 32)
 SLICE = 16  # The ranks of a thin matrix that an epilogue takes at once.
 # Constants of the kernels, which pipeline.cuh explains. Chosen on an H100.
-GATE_UP = {"PINGPONG": 1, "HALVES": 2, "COLUMNS": 192, "STAGES": 5, "BAND": 8, "EVICT": 1}
-GATE_UP_BACKWARD = GATE_UP | {"STAGES": 4, "THIN": 1, "PREFETCH": 1}
-PROJECT = {"PINGPONG": 0, "HALVES": 1, "STAGES": 4, "BAND": 8, "EVICT": 0}
+GATE_UP = {"PINGPONG": 1, "COLUMNS": 192, "STAGES": 5}
+GATE_UP_BACKWARD = GATE_UP | {"STAGES": 4}  # Its epilogue needs more shared memory.
+PROJECT = {"PINGPONG": 0, "STAGES": 4}
 PROJECT_COLUMNS = (256, 224, 192, 128)
 TILE_OVERHEAD = 32  # What a tile costs besides its columns, in columns.
-ON = {"mlp", "forward", "backward"}
 
 
 class Adapters(NamedTuple):
@@ -111,6 +110,7 @@ def gate_and_up_backward(
 ) -> None:  # fmt: skip
     """Fill `d_outs` and add to `sums`, from the gradients of down's output and of its thin product."""
     rank = adapters.rank
+    torch.cuda.set_device(d_out.device)  # Autograd's thread may have no CUDA context yet, and the driver needs one.
     lows = (adapters.low[:, :rank], adapters.low[:, -rank:]) if rank else (None, None)
     left_box = (TILE_ROWS, STEP)
     right_box = (STEP // 2, STEP)

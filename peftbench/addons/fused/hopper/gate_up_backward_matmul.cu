@@ -13,7 +13,7 @@ constexpr int CHUNK = 64;
 constexpr int CHUNKS = COLUMNS / CHUNK;
 constexpr int CHUNK_BYTES = TILE_ROWS * ROW_BYTES;
 constexpr int SLICE = 16;
-constexpr int SLICES = THIN * (RANK + SLICE - 1) / SLICE;
+constexpr int SLICES = (RANK + SLICE - 1) / SLICE;
 constexpr int SLICE_ROW_BYTES = 2 * SLICE;
 constexpr int LOW_BYTES = TILE_ROWS * SLICE_ROW_BYTES;
 constexpr int B_BYTES = CHUNK * SLICE_ROW_BYTES;
@@ -59,11 +59,17 @@ INLINE void through_activation(const u32* d_hidden, int half) {
 
 using Thin = float[SLICE / 2];  // A warpgroup's sums for 64 rows of a slice.
 
+INLINE void clear_all(Thin (&sums)[2][HALVES]) {
+    UNROLL for (int index = 0; index < 2 * HALVES; index++) clear(sums[index / HALVES][index % HALVES]);
+}
+
 // Each chunk's transpose times its `low` makes `by_column`, and gate's and up's times their `b` add to `by_row`.
 INLINE void thin_products(Thin (&by_column)[3], Thin (&by_row)[2][HALVES]) {
     UNROLL for (int matrix = 0; matrix < 3; matrix++) clear(by_column[matrix]);
-    auto wide = [](int matrix, int bytes) { return advanced(descriptor<ROW_BYTES>(chunk_of(0)), matrix * CHUNK_BYTES + bytes); };
-    auto thin = [](int start, int row) { return advanced(descriptor<SLICE_ROW_BYTES>(low_of(0)), start + row * SLICE_ROW_BYTES); };
+    u64 first_chunk = descriptor<ROW_BYTES>(chunk_of(0));
+    u64 first_low = descriptor<SLICE_ROW_BYTES>(low_of(0));
+    auto wide = [&](int matrix, int bytes) { return advanced(first_chunk, matrix * CHUNK_BYTES + bytes); };
+    auto thin = [&](int start, int row) { return advanced(first_low, start + row * SLICE_ROW_BYTES); };
     begin_products();
     UNROLL for (int row = 0; row < TILE_ROWS; row += 16) {
         UNROLL for (int matrix = 0; matrix < 3; matrix++) {
@@ -142,7 +148,7 @@ KERNEL gate_up_backward_matmul(
         }
         int loads = number * CHUNKS * max(1, SLICES);
         Thin by_row[2][HALVES];
-        UNROLL for (int index = 0; index < 2 * HALVES; index++) clear(by_row[index / HALVES][index % HALVES]);
+        clear_all(by_row);
         _Pragma("unroll 1") for (int chunk = 0; chunk < CHUNKS; chunk++) {
             int column = tile.column + chunk * CHUNK;
             if (is_leader()) {
@@ -150,10 +156,6 @@ KERNEL gate_up_backward_matmul(
                 load_box(chunk_of(GATE), gate, tile.row, column, epilogue_barrier());
                 load_box(chunk_of(UP), up, tile.row, column, epilogue_barrier());
                 if (SLICES) load_thin(tile.row, column, 0);
-                if (PREFETCH && chunk + 1 < CHUNKS) {
-                    prefetch_box(gate, tile.row, column + CHUNK);
-                    prefetch_box(up, tile.row, column + CHUNK);
-                }
             }
             barrier_wait(epilogue_barrier(), loads++ % 2);
             __syncwarp();
@@ -181,9 +183,7 @@ KERNEL gate_up_backward_matmul(
                     barrier_wait(epilogue_barrier(), loads++ % 2);
                     __syncwarp();
                 }
-                if (SLICES > 1) {  // A single slice is summed over the tile's chunks.
-                    UNROLL for (int index = 0; index < 2 * HALVES; index++) clear(by_row[index / HALVES][index % HALVES]);
-                }
+                if (SLICES > 1) clear_all(by_row);  // A single slice is summed over the tile's chunks.
                 Thin by_column[3];
                 thin_products(by_column, by_row);
                 add_by_column(by_column, column, slice);

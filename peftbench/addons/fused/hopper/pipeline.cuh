@@ -1,17 +1,21 @@
 // A persistent matmul whose epilogue is the caller's: left @ right, plus an adapter's term as a few more steps.
 //
-// One thread copies both factors into a ring of stages. Two warpgroups take tiles in turn, so that one runs its
-// epilogue while the other has the tensor cores. The two blocks of a cluster work on tiles with the same columns. Each
-// copies half of the right factor into both, which spares the L2 cache, and with it power.
+// One thread copies both factors into a ring of stages, and two warpgroups multiply. The two blocks of a cluster work
+// on tiles with the same columns. Each copies half of the right factor into both, which spares the L2 cache.
 //
-// The including file defines:
+// The build or the including file defines:
+//   PINGPONG    whether the warpgroups take whole tiles in turn, so that one runs its epilogue while the other has the
+//               tensor cores. Otherwise each takes half of a tile's rows, which leaves registers for wider tiles.
+//   COLUMNS     of a tile's sums
 //   TRANSPOSED  whether the right factor is stored as depth x columns, as a weight is in the backward pass
 //   TILE_WIDTH  the columns of the output between two tiles
 //   TERM_DEPTH  the columns of the term's left factor, or 0
-//   STAGES
+//   STAGES      of the ring
 
 constexpr int WARPGROUP = 128;
-constexpr int TILE_ROWS = 64 * HALVES * (PINGPONG ? 1 : 2);
+constexpr int TILE_ROWS = 128;
+constexpr int HALVES = PINGPONG ? 2 : 1;  // Of a tile's rows, for one warpgroup.
+constexpr int BAND = 8;  // Pairs of tiles, one below the other.
 constexpr int STEP = 64;  // Of the depth. That many bfloat16 fill a row of the widest swizzle.
 constexpr int ROW_BYTES = 2 * STEP;
 constexpr int RIGHT_BOXES = (COLUMNS + 63) / 64;
@@ -20,7 +24,8 @@ constexpr int STAGE_BYTES = LEFT_BYTES + (TRANSPOSED ? RIGHT_BOXES * 64 : COLUMN
 constexpr int SHARED_BYTES = 227 * 1024;
 constexpr int EPILOGUE_BYTES = SHARED_BYTES - 1024 - STAGES * STAGE_BYTES;
 
-enum { MATMUL_TURN = 1, EPILOGUE_TURN = 3, IN_EPILOGUE = 5 };  // Numbers of barriers. A turn has one for each warpgroup.
+// The numbers of barriers. A turn has one for each warpgroup.
+enum { MATMUL_TURN = 1, EPILOGUE_TURN = 3, IN_EPILOGUE = 5 };
 
 using Sums = float[HALVES][COLUMNS / 2];
 

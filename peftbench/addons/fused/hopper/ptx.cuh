@@ -70,23 +70,10 @@ INLINE void multicast_box(u32 target, const TensorMap& map, int row, int column,
         ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"((unsigned short)3) : "memory");
 }
 
-INLINE void prefetch_box(const TensorMap& map, int row, int column) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
-}
-
-// An output is not read again soon, so it should not push the factors out of the L2 cache.
 INLINE void store_box(const TensorMap& map, int row, int column, u32 source) {
-#if EVICT
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile(
-        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;"
-        ::"l"(&map), "r"(column), "r"(row), "r"(source), "l"(policy) : "memory");
-#else
     asm volatile(
         "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
         ::"l"(&map), "r"(column), "r"(row), "r"(source) : "memory");
-#endif
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 

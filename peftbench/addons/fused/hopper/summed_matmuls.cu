@@ -34,8 +34,8 @@ KERNEL summed_matmuls(
     };
     Outlet outlet;
     run_matmul(shape, products, [&](Sums& sums, Tile tile, int) {
-        if (HALVES == 1 && bias) add_matrix(sums, tile, shape, bias, 0);
-        if (HALVES == 1 && skip) add_matrix(sums, tile, shape, skip, columns / 2);
+        if (bias) add_matrix(sums, tile, shape, bias, 0);
+        if (skip) add_matrix(sums, tile, shape, skip, columns / 2);
         UNROLL for (int half = 0; half < HALVES; half++) {
             UNROLL for (int column = 0; column < COLUMNS; column += 32) {
                 const float* block = sums[half] + column / 2;
