@@ -313,7 +313,8 @@ def test_everyday_recipes_keep_the_fused_kernels_and_their_graph(flags, llama, b
     ]
 
 
-def test_fast_keeps_attention_on_long_rows_and_trains_as_it_does_without(bench):
+def test_fast_keeps_attention_on_long_rows_and_trains_as_it_does_without(bench, monkeypatch):
+    monkeypatch.setattr("peftbench.core.fast.UNSHARED_CARD", 0)  # Other tests may hold memory.
     job = "--device cuda --model tiny --seq-length 20000 --gradient-checkpointing --fast --max-steps 5"
     kept, lean = bench(job), bench(f"{job} --no-keep-attention")  # The MLP takes two tiles.
     assert (kept["exit"], kept["fast_extras"], kept["config"]["cuda_graphs"]) == (0, ["keep_attention"], True)
