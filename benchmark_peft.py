@@ -715,6 +715,9 @@ class Options(argparse.Namespace):
     sdpa_backend: str = declare(
         "auto", "the attention kernel",
         Affects.STEPS, ("auto", "flash", "cudnn", "efficient", "math"))
+    no_hopper_matmuls: bool = declare(
+        False, "leave the fused kernels' frozen matmuls to cuBLAS on Hopper too",
+        Affects.STEPS, release=2, addons={True: "fused"}, in_graphs=False)
     cuda_graphs: bool = declare(
         False, "replay each step as one graph, for steps that are bound by launches",
         Affects.STEPS, addons={True: "cuda_graph"}, in_graphs=False)
@@ -1989,6 +1992,7 @@ def recipe_text(o: Options) -> str:
         "attention's output kept": o.keep_attention,
         "chunked loss": o.loss == "chunked",
         f"kernels {o.kernels}": o.kernels != "stock",
+        "matmuls by cuBLAS": o.no_hopper_matmuls,
         "CUDA graph": o.cuda_graphs,
         "activation offload": o.activation_offload,
         "frozen matmuls in FP8": o.fp8,
@@ -5913,6 +5917,8 @@ def compiler_settings(options: Options) -> Iterator[None]:
         if options.sdpa_backend != "auto":
             name = "MATH" if options.sdpa_backend == "math" else f"{options.sdpa_backend.upper()}_ATTENTION"
             stack.enter_context(sdpa_kernel(getattr(SDPBackend, name)))
+        if options.no_hopper_matmuls:
+            stack.enter_context(load_addon("fused.hopper", "--no-hopper-matmuls").turned_off())
         if compiled:
             shapes = BUCKETS if options.var_seq_length else 1
             stack.enter_context(fresh_dynamo(GRAPHS_PER_SHAPE * shapes, for_thunder=thunder))

@@ -114,6 +114,8 @@ def compiler_settings(options: Options) -> Iterator[None]:
         if options.sdpa_backend != "auto":
             name = "MATH" if options.sdpa_backend == "math" else f"{options.sdpa_backend.upper()}_ATTENTION"
             stack.enter_context(sdpa_kernel(getattr(SDPBackend, name)))
+        if options.no_hopper_matmuls:
+            stack.enter_context(load_addon("fused.hopper", "--no-hopper-matmuls").turned_off())
         if compiled:
             shapes = BUCKETS if options.var_seq_length else 1
             stack.enter_context(fresh_dynamo(GRAPHS_PER_SHAPE * shapes, for_thunder=thunder))

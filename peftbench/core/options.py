@@ -176,6 +176,9 @@ class Options(argparse.Namespace):
     sdpa_backend: str = declare(
         "auto", "the attention kernel",
         Affects.STEPS, ("auto", "flash", "cudnn", "efficient", "math"))
+    no_hopper_matmuls: bool = declare(
+        False, "leave the fused kernels' frozen matmuls to cuBLAS on Hopper too",
+        Affects.STEPS, release=2, addons={True: "fused"}, in_graphs=False)
     cuda_graphs: bool = declare(
         False, "replay each step as one graph, for steps that are bound by launches",
         Affects.STEPS, addons={True: "cuda_graph"}, in_graphs=False)

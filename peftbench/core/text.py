@@ -53,6 +53,7 @@ def recipe_text(o: Options) -> str:
         "attention's output kept": o.keep_attention,
         "chunked loss": o.loss == "chunked",
         f"kernels {o.kernels}": o.kernels != "stock",
+        "matmuls by cuBLAS": o.no_hopper_matmuls,
         "CUDA graph": o.cuda_graphs,
         "activation offload": o.activation_offload,
         "frozen matmuls in FP8": o.fp8,

@@ -7,15 +7,17 @@ from collections import Counter
 
 import pytest
 import torch
-from peft_models import batch, errors, lora_model, outcome
+from harness import built
+from peft_models import DEVICE, batch, errors, lora_model, outcome
 from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("triton")
 from peftbench.addons import fused
 from peftbench.addons.fused import hopper, mlp_tiles
 from peftbench.addons.fused.activation import GEGLU, SWIGLU
-from peftbench.addons.fused.hopper.build import build
+from peftbench.addons.fused.hopper.build import FOLDER, build
 from peftbench.addons.fused.low_rank import Sums
+from peftbench.addons.trace_summary.timeline import KERNELS, kind_of
 
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 on_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
@@ -112,6 +114,30 @@ def test_tiles_under_a_checkpoint_take_the_kernels_too(stand_ins, monkeypatch):
     monkeypatch.setattr(mlp_tiles, "TILE_TOKENS", 16)
     assert max(errors(outcome(model, inputs), wanted).values()) < 1e-4
     assert (stand_ins["gate_and_up"], stand_ins["gate_and_up_backward"]) == (4, 2)
+
+
+def test_a_flag_leaves_a_runs_matmuls_to_cublas_and_the_next_runs_alone(stand_ins):
+    def kernels_called(flags):
+        stand_ins.clear()
+        with built(f"--device {DEVICE} --kernels fused --fixed-num-hidden-layers 1 {flags}") as (trainer, data, world):
+            rows = next(data.step(0, world))
+            trainer.root(rows.input_ids, rows.labels, rows.mask).backward()
+        return set(stand_ins)
+
+    assert kernels_called("--no-hopper-matmuls") == set()
+    assert kernels_called("") == EVERY_KERNEL
+
+
+@pytest.mark.parametrize("source", sorted(FOLDER.glob("*.cu")), ids=lambda source: source.stem)
+def test_a_profile_counts_each_kernel_as_a_matmul(source):
+    [name] = re.findall(r"^KERNEL (\w+)", source.read_text(), re.MULTILINE)
+    assert kind_of(name, KERNELS) == "matmul"
+
+
+def test_without_matching_bindings_a_warning_names_the_remedy(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "99.1")
+    with pytest.warns(UserWarning, match=r"pip install 'cuda-bindings==99\.\*'"):
+        assert not hopper.has_bindings.__wrapped__()
 
 
 def test_few_tokens_odd_sizes_and_unaligned_weights_are_left_to_cublas(monkeypatch):

@@ -18,6 +18,7 @@ SWITCHES = {
     "var_seq_length": "varying lengths",
     "packing": "packing",
     "assistant_only": "assistant-only loss",
+    "no_hopper_matmuls": "cuBLAS",
     "cuda_graphs": "CUDA graph",
     "fp8": "FP8",
     "gradient_checkpointing": "checkpointing",

@@ -8,7 +8,7 @@ import functools
 import importlib.metadata
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +52,22 @@ class Adapters(NamedTuple):
         return 0 if self.low is None else self.low.shape[1]
 
 
+class Switch:
+    """For the whole process, since the backward pass has a thread of its own."""
+
+    is_on = True
+
+
+@contextlib.contextmanager
+def turned_off() -> Iterator[None]:
+    was_on = Switch.is_on
+    Switch.is_on = False
+    try:
+        yield
+    finally:
+        Switch.is_on = was_on
+
+
 @functools.cache
 def has_bindings() -> bool:
     """Those of torch's own CUDA, whose NVRTC comes with torch."""
@@ -60,7 +76,7 @@ def has_bindings() -> bool:
         if importlib.metadata.version("cuda-bindings").startswith(f"{major}."):
             return True
     remedy = f"pip install 'cuda-bindings=={major}.*'"
-    warnings.warn(f"The matmuls for Hopper need CUDA {major}'s bindings, so slower ones run: {remedy}", stacklevel=2)
+    warnings.warn(f"The matmuls for Hopper need CUDA {major}'s bindings, so cuBLAS's run: {remedy}", stacklevel=2)
     return False
 
 
@@ -70,7 +86,7 @@ def has_kernels_for(x: Tensor) -> bool:
 
 def suits(x: Tensor, weights: Iterable[Tensor | None], widths: Iterable[int] = ()) -> bool:
     """Whether the kernels can take these tokens, with those matrices and with others of such widths."""
-    if len(x) < FEWEST_TOKENS or not has_kernels_for(x):
+    if not Switch.is_on or len(x) < FEWEST_TOKENS or not has_kernels_for(x):
         return False
     matrices = [weight for weight in weights if weight is not None]
     sizes = [x.shape[1], *widths, *(size for matrix in matrices for size in matrix.shape)]
