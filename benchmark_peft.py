@@ -695,7 +695,7 @@ class Options(argparse.Namespace):
 
     _speed = Heading("speed and memory")
     fast: bool = declare(
-        False, "the best known recipe for this model and device; flags that you give win",
+        False, "the best known recipe for this model and device, which may use spare memory; flags that you give win",
         Affects.STEPS, in_command=False, in_graphs=False)
     jit_backend: str = declare(
         "eager", "torchjit is another name for inductor",
@@ -717,7 +717,7 @@ class Options(argparse.Namespace):
         Affects.STEPS, ("auto", "flash", "cudnn", "efficient", "math"))
     no_hopper_matmuls: bool = declare(
         False, "leave the fused kernels' frozen matmuls to cuBLAS on Hopper too",
-        Affects.STEPS, release=2, addons={True: "fused"}, in_graphs=False)
+        Affects.STEPS, release=2, in_graphs=False)
     cuda_graphs: bool = declare(
         False, "replay each step as one graph, for steps that are bound by launches",
         Affects.STEPS, addons={True: "cuda_graph"}, in_graphs=False)
@@ -731,7 +731,7 @@ class Options(argparse.Namespace):
         None, "with --gradient-checkpointing, recompute only the first N blocks (default: all)",
         Affects.STEPS, COUNT, "N", release=2)
     keep_attention: bool = declare(
-        False, "with --gradient-checkpointing, keep attention's output and recompute the rest; no compiler takes it",
+        False, "keep attention's output under checkpointing, with no compiler; --no-keep-attention overrules --fast",
         Affects.STEPS, release=2, addons={True: "keep_attention"}, in_graphs=False)
     activation_offload: bool = declare(
         False, "keep what the blocks save for the backward pass in host memory",
@@ -1384,6 +1384,8 @@ def kernel_faults(options: Options) -> Iterator[str]:
         yield f"--kernels {options.kernels} is unknown. Use stock, fused, liger, or package.module:function."
     if options.kernels == "fused" and options.jit_backend != "eager":
         yield "--kernels fused leaves a compiler nothing to do. Use --jit-backend eager."
+    if options.no_hopper_matmuls and options.kernels != "fused" and not options.fast:
+        yield "--no-hopper-matmuls acts on the fused kernels. Drop it, or add --kernels fused or --fast."
     if options.fp8 and thunder:
         yield "Thunder cannot trace --fp8. Its own FP8 is --thunder-executors transformer_engine."
     if options.cuda_graphs and (reason := why_no_graph(options)):
@@ -1568,8 +1570,8 @@ def repeat_command(options: Options, per_node: int | None = None) -> str:
 
 
 def recipe_flags(options: Options) -> list[str]:
-    """The flags that --fast chooses, with their values in these options."""
-    values = {name: getattr(options, name) for name in (*FAST_CHOICES, *FAST_EXTRAS)}
+    """The flags that --fast chooses or goes by, with their values in these options."""
+    values = {name: getattr(options, name) for name in (*FAST_CHOICES, *FAST_EXTRAS, "no_hopper_matmuls")}
     return as_flags({name: value for name, value in values.items() if value})
 
 
@@ -8719,9 +8721,14 @@ def why_not_fused(options: Options, any_gpu: bool) -> str | None:
     return None
 
 
+def as_given(options: Options) -> tuple[Options, Extras]:
+    """Less a flag that only the fused kernels would read."""
+    return altered(options, no_hopper_matmuls=options.no_hopper_matmuls and options.kernels == "fused"), Extras()
+
+
 def without_fused_kernels(options: Options, reason: str) -> tuple[Options, Extras]:
     logger.info(f"--fast takes no fused kernels: {reason}.")
-    return options, Extras()
+    return as_given(options)
 
 
 def has_usual_attention(model: Any, options: Options) -> bool:
@@ -8753,19 +8760,20 @@ def extras_left(argv: Sequence[str], model: Any, can_bound_memory: bool) -> Extr
 def choose_lean(options: Options, argv: Sequence[str], any_gpu: bool = False) -> tuple[Options, Extras]:
     """The fused kernels where they are installed and suit, and no given flag chooses otherwise; and what may follow."""
     if recipe_given(argv) not in ({}, {"kernels": "fused"}):
-        return options, Extras()
+        return as_given(options)
     if reason := why_not_fused(options, any_gpu):
         return without_fused_kernels(options, reason)
     try:
         fused = load_addon("fused", "The fastest recipe")
     except InputError as error:
         logger.info(str(error))
-        return options, Extras()
+        return as_given(options)
     config, _ = load_config(options)
     model = quantised(build_meta_model(config, options), options)
     obstacles = "; ".join(fused.obstacles(model))
     if not obstacles:
-        lean = altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or suits_cuda_graph(model, options))
+        chooses_graph = "cuda_graphs" not in given_flags(build_parser(), argv) and suits_cuda_graph(model, options)
+        lean = altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or chooses_graph)
         return lean, extras_left(argv, model, can_bound_memory=has_linear_memory(model, options))
     if fused.spares_a_merge(model):
         logger.info(f"--fast takes the fused kernels for the experts' sake, and no CUDA graph: {obstacles}.")

@@ -15,7 +15,7 @@ from .core.derived import launched_ranks
 from .core.errors import InputError
 from .core.file_flags import negations
 from .core.flags import Json, flag_name
-from .core.options import FLAGS, Options
+from .core.options import FAST_EXTRAS, FLAGS, Options
 
 RUN_KEYWORDS = (*FLAGS, *(declared.alias.removeprefix("--") for declared in FLAGS.values() if declared.alias))
 
@@ -93,9 +93,10 @@ def command_line(flags: Mapping[str, Any], known: Collection[str]) -> list[str]:
         is_switch = name in FLAGS and isinstance(getattr(Options, name), bool)
         if is_switch and not isinstance(value, (bool, type(None))):
             raise InputError(f"{name} is {value!r:.60}, but it is a switch. Give Python's True or False.")
+        may_be_on = flags.get("config") or (flags.get("fast") and name in FAST_EXTRAS)
         if value is True:
             words.append(flag_name(name))
-        elif value is False and flags.get("config") and name in negations():
+        elif value is False and may_be_on and name in negations():
             words.append(flag_name(negations()[name]))
         elif value is not None and value is not False:
             items = value if isinstance(value, (list, tuple)) else [value]

@@ -142,6 +142,6 @@ def repeat_command(options: Options, per_node: int | None = None) -> str:
 
 
 def recipe_flags(options: Options) -> list[str]:
-    """The flags that --fast chooses, with their values in these options."""
-    values = {name: getattr(options, name) for name in (*FAST_CHOICES, *FAST_EXTRAS)}
+    """The flags that --fast chooses or goes by, with their values in these options."""
+    values = {name: getattr(options, name) for name in (*FAST_CHOICES, *FAST_EXTRAS, "no_hopper_matmuls")}
     return as_flags({name: value for name, value in values.items() if value})

@@ -52,9 +52,14 @@ def why_not_fused(options: Options, any_gpu: bool) -> str | None:
     return None
 
 
+def as_given(options: Options) -> tuple[Options, Extras]:
+    """Less a flag that only the fused kernels would read."""
+    return altered(options, no_hopper_matmuls=options.no_hopper_matmuls and options.kernels == "fused"), Extras()
+
+
 def without_fused_kernels(options: Options, reason: str) -> tuple[Options, Extras]:
     logger.info(f"--fast takes no fused kernels: {reason}.")
-    return options, Extras()
+    return as_given(options)
 
 
 def has_usual_attention(model: Any, options: Options) -> bool:
@@ -86,19 +91,20 @@ def extras_left(argv: Sequence[str], model: Any, can_bound_memory: bool) -> Extr
 def choose_lean(options: Options, argv: Sequence[str], any_gpu: bool = False) -> tuple[Options, Extras]:
     """The fused kernels where they are installed and suit, and no given flag chooses otherwise; and what may follow."""
     if recipe_given(argv) not in ({}, {"kernels": "fused"}):
-        return options, Extras()
+        return as_given(options)
     if reason := why_not_fused(options, any_gpu):
         return without_fused_kernels(options, reason)
     try:
         fused = load_addon("fused", "The fastest recipe")
     except InputError as error:
         logger.info(str(error))
-        return options, Extras()
+        return as_given(options)
     config, _ = load_config(options)
     model = quantised(build_meta_model(config, options), options)
     obstacles = "; ".join(fused.obstacles(model))
     if not obstacles:
-        lean = altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or suits_cuda_graph(model, options))
+        chooses_graph = "cuda_graphs" not in given_flags(build_parser(), argv) and suits_cuda_graph(model, options)
+        lean = altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or chooses_graph)
         return lean, extras_left(argv, model, can_bound_memory=has_linear_memory(model, options))
     if fused.spares_a_merge(model):
         logger.info(f"--fast takes the fused kernels for the experts' sake, and no CUDA graph: {obstacles}.")

@@ -156,7 +156,7 @@ class Options(argparse.Namespace):
 
     _speed = Heading("speed and memory")
     fast: bool = declare(
-        False, "the best known recipe for this model and device; flags that you give win",
+        False, "the best known recipe for this model and device, which may use spare memory; flags that you give win",
         Affects.STEPS, in_command=False, in_graphs=False)
     jit_backend: str = declare(
         "eager", "torchjit is another name for inductor",
@@ -178,7 +178,7 @@ class Options(argparse.Namespace):
         Affects.STEPS, ("auto", "flash", "cudnn", "efficient", "math"))
     no_hopper_matmuls: bool = declare(
         False, "leave the fused kernels' frozen matmuls to cuBLAS on Hopper too",
-        Affects.STEPS, release=2, addons={True: "fused"}, in_graphs=False)
+        Affects.STEPS, release=2, in_graphs=False)
     cuda_graphs: bool = declare(
         False, "replay each step as one graph, for steps that are bound by launches",
         Affects.STEPS, addons={True: "cuda_graph"}, in_graphs=False)
@@ -192,7 +192,7 @@ class Options(argparse.Namespace):
         None, "with --gradient-checkpointing, recompute only the first N blocks (default: all)",
         Affects.STEPS, COUNT, "N", release=2)
     keep_attention: bool = declare(
-        False, "with --gradient-checkpointing, keep attention's output and recompute the rest; no compiler takes it",
+        False, "keep attention's output under checkpointing, with no compiler; --no-keep-attention overrules --fast",
         Affects.STEPS, release=2, addons={True: "keep_attention"}, in_graphs=False)
     activation_offload: bool = declare(
         False, "keep what the blocks save for the backward pass in host memory",

@@ -136,6 +136,8 @@ def kernel_faults(options: Options) -> Iterator[str]:
         yield f"--kernels {options.kernels} is unknown. Use stock, fused, liger, or package.module:function."
     if options.kernels == "fused" and options.jit_backend != "eager":
         yield "--kernels fused leaves a compiler nothing to do. Use --jit-backend eager."
+    if options.no_hopper_matmuls and options.kernels != "fused" and not options.fast:
+        yield "--no-hopper-matmuls acts on the fused kernels. Drop it, or add --kernels fused or --fast."
     if options.fp8 and thunder:
         yield "Thunder cannot trace --fp8. Its own FP8 is --thunder-executors transformer_engine."
     if options.cuda_graphs and (reason := why_no_graph(options)):

@@ -268,3 +268,12 @@ def test_bad_options_are_refused_before_any_work(flags, words, capsys):
     with pytest.raises(SystemExit, match="2"):
         peers.main(f"--device cpu {flags}".split())
     assert words in capsys.readouterr().err
+
+
+def test_flags_of_the_fused_kernels_reach_only_their_contenders(tmp_path):
+    flags = "--device cpu --model tiny --seq-length 8 --no-keep-attention --no-hopper-matmuls"
+    own, job = peers.parse(flags.split())
+    peers.write_job(job, tmp_path, own.fused_flags)
+    recipes = json.loads((tmp_path / "job.json").read_text())["recipes"]
+    assert recipes["fast"] == ["--fast", "--no-keep-attention", "--no-hopper-matmuls"]
+    assert "--no-hopper-matmuls" in set(recipes["fused"]) - set(recipes["inductor"])

@@ -93,6 +93,7 @@ def test_fast_expands_and_given_flags_win():
         ("--jit-backend inductor --compile-scope model --devices 2", "cannot run under fsdp2"),
         ("--sdpa-backend flash --attn-implementation eager", "needs --attn-implementation sdpa"),
         ("--sdpa-backend cudnn --jit-backend thunder", "--thunder-executors cudnn"),
+        ("--no-hopper-matmuls", "add --kernels fused or --fast"),
         ("--tokenizer gpt2", "need --dataset"),
         ("--kernels quick", "package.module:function"),
         ("--kernels fused --jit-backend inductor", "Use --jit-backend eager"),

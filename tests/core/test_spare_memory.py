@@ -9,6 +9,7 @@ import pytest
 import torch
 from harness import meta_model_for, options_for
 
+from peftbench import api
 from peftbench.commands import plan, stored
 from peftbench.commands.compare import regressions, rows
 from peftbench.commands.plan.text import memory_rows
@@ -61,7 +62,7 @@ def test_a_plan_judges_the_fit_by_the_lean_job_and_keeps_more_on_a_larger_card()
     assert (roomy["keep_gathered"], roomy["keep_attention"]) == (2, True)
     assert roomy["peak_bytes"] > roomy["lean_peak_bytes"] == lean["peak_bytes"]
     assert (roomy["largest_mbs"], roomy["margin_bytes"]) == (lean["largest_mbs"], lean["margin_bytes"])
-    assert "2 block(s) kept gathered; the lean job takes" in str(list(memory_rows(roomy)))
+    assert "keeps attention's output and 2 gathered block(s) in spare" in str(list(memory_rows(roomy)))
     assert planner.memory(planner.keeping_what_fits(job))["peak_bytes"] == roomy["peak_bytes"]
     assert most_bytes_keeping_attention(own.extras.model, job) > planner.memory(job)["peak_bytes"]
 
@@ -109,8 +110,15 @@ def test_a_comparison_pairs_runs_of_fast_whatever_they_kept_but_does_not_judge_t
 
 
 def test_a_sweep_can_turn_off_what_fast_would_keep():
-    assert as_flags(grid.tidy({"fast": True, "keep_attention": None})) == ["--fast", "--no-keep-attention"]
-    assert grid.tidy({"keep_attention": None}) == {}
+    values = grid.axes_of({"keep-attention": ["default", "off", "on"]})["keep_attention"]
+    trials = [as_flags(grid.tidy({"fast": True, "keep_attention": value})) for value in values]
+    assert trials == [["--fast"], ["--fast", "--no-keep-attention"], ["--fast", "--keep-attention"]]
+    assert grid.tidy({"keep_attention": False}) == {}
+
+
+def test_false_from_python_turns_off_what_fast_would_keep():
+    keywords = {"fast": True, "keep_attention": False, "packing": False}
+    assert api.command_line(keywords, api.RUN_KEYWORDS) == ["--fast", "--no-keep-attention"]
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,8 @@ def judge_memory(row: Row, baseline: Row, limit: float) -> Finding | None:
     extras = {*row.first.fast_extras, *baseline.first.fast_extras}
     if any((row.options[name] or 0) != (baseline.options[name] or 0) for name in extras):
         cause = f"--fast kept different amounts in spare memory in row {row.number} and row {baseline.number}."
-        return Finding("undecided", f"{cause} To judge memory, give both --keep-gathered 0 and --no-keep-attention.")
+        lean = "--keep-gathered 0 and --no-keep-attention, which in a sweep is --keep-attention off"
+        return Finding("undecided", f"{cause} To judge memory, give both {lean}.")
     peak = row.peak(key) or 0
     before = baseline.peak(key) or 0
     if peak - before <= limit * before:

@@ -27,7 +27,7 @@ from peftbench.core.signals import stopping_on_sigterm
 
 from .judging import FIRST_LOSS_TOLERANCE, judge, judge_all, overall_status
 from .text import table
-from .turns import JOB_FLAGS, PEERS, RECIPES, job_values, run_worker, take_turns, turn_order, write_job
+from .turns import FUSED_FLAGS, JOB_FLAGS, PEERS, RECIPES, job_values, run_worker, take_turns, turn_order, write_job
 
 
 def interpreter(text: str) -> tuple[str, str]:
@@ -49,6 +49,8 @@ def build_parser() -> Parser:
     add("--rounds", type=count, default=2, metavar="N", help="turns for each (default: 2)")
     add("--python", type=interpreter, action="append", default=[], metavar="NAME=PYTHON", help="a peer's interpreter")
     add("--timeout", type=count, default=900, metavar="SECONDS", help="for one turn (default: 900)")
+    for flag, text in FUSED_FLAGS.items():
+        add(flag, dest="fused_flags", action="append_const", const=flag, default=[], help=text)
     add("--output", metavar="FILE", help="write the result as JSON; - is standard output")
     add("--verbose", action="store_true", help="show what the contenders print")
     return parser
@@ -92,7 +94,7 @@ def require_job_for_all(job: Options) -> None:
 
 def compare(own: argparse.Namespace, job: Options, folder: Path) -> Json:
     """What --output writes. The folder holds what the contenders share."""
-    model = write_job(job, folder)
+    model = write_job(job, folder, getattr(own, "fused_flags", ()))  # Released callers may make their own `own`.
     if not job.load_weights:
         written = run_worker("checkpoint", folder, own)
         if written["status"] != "ok":

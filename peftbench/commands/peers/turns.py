@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,10 @@ from peftbench.core.provenance import script_path
 
 PEERS = ("stock", "liger", "liger-compiled", "unsloth", "unsloth-offload", "axolotl")
 RECIPES = {"inductor": as_flags(FAST_RECIPE), "fused": ["--kernels", "fused"], "fast": ["--fast"]}
+FUSED_FLAGS = {
+    "--no-hopper-matmuls": "fused and fast leave their frozen matmuls to cuBLAS",
+    "--no-keep-attention": "fast spends no spare memory on attention's output",
+}
 JOB_FLAGS = tuple(name for name, declared in FLAGS.items() if declared.in_peers)
 WORKER = Path(__file__).parent.with_name("peer_worker.py")
 NO_TELEMETRY = {"UNSLOTH_DISABLE_STATISTICS": "1", "AXOLOTL_DO_NOT_TRACK": "1"}
@@ -38,7 +42,11 @@ def job_values(job: Options) -> Json:
     return {name: getattr(job, name) for name in JOB_FLAGS}
 
 
-def write_job(job: Options, folder: Path) -> Json:
+def recipes_with(fused_flags: Sequence[str]) -> dict[str, list[str]]:
+    return RECIPES | {name: [*RECIPES[name], *fused_flags] for name in ("fused", "fast")}
+
+
+def write_job(job: Options, folder: Path, fused_flags: Sequence[str] = ()) -> Json:
     """Leave the job and its tokens in the folder. Returns the description of the model."""
     report = new_report(job)
     blueprint = draw_blueprint(job, report)
@@ -64,7 +72,7 @@ def write_job(job: Options, folder: Path) -> Json:
         **targets_for_peers(blueprint.model, job),
         "attention": job.attn_implementation,
         **batches,
-        "recipes": RECIPES,
+        "recipes": recipes_with(fused_flags),
         "script_folder": str(script_path().parent),
     }
     (folder / "job.json").write_text(json.dumps(values | for_worker))

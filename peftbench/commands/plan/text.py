@@ -3,7 +3,7 @@
 from peftbench.core.flags import Json
 from peftbench.core.options import Options
 from peftbench.core.summary import config_file_rows, model_rows
-from peftbench.core.text import Rows, labelled, recipe_text, size_text
+from peftbench.core.text import Rows, labelled, recipe_text, size_text, those_that_apply
 
 from ..columns import text_lines
 from .choose.text import describe_choices
@@ -71,9 +71,15 @@ def fills_spare_memory(row: Json) -> bool:
 
 def kept_rows(row: Json) -> Rows:
     if fills_spare_memory(row):
-        gathered = f", with {row['keep_gathered']} block(s) kept gathered" if row["keep_gathered"] else ""
-        lean = size_text(row["lean_peak_bytes"])
-        yield "", f"that spends spare memory{gathered}; the lean job takes {lean}, and decides what fits"
+        kept = {
+            "attention's output": row["keep_attention"],
+            f"{row['keep_gathered']} gathered block(s)": row["keep_gathered"],
+        }
+        yield "", f"that keeps {' and '.join(those_that_apply(kept))} in spare memory"
+        yield (
+            "",
+            f"keeping nothing takes {size_text(row['lean_peak_bytes'])}, which decides the fit and the largest --mbs",
+        )
 
 
 def speed_rows(row: Json, mfu: float | None) -> Rows:

@@ -46,10 +46,10 @@ def axes_to_search(asked: grid.Grid) -> grid.Axes:
 
 
 def fixed_options(asked: grid.Grid) -> Json:
-    """Those that every trial gets. A switch that --fast could turn on stays if it is `off`, as None."""
+    """Those that every trial gets. `--cuda-graphs off` stays, as None, to keep --fast from adding a graph."""
     fixed = {}
     for name, values in (asked.flags | asked.overrides).items():
-        is_given = values[0] is not None or name in ("cuda_graphs", "keep_attention")
+        is_given = values[0] is not None or name == "cuda_graphs"
         if is_given and name not in (*SEARCHED, "check"):
             fixed[name] = values[0]
     if fixed.get("fast"):

@@ -18,7 +18,7 @@ from peftbench.core.command_line import spellings
 from peftbench.core.errors import InputError
 from peftbench.core.file_flags import flags_of_file, read_config_file
 from peftbench.core.flags import Json, flag_name
-from peftbench.core.options import FAST_OVERRIDES, FLAGS, FUSED_RECIPE, Options, default_options
+from peftbench.core.options import FAST_EXTRAS, FAST_OVERRIDES, FLAGS, FUSED_RECIPE, Options, default_options
 
 from ..compare.rows import key_of
 
@@ -76,7 +76,8 @@ def value_of(action: argparse.Action, given: Any) -> Any:
     if text.lower() == UNSET:
         return None
     if action.nargs == 0:
-        return switch_value(flag, text)
+        is_on = switch_value(flag, text)
+        return bool(is_on) if action.dest in FAST_EXTRAS else is_on  # Left out, it is --fast's to choose.
     parse: Any = action.type
     try:
         if isinstance(given, (bool, dict)):
@@ -129,16 +130,13 @@ def with_file_flags(point: Json) -> Json:
 
 def tidy(given: Json) -> Json:
     """Without what changes nothing, so that one configuration has one spelling. Under --fast, a default is a choice."""
-    chosen = FAST_OVERRIDES if given.get("fast") else ()
+    chosen = (*FAST_OVERRIDES, *FAST_EXTRAS) if given.get("fast") else ()
     defaults = default_options()
-    tidied = {
+    return {
         name: value
         for name, value in given.items()
         if value is not None and name != "config" and (name in chosen or value != defaults[name])
     }
-    if given.get("fast") and "keep_attention" in given:
-        tidied["keep_attention"] = bool(given["keep_attention"])
-    return tidied
 
 
 def excludes(exclusion: Axes, given: Json) -> bool:

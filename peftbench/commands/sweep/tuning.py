@@ -66,7 +66,7 @@ class Tuner:
         if could_keep_gathered(self.job):
             off["keep_gathered"] = 0
         if self.own.memory_budget and point.checkpointing and self.job.seq_length >= LONG_ROW:
-            off["keep_attention"] = None
+            off["keep_attention"] = False
         return {name: value for name, value in off.items() if name not in self.fixed}
 
     def grad_acc_steps(self, point: Point) -> int:
