@@ -3,7 +3,7 @@
 from peftbench.core.flags import Json
 from peftbench.core.options import Options
 from peftbench.core.summary import config_file_rows, model_rows
-from peftbench.core.text import Rows, labelled, recipe_text, size_text
+from peftbench.core.text import Rows, labelled, recipe_text, size_text, those_that_apply
 
 from ..columns import text_lines
 from .choose.text import describe_choices
@@ -56,6 +56,7 @@ def memory_rows(row: Json) -> Rows:
     yield "peak memory", f"{size_text(row['peak_bytes'])} allocated"
     sizes = {key.removesuffix("_bytes"): size for key, size in row["by_component"].items() if size}
     yield "", ", ".join(f"{component} {size_text(size)}" for component, size in sizes.items())
+    yield from kept_rows(row)
     largest = f"the largest --mbs is {batch_text(row)}" if row["largest_mbs"] else "not even with one row"
     margin = ""
     if not row["fits"] and "margin_bytes" in row:
@@ -63,11 +64,29 @@ def memory_rows(row: Json) -> Rows:
     yield "fits", f"{fits_text(row)}{margin}; {largest}"
 
 
+def fills_spare_memory(row: Json) -> bool:
+    """A plan of an earlier release has no lean peak."""
+    return row.get("lean_peak_bytes", row["peak_bytes"]) < row["peak_bytes"]
+
+
+def kept_rows(row: Json) -> Rows:
+    if fills_spare_memory(row):
+        kept = {
+            "attention's output": row["keep_attention"],
+            f"{row['keep_gathered']} gathered block(s)": row["keep_gathered"],
+        }
+        yield "", f"that keeps {' and '.join(those_that_apply(kept))} in spare memory"
+        yield (
+            "",
+            f"keeping nothing takes {size_text(row['lean_peak_bytes'])}, which decides the fit and the largest --mbs",
+        )
+
+
 def speed_rows(row: Json, mfu: float | None) -> Rows:
     compute_rate = rate_text(row["compute_tokens_per_second_per_gpu"])
     link_rate = rate_text(row["link_tokens_per_second_per_gpu"])
     speed = range_text(row)
-    if compute_rate and link_rate:
+    if compute_rate and link_rate and row["tokens_per_second_per_gpu_low"] != row["tokens_per_second_per_gpu_high"]:
         speed += ", from no overlap of link and compute to full overlap"
     yield "tokens/s/GPU", speed
     if compute_rate:
@@ -79,7 +98,10 @@ def speed_rows(row: Json, mfu: float | None) -> Rows:
 
 
 def table(rows: list[Json]) -> str:
-    return "\n".join(text_lines([HEADINGS, *map(cells, rows)]))
+    lines = list(text_lines([HEADINGS, *map(cells, rows)]))
+    if any(map(fills_spare_memory, rows)):
+        lines.append("The peaks include what is kept in spare memory. Whether a row fits does not depend on that.")
+    return "\n".join(lines)
 
 
 def cells(row: Json) -> list[str]:
