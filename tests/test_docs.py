@@ -1,5 +1,6 @@
 """The manual: its generated table is current, and its links lead somewhere."""
 
+import json
 import re
 from collections import Counter
 from urllib.parse import unquote, urlsplit
@@ -86,9 +87,12 @@ def test_a_stale_table_fails_the_check_until_it_is_rewritten(tmp_path, monkeypat
 
 
 def test_the_readmes_headline_is_the_kept_result():
-    result = reference_table.read_results(reference_table.RESULTS)["DeepSeek-R1-Distill-Qwen-7B"]["`--fast`"]
-    gib = result["memory"]["peak_allocated_bytes"] / 2**30
-    assert f"{reference_table.speed_of(result):,.0f} tokens/s in {gib:.2f} GiB" in prose_of(ROOT / "README.md")
+    turns = json.loads((ROOT / "benchmarks/reference/peer-turns.json").read_text())["Qwen 7B"]
+    speeds = {name: turn["timed_tokens"] / turn["seconds"] for name, turn in turns.items()}
+    gib = turns["fast"]["peak_allocated_bytes"] / 2**30
+    readme = prose_of(ROOT / "README.md")
+    assert f"{speeds['fast']:,.0f} tokens/s in {gib:.2f} GiB" in readme
+    assert f"{speeds['fast'] / speeds['unsloth']:.2f} times Unsloth's speed" in readme
 
 
 def test_the_example_of_the_python_interface_runs_and_every_public_name_is_listed(tmp_path, monkeypatch, capsys):

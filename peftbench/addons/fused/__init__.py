@@ -167,9 +167,9 @@ def install_blocks(base: Any, known: list[Recognised]) -> list[str]:
         if has_sinks(base):
             replaced = attention_name(config)
             set_attention_name(config, sinks.NAME)
-            changes.append(f"attention with sinks: without a mask where it can be, in place of {replaced}")
+            changes.append(f"attention with sinks: on flash attention where it can be, in place of {replaced}")
         elif window.install(config):
-            changes.append("sliding window: without a mask where it can be")
+            changes.append("sliding window: on flash attention where it can be")
     norm = getattr(decoder_of(base), "norm", None)
     if type(norm) is type(known[0].block.input_layernorm) and block.is_plain(norm):
         vars(norm)["forward"] = functools.partial(block.final_norm, norm, style=known[0].style)
