@@ -8702,10 +8702,8 @@ EXTRA_NOTES = {
 
 def recipe_given(argv: Sequence[str]) -> dict[str, str]:
     """Those of --fast's choices that the command line makes itself, even if it gives a default."""
-    parser = build_parser()
-    parser.set_defaults(**dict.fromkeys(FAST_OVERRIDES))
-    given = vars(parser.parse_args(argv))
-    return {name: given[name].lower() for name in FAST_OVERRIDES if given[name]}
+    given = given_flags(build_parser(), argv)
+    return {name: given[name].lower() for name in FAST_OVERRIDES if given.get(name)}
 
 
 def why_not_fused(options: Options, any_gpu: bool) -> str | None:
@@ -8750,9 +8748,8 @@ def has_linear_memory(model: Any, options: Options) -> bool:
     return has_usual_attention(model, options) and not has_router_loss
 
 
-def extras_left(argv: Sequence[str], model: Any, can_bound_memory: bool) -> Extras:
+def extras_left(given: Json, model: Any, can_bound_memory: bool) -> Extras:
     """Those that the command line neither gives nor turns off."""
-    given = given_flags(build_parser(), argv)
     possible = FAST_EXTRAS if can_bound_memory else ("keep_gathered",)
     return Extras(tuple(name for name in possible if name not in given), model)
 
@@ -8771,13 +8768,14 @@ def choose_lean(options: Options, argv: Sequence[str], any_gpu: bool = False) ->
     config, _ = load_config(options)
     model = quantised(build_meta_model(config, options), options)
     obstacles = "; ".join(fused.obstacles(model))
+    given = given_flags(build_parser(), argv)
     if not obstacles:
-        chooses_graph = "cuda_graphs" not in given_flags(build_parser(), argv) and suits_cuda_graph(model, options)
+        chooses_graph = "cuda_graphs" not in given and suits_cuda_graph(model, options)
         lean = altered(options, **FUSED_RECIPE, cuda_graphs=options.cuda_graphs or chooses_graph)
-        return lean, extras_left(argv, model, can_bound_memory=has_linear_memory(model, options))
+        return lean, extras_left(given, model, can_bound_memory=has_linear_memory(model, options))
     if fused.spares_a_merge(model):
         logger.info(f"--fast takes the fused kernels for the experts' sake, and no CUDA graph: {obstacles}.")
-        return altered(options, **FUSED_RECIPE), extras_left(argv, model, can_bound_memory=False)
+        return altered(options, **FUSED_RECIPE), extras_left(given, model, can_bound_memory=False)
     return without_fused_kernels(options, obstacles)
 
 
