@@ -1,4 +1,4 @@
-"""Numbers and small sections of a stored result, each of a checked type. A bad one raises one of `stored.DAMAGE`."""
+"""Numbers and small sections of a stored result, each of a checked type. A bad one raises `stored_run.DAMAGE`."""
 
 import math
 from typing import Any, NamedTuple

@@ -5,7 +5,7 @@ from collections import Counter
 
 from peftbench.core.flags import Json
 
-from ..stored import JOB_DIFFERS
+from ..stored_run import JOB_DIFFERS
 from . import caveats, costs, labels, noise
 from .caveats import unlike_work, warnings_about
 from .names import name_rows

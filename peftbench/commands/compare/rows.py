@@ -12,7 +12,7 @@ from peftbench.core.flags import Affects, Json
 from peftbench.core.options import FAST_CHOICES, Options, flags_affecting
 
 from .. import stored
-from ..stored import Run
+from ..stored_run import Run
 from .noise import Speeds
 
 INCIDENTAL = flags_affecting(Affects.NOTHING)

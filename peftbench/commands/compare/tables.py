@@ -11,7 +11,7 @@ from peftbench.core.output import json_text
 from peftbench.core.text import size_text, those_that_apply
 
 from .. import columns
-from ..stored import JOB_DIFFERS, LOSS_NOT_FINITE
+from ..stored_run import JOB_DIFFERS, LOSS_NOT_FINITE
 from . import cost_text, phrases, terminal
 from .costs import COST_KEYS
 from .phrases import printable

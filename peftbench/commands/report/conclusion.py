@@ -9,7 +9,7 @@ from ..compare import cost_text, noise, tables
 from ..compare.caveats import unlike_work
 from ..compare.names import grouped
 from ..compare.rows import MODEL
-from ..stored import JOB_DIFFERS
+from ..stored_run import JOB_DIFFERS
 from .items import Item
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..compare.names import grouped
-from ..stored import Run
+from ..stored_run import Run
 from .drawing import GREY, WIDTH, colour, grid_shape, number_point, panels, plain_numbers, stack, whiskers
 from .items import Item
 

@@ -10,7 +10,7 @@ from peftbench.core.hardware import GPUS, kind_of
 from peftbench.core.options import FLAGS, Options, altered
 from peftbench.core.result import Report
 
-from ...stored import Run, read_run
+from ...stored_run import Run, read_run
 from .hours import SPREADS, around
 from .recipes import FORMS, TRIED, Fixed, differences
 from .search import Search, Way
