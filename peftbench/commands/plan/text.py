@@ -76,10 +76,8 @@ def kept_rows(row: Json) -> Rows:
             f"{row['keep_gathered']} gathered block(s)": row["keep_gathered"],
         }
         yield "", f"that keeps {' and '.join(those_that_apply(kept))} in spare memory"
-        yield (
-            "",
-            f"keeping nothing takes {size_text(row['lean_peak_bytes'])}, which decides the fit and the largest --mbs",
-        )
+        lean = size_text(row["lean_peak_bytes"])
+        yield "", f"the lean job takes {lean}, and decides the fit and the largest --mbs"
 
 
 def speed_rows(row: Json, mfu: float | None) -> Rows:
