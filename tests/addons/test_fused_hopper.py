@@ -4,6 +4,7 @@ import copy
 import functools
 import re
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,11 +13,14 @@ from peft_models import DEVICE, batch, errors, lora_model, outcome
 from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("triton")
+from dropout_masks import RATE, mask_of, with_the_same_masks
+
 from peftbench.addons import fused
 from peftbench.addons.fused import hopper, mlp_tiles
 from peftbench.addons.fused.activation import GEGLU, SWIGLU
 from peftbench.addons.fused.hopper.build import FOLDER, build
 from peftbench.addons.fused.low_rank import Sums
+from peftbench.addons.fused.masks import Dropout
 from peftbench.addons.trace_summary.timeline import KERNELS, kind_of
 
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -36,6 +40,17 @@ RECIPES = [
     ("llama", {"r": 72}, {"sum_of_products"}),
     ("llama", {"r": 5}, set()),
 ]
+DROPOUT_RECIPES = [  # The last figure is how many of a block's terms go into a sum of products with their mask.
+    ("llama", RANK_8, EVERY_KERNEL, 6),
+    ("phi3", {"r": 24}, EVERY_KERNEL, 3),
+    ("llama", RANK_8 | {"target_modules": ["q_proj", "v_proj"]}, EVERY_KERNEL, 2),
+    ("qwen2", RANK_8 | {"rank_pattern": {"k_proj": 16}}, EVERY_KERNEL, 3),
+    ("llama", {"r": 72}, {"sum_of_products"}, 0),
+]
+
+
+def dropped(matrix, dropout):
+    return matrix if dropout is None else matrix * mask_of(dropout, *matrix.shape)
 
 
 def plain_gate_and_up(x, weights, outs, adapters, activation):
@@ -47,12 +62,12 @@ def plain_gate_and_up(x, weights, outs, adapters, activation):
     outs[0].copy_(gate)
     outs[1].copy_(up)
     hidden = ACTIVATIONS[activation](gate) * up
-    return hidden, hidden @ adapters.down_a.T if rank else None
+    return hidden, dropped(hidden, adapters.down_dropout) @ adapters.down_a.T if rank else None
 
 
 def plain_backward(d_out, down_weight, outs, d_outs, adapters, d_down_low, sums, activation):
     rank = adapters.rank
-    d_hidden = d_out @ down_weight + (d_down_low @ adapters.down_a if rank else 0)
+    d_hidden = d_out @ down_weight + (dropped(d_down_low @ adapters.down_a, adapters.down_dropout) if rank else 0)
     with torch.enable_grad():
         gate, up = (out.detach().requires_grad_() for out in outs)
         hidden = ACTIVATIONS[activation](gate) * up
@@ -64,11 +79,12 @@ def plain_backward(d_out, down_weight, outs, d_outs, adapters, d_down_low, sums,
         sums.up_low.add_(d_up @ adapters.up_b, alpha=adapters.scale)
         sums.gate_b.add_(d_gate.T @ adapters.low[:, :rank], alpha=adapters.scale)
         sums.up_b.add_(d_up.T @ adapters.low[:, -rank:], alpha=adapters.scale)
-        sums.down_a.add_(d_down_low.T @ hidden.detach())
+        sums.down_a.add_(d_down_low.T @ dropped(hidden.detach(), adapters.down_dropout))
 
 
-def plain_sum(frozen, term, transposed, bias=None, skip=None):
-    products = [left @ (right if transposed else right.T) for left, right in [*frozen, term]]
+def plain_sum(frozen, term, transposed, bias=None, skip=None, masked=()):
+    products = [left @ (right if transposed else right.T) for left, right in filter(None, [*frozen, term])]
+    products += [dropped(d_low @ a, dropout) for d_low, a, dropout in masked]
     return sum(part for part in (*products, bias, skip) if part is not None)
 
 
@@ -78,9 +94,9 @@ PLAIN = {"gate_and_up": plain_gate_and_up, "gate_and_up_backward": plain_backwar
 def count_calls(functions, monkeypatch):
     calls = Counter()
 
-    def counted(name, *arguments):
+    def counted(name, *arguments, **named):
         calls[name] += 1
-        return functions[name](*arguments)
+        return functions[name](*arguments, **named)
 
     for name in functions:
         monkeypatch.setattr(hopper, name, functools.partial(counted, name))
@@ -102,6 +118,17 @@ def test_a_block_hands_the_kernels_what_gives_pefts_gradients(family, lora, kern
     fused.apply(model)
     assert max(errors(outcome(model, batch()), wanted).values()) < 1e-4
     assert set(stand_ins) == kernels
+
+
+@pytest.mark.parametrize(("family", "lora", "kernels", "masked"), DROPOUT_RECIPES)
+def test_a_block_hands_the_kernels_its_dropout_masks(family, lora, kernels, masked, stand_ins):
+    model = lora_model(family, lora | {"lora_dropout": RATE}, hidden_size=64)
+    model.enable_input_require_grads()
+    with patch.object(hopper, "input_gradient", wraps=hopper.input_gradient) as input_gradient:
+        found, stock = with_the_same_masks(model, batch())
+    assert max(errors(found, outcome(stock, batch())).values()) < 1e-4
+    assert set(stand_ins) == kernels
+    assert sum(len(call.args[-1]) for call in input_gradient.call_args_list) == 2 * masked
 
 
 def test_tiles_under_a_checkpoint_take_the_kernels_too(stand_ins, monkeypatch):
@@ -161,17 +188,22 @@ def test_the_tiles_width_fills_the_last_wave(columns, width):
     [
         ("gate_up_matmul", hopper.GATE_UP | {"RANK": 16, "TERM_DEPTH": 32}),
         ("gate_up_matmul", hopper.GATE_UP | {"RANK": 0, "TERM_DEPTH": 0}),
+        ("gate_up_matmul", hopper.GATE_UP | {"RANK": 16, "TERM_DEPTH": 32, "DROPOUTS": 1}),
         ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16}),
+        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16, "DROPOUTS": 1}),
         ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": hopper.MAX_RANK}),
         ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 256, "TRANSPOSED": 0, "TERM_DEPTH": 8}),
         ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 224, "TRANSPOSED": 1, "TERM_DEPTH": 384}),
+        ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 256, "TRANSPOSED": 1, "RANK": 64, "DROPOUTS": 3}),
     ],
 )
 def test_a_kernel_builds_with_its_sums_in_registers_and_its_products_asynchronous(name, constants):
     pytest.importorskip("cuda.bindings")
-    code, report = build(name, **constants | hopper.activation_constants(GEGLU))
+    unused = {"RANK": 0, "DROPOUTS": 0} | ({} if "backward" in name else {"TERM_DEPTH": 0})
+    code, report = build(name, **unused | constants | hopper.activation_constants(GEGLU))
     assert code.startswith(b"\x7fELF")
-    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 32
+    most_spilled = 48 if constants.get("DROPOUTS") else 32  # The sums alone would be 512 bytes or more.
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= most_spilled
     assert "Performance Loss" not in report
 
 
@@ -180,7 +212,11 @@ def draw(*shape, size=1.0):
 
 
 def in_float32(nested):
-    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.float, nested)
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.float() if x.ndim else x, nested)  # Not a seed.
+
+
+def new_dropout(rate=RATE):
+    return Dropout(torch.randint(2**62, (), device="cuda"), rate)
 
 
 @pytest.mark.gpu
@@ -195,7 +231,8 @@ def in_float32(nested):
         (2400, 64, 9000, 0, False, SWIGLU),
     ],
 )
-def test_the_mlps_kernels_agree_with_float32(tokens, depth, width, rank, is_one_layer, activation):
+@pytest.mark.parametrize("drops", [False, True])
+def test_the_mlps_kernels_agree_with_float32(tokens, depth, width, rank, is_one_layer, activation, drops):
     torch.manual_seed(0)
     x, d_out = draw(2, tokens, depth)
     weights = draw(2, width, depth, size=depth**-0.5).unbind()
@@ -203,7 +240,7 @@ def test_the_mlps_kernels_agree_with_float32(tokens, depth, width, rank, is_one_
     low = draw(tokens, rank if is_one_layer else 2 * rank)
     d_down_low = draw(tokens, rank) if rank else None
     adapters = hopper.Adapters(low, *draw(2, width, rank, size=0.2), 0.7, draw(rank, width, size=0.2))
-    adapters = adapters if rank else hopper.Adapters()
+    adapters = adapters._replace(down_dropout=new_dropout() if drops else None) if rank else hopper.Adapters()
 
     def both_passes(forward, backward, inputs):
         x, d_out, weights, down_weight, d_down_low, adapters = inputs
@@ -242,6 +279,24 @@ def test_a_sum_of_products_agrees_with_float32(tokens, depths, width, rank, tran
 
 @pytest.mark.gpu
 @on_hopper
+@pytest.mark.parametrize(
+    ("tokens", "depths", "width", "rank"),
+    [(1001, [520], 776, 8), (4096, [256, 72, 8], 3584, 16), (4090, [64, 64], 4096, 24), (4096, [128, 8], 3072, 64)],
+)
+def test_terms_with_masks_agree_with_float32_in_every_element(tokens, depths, width, rank):
+    torch.manual_seed(0)
+    d_outs = [draw(tokens, depth) for depth in depths]
+    weights = [draw(depth, width, size=depth**-0.5) for depth in depths]
+    d_lows = draw(tokens, rank * len(depths)).split(rank, 1)
+    masked = [hopper.MaskedTerm(low, draw(rank, width), new_dropout(0.1 + n / 4)) for n, low in enumerate(d_lows)]
+    frozen = list(zip(d_outs, weights, strict=True))
+    wanted = plain_sum(in_float32(frozen), None, True, masked=in_float32(masked))
+    found = hopper.input_gradient(d_outs, weights, None, masked)
+    torch.testing.assert_close(found.float(), wanted, rtol=2**-8, atol=1e-3)
+
+
+@pytest.mark.gpu
+@on_hopper
 @pytest.mark.parametrize(("family", "lora", "kernels"), RECIPES)
 def test_a_model_on_the_kernels_is_as_near_to_float32_as_peft_is(family, lora, kernels, monkeypatch):
     calls = count_calls({name: getattr(hopper, name) for name in PLAIN}, monkeypatch)
@@ -251,4 +306,17 @@ def test_a_model_on_the_kernels_is_as_near_to_float32_as_peft_is(family, lora, k
     of_peft = errors(outcome(copy.deepcopy(model), inputs), exact)
     fused.apply(model)
     assert max(errors(outcome(model, inputs), exact).values()) < 2 * max(of_peft.values())
+    assert set(calls) == kernels
+
+
+@pytest.mark.gpu
+@on_hopper
+@pytest.mark.parametrize(("family", "lora", "kernels"), [recipe[:3] for recipe in DROPOUT_RECIPES])
+def test_a_model_with_dropout_is_as_near_to_float32_as_peft_is_with_its_masks(family, lora, kernels, monkeypatch):
+    calls = count_calls({name: getattr(hopper, name) for name in PLAIN}, monkeypatch)
+    inputs = batch(20, 31)
+    model = lora_model(family, lora | {"lora_dropout": RATE}, hidden_size=64).bfloat16()
+    found, stock = with_the_same_masks(model, inputs)
+    exact = outcome(copy.deepcopy(stock).float(), inputs)
+    assert max(errors(found, exact).values()) < 2 * max(errors(outcome(stock, inputs), exact).values())
     assert set(calls) == kernels

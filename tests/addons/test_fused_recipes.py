@@ -10,8 +10,10 @@ from peft_models import ALL_FUSED, DEVICE, batch, errors, lora_model, outcome
 from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("triton")
+from dropout_masks import RATE, mask_of, with_the_same_masks
+
 from peftbench.addons import fused
-from peftbench.addons.fused import block, dropout, functions, layers, masks, mlp, nf4, reading
+from peftbench.addons.fused import functions, layers, masks, mlp, nf4
 from peftbench.core.compat.peft import import_bitsandbytes_offline
 
 WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 192}
@@ -103,31 +105,6 @@ def test_4_bit_rows_that_end_inside_a_block_take_the_slower_route_and_say_so(qua
     assert max(errors(outcome(twin, batch()), outcome(model, batch())).values()) < 1e-4
 
 
-def mask_of(dropping, rows, width):
-    """With ones for `a` and for the gradient, the input's gradient is the mask."""
-    d_x = torch.zeros(rows, width, device=DEVICE)
-    a, d_low = torch.ones(1, width, device=DEVICE), torch.ones(rows, 1, device=DEVICE)
-    dropout.shrink_backward(d_x.clone(), a, dropping, d_low, d_x, torch.zeros_like(a))
-    return d_x
-
-
-def multiplying_by_mask(dropping):
-    return lambda x: x * mask_of(dropping, x[..., 0].numel(), x.shape[-1]).view_as(x).to(x.dtype) / (1 - 0.3)
-
-
-def with_the_same_masks(model, inputs):
-    """The fused model's outcome, and the stock model that has its masks."""
-    stock, drawn, with_seeds = copy.deepcopy(model), [], reading.with_seeds
-    assert fused.apply(model) == ALL_FUSED
-    with patch.object(reading, "with_seeds", lambda *given: drawn.append(with_seeds(*given)) or drawn[-1]):
-        found = outcome(model, inputs)
-    for layer, seeded in zip(stock.get_base_model().model.layers, drawn, strict=True):
-        for module, linear in zip(block.find_parts(layer).linears(), seeded, strict=True):
-            if linear.dropout:
-                module.lora_dropout["default"].forward = multiplying_by_mask(linear.dropout)
-    return found, stock
-
-
 @pytest.mark.parametrize(
     ("family", "lora"),
     [
@@ -139,7 +116,7 @@ def with_the_same_masks(model, inputs):
 )
 def test_dropout_gives_stocks_gradients_for_the_same_masks(family, lora):
     inputs = batch(2, 37)
-    found, stock = with_the_same_masks(lora_model(family, lora | {"lora_dropout": 0.3}), inputs)
+    found, stock = with_the_same_masks(lora_model(family, lora | {"lora_dropout": RATE}), inputs)
     assert max(errors(found, outcome(stock, inputs)).values()) < 1e-4
 
 
@@ -147,7 +124,7 @@ def test_dropout_gives_stocks_gradients_for_the_same_masks(family, lora):
 @pytest.mark.parametrize("rank", [16, 64])
 def test_dropout_in_bfloat16_is_within_twice_the_error_of_stock_bfloat16(rank):
     sizes = {"hidden_size": 512, "intermediate_size": 1416, "initializer_range": 0.04}
-    model, inputs = lora_model("qwen2", {"r": rank, "lora_dropout": 0.3}, **sizes).bfloat16(), batch(2, 1101)
+    model, inputs = lora_model("qwen2", {"r": rank, "lora_dropout": RATE}, **sizes).bfloat16(), batch(2, 1101)
     found, stock = with_the_same_masks(model, inputs)
     wanted = outcome(copy.deepcopy(stock).float(), inputs)
     allowed = errors(outcome(stock, inputs), wanted)

@@ -24,7 +24,6 @@ from .layers import (
     by_layer,
     from_arguments,
     frozen,
-    has_dropout,
     input_gradient,
     layer_gradients,
     project,
@@ -111,12 +110,12 @@ def takes_epilogues(x: Tensor, all_layers: list[Linear], activation: Activation)
     ranks = {0 if layer.a is None else len(layer.a) for layer in all_layers}
     are_alike = len(ranks) == 1 and layers[0].scale == layers[-1].scale
     is_plain = activation.limit is None and not activation.shift and all(layer.bias is None for layer in layers)
-    return are_alike and is_plain and max(ranks) <= hopper.MAX_RANK and not has_dropout(all_layers)
+    return are_alike and is_plain and max(ranks) <= hopper.MAX_RANK
 
 
 def hopper_adapters(layers: list[Linear], low: Any, down: Linear) -> hopper.Adapters:
     gate_b, up_b = halves([layer.b for layer in layers], 0)
-    return hopper.Adapters(low, gate_b, up_b, layers[0].scale, down.a)
+    return hopper.Adapters(low, gate_b, up_b, layers[0].scale, down.a, down.dropout)
 
 
 def new_sums(layers: list[Linear], low: Any, down: Linear, like: Tensor) -> tuple[low_rank.Sums, Callable[[], Any]]:

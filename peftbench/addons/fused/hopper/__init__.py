@@ -1,6 +1,7 @@
 """Matmuls of our own for Hopper GPUs, whose epilogues do the passes over memory that follow cuBLAS's.
 
-An adapter's term is a few more steps of the frozen matmul. All matrices are bfloat16, with contiguous rows.
+An adapter's term is a few more steps of the frozen matmul, unless it passes through dropout's mask: then the epilogue
+makes it. All matrices are bfloat16, with contiguous rows.
 """
 
 import contextlib
@@ -16,11 +17,13 @@ from torch import Tensor
 
 from ..activation import Activation
 from ..low_rank import Sums, Term
+from ..masks import Dropout
 from ..pointwise import is_hopper
+from .dropout import MaskedTerm, dropout_struct, terms_struct
 from .launch import boxes, launch, resident_blocks
 
 FEWEST_TOKENS = 1024  # With fewer there are too few tiles to fill the GPU.
-MAX_RANK = 64  # Of the MLP's kernels.
+MAX_RANK = 64  # Of the MLP's kernels, and of a term with a mask.
 ALIGNMENT = 8  # Of every width and rank: the copies move 16 bytes at a time.
 TILE_ROWS = 128
 STEP = 64  # The depth of a box of a factor.
@@ -42,6 +45,7 @@ class Adapters(NamedTuple):
     up_b: Any = None
     scale: float = 0.0
     down_a: Any = None
+    down_dropout: Dropout | None = None
 
     @property
     def rank(self) -> int:
@@ -50,6 +54,9 @@ class Adapters(NamedTuple):
     @property
     def low_width(self) -> int:
         return 0 if self.low is None else self.low.shape[1]
+
+    def constants(self) -> dict[str, int]:
+        return {"RANK": self.rank, "DROPOUTS": int(self.down_dropout is not None)}
 
 
 class Switch:
@@ -113,21 +120,23 @@ def gate_and_up(
         *boxes(left_box, x), *boxes(right_box, *weights),
         *boxes(left_box, scaled), *boxes(right_box, adapters.gate_b, adapters.up_b),
         *boxes(OUTPUT_BOX, *outs, hidden),
-        adapters.down_a, down_low, adapters.low_width - rank, *hidden.shape, x.shape[1],
+        adapters.down_a, dropout_struct(adapters.down_dropout), down_low, adapters.low_width - rank,
+        *hidden.shape, x.shape[1],
     ]  # fmt: skip
-    constants = GATE_UP | activation_constants(activation)
-    launch(x.device, "gate_up_matmul", arguments, RANK=rank, TERM_DEPTH=adapters.low_width, **constants)
+    constants = GATE_UP | adapters.constants() | activation_constants(activation)
+    launch(x.device, "gate_up_matmul", arguments, TERM_DEPTH=adapters.low_width, **constants)
     return hidden, None if down_low is None else down_low.to(x.dtype)
 
 
 def gate_and_up_backward(
     d_out: Tensor, down_weight: Tensor, outs: Sequence[Tensor], d_outs: Sequence[Tensor], adapters: Adapters,
-    d_down_low: Tensor | None, sums: Sums, activation: Activation,
+    d_down_low: Any, sums: Sums, activation: Activation,
 ) -> None:  # fmt: skip
     """Fill `d_outs` and add to `sums`, from the gradients of down's output and of its thin product."""
     rank = adapters.rank
     torch.cuda.set_device(d_out.device)  # Autograd's thread may have no CUDA context yet, and the driver needs one.
     lows = (adapters.low[:, :rank], adapters.low[:, -rank:]) if rank else (None, None)
+    masked = [MaskedTerm(d_down_low, adapters.down_a, adapters.down_dropout)] if adapters.down_dropout else []
     left_box = (TILE_ROWS, STEP)
     right_box = (STEP // 2, STEP)
     arguments = [
@@ -135,10 +144,10 @@ def gate_and_up_backward(
         *boxes(left_box, d_down_low), *boxes(right_box, adapters.down_a),
         *boxes(left_box, *outs, *d_outs),
         *boxes((TILE_ROWS, SLICE), *lows, d_down_low), *boxes((STEP, SLICE), adapters.gate_b, adapters.up_b),
-        *sums, adapters.low_width, float(adapters.scale), *outs[0].shape, d_out.shape[1],
+        terms_struct(masked), *sums, adapters.low_width, float(adapters.scale), *outs[0].shape, d_out.shape[1],
     ]  # fmt: skip
-    constants = GATE_UP_BACKWARD | activation_constants(activation)
-    launch(d_out.device, "gate_up_backward_matmul", arguments, RANK=rank, **constants)
+    constants = GATE_UP_BACKWARD | adapters.constants() | activation_constants(activation)
+    launch(d_out.device, "gate_up_backward_matmul", arguments, **constants)
 
 
 def best_columns(rows: int, columns: int, blocks: int) -> int:
@@ -152,8 +161,8 @@ def best_columns(rows: int, columns: int, blocks: int) -> int:
 
 
 def sum_of_products(
-    frozen: Sequence[tuple[Tensor, Tensor]], term: tuple[Tensor, Tensor], transposed: bool,
-    bias: Tensor | None = None, skip: Tensor | None = None,
+    frozen: Sequence[tuple[Tensor, Tensor]], term: tuple[Tensor, Tensor] | None, transposed: bool,
+    bias: Tensor | None = None, skip: Tensor | None = None, masked: Sequence[MaskedTerm] = (),
 ) -> Tensor:  # fmt: skip
     """Of up to three pairs and the term's. The right factors are depth x columns if they are `transposed`."""
     x, weight = frozen[0]
@@ -165,9 +174,16 @@ def sum_of_products(
     for left, right in frozen:
         arguments += [*boxes(left_box, left), *boxes(right_box, right), left.shape[1]]
     arguments += [*boxes(left_box, None, None), 0] * (3 - len(frozen))
-    low, thin = term
-    arguments += [*boxes(left_box, low), *boxes(right_box, thin), *boxes(OUTPUT_BOX, out), bias, skip, *out.shape]
-    constants = PROJECT | {"COLUMNS": columns, "TRANSPOSED": int(transposed), "TERM_DEPTH": low.shape[1]}
+    low, thin = term or (None, None)
+    arguments += [*boxes(left_box, low), *boxes(right_box, thin), terms_struct(masked)]
+    arguments += [*boxes(OUTPUT_BOX, out), bias, skip, *out.shape]
+    constants = PROJECT | {
+        "COLUMNS": columns,
+        "TRANSPOSED": int(transposed),
+        "TERM_DEPTH": 0 if low is None else low.shape[1],
+        "DROPOUTS": len(masked),
+        "RANK": len(masked[0].a) if masked else 0,
+    }
     launch(x.device, "summed_matmuls", arguments, **constants)
     return out
 
@@ -177,7 +193,10 @@ def project(x: Tensor, weight: Tensor, term: Term, bias: Tensor | None, skip: Te
     return sum_of_products([(x.contiguous(), weight)], (term.low * term.scale, term.b), False, bias, skip)
 
 
-def input_gradient(d_outs: Sequence[Tensor], weights: Sequence[Tensor], d_low: Tensor, stacked: Tensor) -> Tensor:
-    """Of the input that up to three layers share."""
+def input_gradient(
+    d_outs: Sequence[Tensor], weights: Sequence[Tensor], term: tuple[Tensor, Tensor] | None,
+    masked: Sequence[MaskedTerm] = (),
+) -> Tensor:  # fmt: skip
+    """Of the input that up to three layers share. Their adapters are one `term`, or with dropout one each."""
     frozen = [(d_out.contiguous(), weight) for d_out, weight in zip(d_outs, weights, strict=True)]
-    return sum_of_products(frozen, (d_low, stacked), True)
+    return sum_of_products(frozen, term, True, masked=masked)

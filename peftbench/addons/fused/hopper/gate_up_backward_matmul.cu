@@ -1,12 +1,13 @@
 // From the gradient of down's output to those of gate and up, and of the adapters' matrices that lie between.
-// The gradient of `hidden` never leaves the registers. The build defines RANK.
+// The gradient of `hidden` never leaves the registers. The build defines RANK and DROPOUTS.
 
 #define TRANSPOSED 1
 #define TILE_WIDTH COLUMNS
-#define TERM_DEPTH RANK
+#define TERM_DEPTH (DROPOUTS ? 0 : RANK)
 
 #include "pipeline.cuh"
 #include "activation.cuh"
+#include "dropout.cuh"
 
 // The epilogue takes a tile in chunks of columns, and the thin matrices in slices of the rank.
 constexpr int CHUNK = 64;
@@ -32,8 +33,8 @@ INLINE u32 b_of(int matrix) { return low_of(3) + matrix * B_BYTES; }
 
 INLINE bool is_leader() { return threadIdx.x % WARPGROUP == 0; }
 
-// `d_hidden` is this thread's pairs of the chunk, in that half of the rows.
-INLINE void through_activation(const u32* d_hidden, int half) {
+// `d_hidden` is this thread's pairs of the chunk, in that half of the rows. With dropout it lacks down's `term`.
+INLINE void through_activation(const u32* d_hidden, int half, const TermRows& term) {
     int row = warp_row(half) + lane() % 16;
     u32 gate[CHUNK / 4], up[CHUNK / 4], hidden[CHUNK / 4];
     auto offset = [&](int block) { return row * ROW_BYTES + ((2 * block + lane() / 16) ^ (row % 8)) * 16; };
@@ -41,14 +42,21 @@ INLINE void through_activation(const u32* d_hidden, int half) {
         load_fragment(gate + 4 * block, chunk_of(GATE) + offset(block));
         load_fragment(up + 4 * block, chunk_of(UP) + offset(block));
     }
-    UNROLL for (int pair = 0; pair < CHUNK / 4; pair++) {
-        Activated first = activate(first_of(gate[pair]), first_of(up[pair]));
-        Activated second = activate(second_of(gate[pair]), second_of(up[pair]));
-        float d_first = first_of(d_hidden[pair]);
-        float d_second = second_of(d_hidden[pair]);
-        gate[pair] = pack(d_first * first.by_gate, d_second * second.by_gate);
-        up[pair] = pack(d_first * first.by_up, d_second * second.by_up);
-        hidden[pair] = pack(first.value, second.value);
+    UNROLL for (int block = 0; block < CHUNK / 8; block++) {
+        const u32* own = d_hidden + 2 * block;
+        float d_block[] = {first_of(own[0]), second_of(own[0]), first_of(own[1]), second_of(own[1])};
+        if (DROPOUTS) term.add_to(d_block, block);
+        UNROLL for (int below = 0; below < 2; below++) {
+            int pair = 2 * block + below;
+            Activated first = activate(first_of(gate[pair]), first_of(up[pair]));
+            Activated second = activate(second_of(gate[pair]), second_of(up[pair]));
+            float d_first = d_block[2 * below];
+            float d_second = d_block[2 * below + 1];
+            gate[pair] = pack(d_first * first.by_gate, d_second * second.by_gate);
+            up[pair] = pack(d_first * first.by_up, d_second * second.by_up);
+            hidden[pair] = pack(first.value, second.value);
+            if (DROPOUTS) hidden[pair] = term.mask.applied(hidden[pair], pair);
+        }
     }
     UNROLL for (int block = 0; block < CHUNK / 16; block++) {
         store_fragment(chunk_of(GATE) + offset(block), gate + 4 * block);
@@ -106,7 +114,7 @@ INLINE void for_each_pair(const Thin& sums, int first_row, int rows, int slice, 
 // The five float32 gradients are added to.
 KERNEL gate_up_backward_matmul(
     MAP d_out, MAP down_weight, MAP d_down_low, MAP down_a, MAP gate, MAP up, MAP d_gate, MAP d_up,
-    MAP gate_low, MAP up_low, MAP d_down_low_slices, MAP gate_b, MAP up_b,
+    MAP gate_low, MAP up_low, MAP d_down_low_slices, MAP gate_b, MAP up_b, TERMS masked,
     float* d_gate_low, float* d_gate_b, float* d_up_low, float* d_up_b, float* d_down_a,
     int low_stride, float scale, int rows, int columns, int depth
 ) {
@@ -160,7 +168,9 @@ KERNEL gate_up_backward_matmul(
             barrier_wait(epilogue_barrier(), loads++ % 2);
             __syncwarp();
             UNROLL for (int half = 0; half < HALVES; half++) {
-                through_activation(d_hidden[half], half);
+                TermRows term = {};
+                if (DROPOUTS) term = TermRows::at(masked.each[0], tile.row + warp_row(half), column, {rows, columns});
+                through_activation(d_hidden[half], half, term);
                 // Registers have no index, so the next chunk moves up.
                 UNROLL for (int pair = 0; pair < (COLUMNS - CHUNK) / 4; pair++) {
                     d_hidden[half][pair] = d_hidden[half][pair + CHUNK / 4];
@@ -193,6 +203,6 @@ KERNEL gate_up_backward_matmul(
             meet(IN_EPILOGUE, WARPGROUP);
         }
     };
-    Factors products[] = {{d_out, down_weight, depth}, {d_down_low, down_a, RANK}};
+    Factors products[] = {{d_out, down_weight, depth}, {d_down_low, down_a, TERM_DEPTH}};
     run_matmul({rows, columns}, products, epilogue);
 }

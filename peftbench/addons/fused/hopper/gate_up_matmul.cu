@@ -1,11 +1,12 @@
 // Gate and up with their adapters' terms, their activation, and its product with down's `a`.
-// A tile's sums are the same columns of gate and then of up. The build defines RANK and TERM_DEPTH.
+// A tile's sums are the same columns of gate and then of up. The build defines RANK, TERM_DEPTH and DROPOUTS.
 
 #define TRANSPOSED 0
 #define TILE_WIDTH (COLUMNS / 2)
 
 #include "pipeline.cuh"
 #include "activation.cuh"
+#include "dropout.cuh"
 
 constexpr int PAIRS = TILE_WIDTH / 4;  // Of a thread, in one half of the rows.
 
@@ -33,7 +34,7 @@ INLINE void shrink(const u32 (&hidden)[HALVES][PAIRS], Tile tile, Shape shape, c
 // `low` is scaled, and up's columns of it begin at `up_offset`.
 KERNEL gate_up_matmul(
     MAP x, MAP gate_weight, MAP up_weight, MAP low, MAP gate_b, MAP up_b, MAP gate, MAP up, MAP hidden,
-    const u32* down_a, float* down_low, int up_offset, int rows, int columns, int depth
+    const u32* down_a, Dropout dropout, float* down_low, int up_offset, int rows, int columns, int depth
 ) {
     Shape shape = {rows, columns};
     bool copies_up = block_in_cluster();
@@ -59,6 +60,11 @@ KERNEL gate_up_matmul(
                 outlet.store(gate, row, column, gate_pairs);
                 outlet.store(up, row, column, up_pairs);
                 outlet.store(hidden, row, column, hidden_pairs[half] + start);
+            }
+            if (DROPOUTS) {
+                Mask mask = Mask::at(dropout, tile.row + warp_row(half), tile.column);
+                u32* pairs = hidden_pairs[half];
+                UNROLL for (int pair = 0; pair < PAIRS; pair++) pairs[pair] = mask.applied(pairs[pair], pair);
             }
         }
         shrink(hidden_pairs, tile, shape, down_a, down_low);

@@ -61,7 +61,7 @@ def load(device: torch.device, name: str, **constants: Any) -> Any:
 
 
 def as_c_value(argument: Any) -> Any:
-    if isinstance(argument, TensorMap):
+    if isinstance(argument, TensorMap | ctypes.Structure):
         return argument
     if isinstance(argument, int):
         return ctypes.c_int(argument)
