@@ -27,6 +27,8 @@ TRITON_PARTS = {
     "summed_matmuls": "other frozen matmuls, with adapters' terms",
     "swiglu_backward": "SwiGLU backward",
     "swiglu": "SwiGLU",
+    "shrink": "adapters' thin matmuls",
+    "shrink_backward": "adapters' thin matmuls",
     "matmul": "experts' grouped matmuls",
     "outer": "gradients of the experts' adapters",
     "gating": "experts' activation",
