@@ -297,6 +297,28 @@ def test_terms_with_masks_agree_with_float32_in_every_element(tokens, depths, wi
 
 @pytest.mark.gpu
 @on_hopper
+def test_every_tile_is_made_when_streams_compete_and_a_graph_is_replayed():
+    torch.manual_seed(0)
+    factors = [(draw(tokens, 64), draw(9000, 64)) for tokens in (9000, 300, 5000)]  # Up to 19 pairs for a cluster.
+    wanted = [left.float() @ right.float().T for left, right in factors]
+    streams = [torch.cuda.Stream() for _ in factors]
+    torch.cuda.synchronize()
+    found = []
+    for pair, stream in list(zip(factors, streams, strict=True)) * 4:
+        with torch.cuda.stream(stream):
+            found.append(hopper.sum_of_products([pair], None, False))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found += [hopper.sum_of_products([pair], None, False) for pair in factors]
+    graph.replay()
+    found[-1].zero_()
+    graph.replay()
+    for one, exact in zip(found, wanted * 5, strict=True):
+        torch.testing.assert_close(one.float(), exact, rtol=2**-8, atol=1e-3)
+
+
+@pytest.mark.gpu
+@on_hopper
 @pytest.mark.parametrize(("family", "lora", "kernels"), RECIPES)
 def test_a_model_on_the_kernels_is_as_near_to_float32_as_peft_is(family, lora, kernels, monkeypatch):
     calls = count_calls({name: getattr(hopper, name) for name in PLAIN}, monkeypatch)

@@ -2,17 +2,19 @@
 
 import ctypes
 import functools
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .build import build, checked
+from .build import STREAMS, build, checked
 
 THREADS = 384
 SHARED_BYTES = 227 * 1024
 TensorMap = ctypes.c_char * 128
 NO_MAP = TensorMap()
+STREAM_NUMBERS = itertools.count()
 
 
 def boxes(size: tuple[int, int], *matrices: Tensor | None) -> list[Any]:
@@ -60,6 +62,14 @@ def load(device: torch.device, name: str, **constants: Any) -> Any:
     return kernel
 
 
+@functools.cache
+def stream_number(_stream: int) -> int:
+    number = next(STREAM_NUMBERS)
+    if number >= STREAMS:
+        raise RuntimeError(f"The Hopper matmuls serve at most {STREAMS} CUDA streams in a process. Reuse streams.")
+    return number
+
+
 def as_c_value(argument: Any) -> Any:
     if isinstance(argument, TensorMap | ctypes.Structure):
         return argument
@@ -74,9 +84,9 @@ def launch(device: torch.device, name: str, arguments: list[Any], **constants: A
     from cuda.bindings import driver
 
     kernel = load(device, name, **constants)
-    values = list(map(as_c_value, arguments))
-    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     stream = torch.cuda.current_stream(device).cuda_stream
+    values = list(map(as_c_value, [*arguments, stream_number(stream)]))
+    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     grid = (resident_blocks(device), 1, 1)
     block = (THREADS, 1, 1)
     checked(driver.cuLaunchKernel(kernel, *grid, *block, SHARED_BYTES, stream, ctypes.addressof(pointers), 0))

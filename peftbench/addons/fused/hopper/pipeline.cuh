@@ -15,7 +15,6 @@
 constexpr int WARPGROUP = 128;
 constexpr int TILE_ROWS = 128;
 constexpr int HALVES = PINGPONG ? 2 : 1;  // Of a tile's rows, for one warpgroup.
-constexpr int BAND = 8;  // Pairs of tiles, one below the other.
 constexpr int STEP = 64;  // Of the depth. That many bfloat16 fill a row of the widest swizzle.
 constexpr int ROW_BYTES = 2 * STEP;
 constexpr int RIGHT_BOXES = (COLUMNS + 63) / 64;
@@ -48,8 +47,10 @@ INLINE int block_in_cluster() { return blockIdx.x % 2; }
 
 INLINE int lane() { return threadIdx.x % 32; }
 
-// Through a shuffle, so that the compiler knows it to be the same in a warp.
-INLINE int warp_in_block() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// The value itself, which the compiler then knows to be the same in a warp.
+INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+INLINE int warp_in_block() { return uniform(threadIdx.x / 32); }
 
 INLINE u32 shared_memory() {
     extern __shared__ __align__(1024) char bytes[];
@@ -81,19 +82,7 @@ struct Stage {
     static INLINE Stage after(int steps) { return {steps % STAGES, steps / STAGES % 2}; }
 };
 
-// This block's tile of that number, if it has one. A band of rows stays in the L2 cache while all columns pass.
-INLINE bool find_tile(Shape shape, int number, Tile& tile) {
-    int pairs = (shape.rows + 2 * TILE_ROWS - 1) / (2 * TILE_ROWS);
-    int across = (shape.columns + TILE_WIDTH - 1) / TILE_WIDTH;
-    int index = number * (gridDim.x / 2) + blockIdx.x / 2;
-    if (index >= pairs * across) return false;
-    int first_pair = index / (BAND * across) * BAND;
-    int height = min(BAND, pairs - first_pair);
-    int in_band = index % (BAND * across);
-    tile.row = (2 * (first_pair + in_band % height) + block_in_cluster()) * TILE_ROWS;
-    tile.column = in_band / height * TILE_WIDTH;
-    return true;
-}
+#include "tiles.cuh"
 
 INLINE void copy_factors(Factors factors, Tile tile, Stage& stage) {
     _Pragma("unroll 1") for (int start = 0; start < factors.depth; start += STEP, stage.next()) {
@@ -162,12 +151,13 @@ INLINE void multiply(Sums& sums, Stage stage, int steps, int warpgroup) {
 // Calls `epilogue(sums, tile, number)` in a warpgroup, for this block's tiles in the order of their numbers.
 // The last of the products is the term.
 template <int COUNT, typename Epilogue>
-INLINE void run_matmul(Shape shape, const Factors (&products)[COUNT], Epilogue epilogue) {
+INLINE void run_matmul(Shape shape, int stream, const Factors (&products)[COUNT], Epilogue epilogue) {
     if (threadIdx.x == 0) {
         for (int index = 0; index < STAGES; index++) {
             barrier_init(Stage{index}.full(), 1);
             barrier_init(Stage{index}.empty(), 2 * 4 * (PINGPONG ? 1 : 2));
         }
+        for (int number = 0; number < NOTICES; number++) barrier_init(notice_barrier(number), 1);
         barrier_init(epilogue_barrier(), 1);
         fence_shared();
     }
@@ -177,7 +167,9 @@ INLINE void run_matmul(Shape shape, const Factors (&products)[COUNT], Epilogue e
     if (warpgroup == 2) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         Stage stage;
-        for (int number = 0; threadIdx.x == 2 * WARPGROUP && find_tile(shape, number, tile); number++) {
+        for (int number = 0; threadIdx.x == 2 * WARPGROUP; number++) {
+            take_pair(shape, number, stream);
+            if (!find_tile(shape, wait_for_pair(number), tile)) break;
             UNROLL for (int index = 0; index < COUNT; index++) copy_factors(products[index], tile, stage);
         }
         __syncwarp();
@@ -189,7 +181,8 @@ INLINE void run_matmul(Shape shape, const Factors (&products)[COUNT], Epilogue e
             end_turn(MATMUL_TURN, warpgroup);
             end_turn(EPILOGUE_TURN, warpgroup);
         }
-        for (int number = PINGPONG ? warpgroup : 0; find_tile(shape, number, tile); number += PINGPONG ? 2 : 1) {
+        for (int number = 0; find_tile(shape, uniform(wait_for_pair(number)), tile); number++) {
+            if (PINGPONG && number % 2 != warpgroup) continue;
             Sums sums;
             multiply(sums, Stage::after(number * steps), steps, warpgroup);
             if (PINGPONG) wait_for_turn(EPILOGUE_TURN, warpgroup);

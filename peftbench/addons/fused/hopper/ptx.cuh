@@ -33,11 +33,28 @@ INLINE void barrier_expect(u32 barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// At the barrier of that address in one of the cluster's blocks.
-INLINE void barrier_arrive(u32 barrier, int block) {
+// That address in one of the cluster's blocks.
+INLINE u32 in_block(u32 address, int block) {
     u32 remote;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(barrier), "r"(block));
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote) : "memory");
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(block));
+    return remote;
+}
+
+INLINE void barrier_arrive(u32 barrier, int block) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, block)) : "memory");
+}
+
+// The barrier counts its bytes.
+INLINE void send_word(u32 target, u32 word, u32 barrier, int block) {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
+        ::"r"(in_block(target, block)), "r"(word), "r"(in_block(barrier, block)) : "memory");
+}
+
+INLINE u32 load_word(u32 address) {
+    u32 word;
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+    return word;
 }
 
 INLINE void barrier_wait(u32 barrier, int parity) {
