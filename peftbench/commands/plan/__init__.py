@@ -78,14 +78,23 @@ def make_plan(own: argparse.Namespace, job: Options) -> Json:
 
 def take_traces(planner: Planner, job: Options, jobs: list[Options]) -> None:
     """Only the first of each family is traced, so begin with the job, and go on with the layouts nearest to it."""
-    estimate = planner.estimate(job)
+    planner.estimate(job)
     centre = max(planner.own.gpus, 8)
+    first_of_family = {family(planner.lean(job)): job}
     for layout in sorted(jobs, key=lambda layout: abs(job_size(layout) - centre)):
         planner.estimate(layout)
         planner.estimate(planner.as_run(layout))
-    for _ in range(2):  # The job's largest batch is traced too, since the place of the peak can move with the batch.
-        rows = min(planner.row(job)["largest_mbs"], LARGEST_TRACE // job.seq_length)
-        estimate.add(max(rows, 1))
+        first_of_family.setdefault(family(planner.lean(layout)), layout)
+    tiles_its_mlp = job.kernels == "fused" and (job.gradient_checkpointing or job.activation_offload)
+    for layout in first_of_family.values() if tiles_its_mlp else [job]:  # With tiles, later rows cost less.
+        trace_largest_batch(planner, planner.lean(layout))
+
+
+def trace_largest_batch(planner: Planner, job: Options) -> None:
+    """The place of the peak can move with the batch."""
+    for _ in range(2):
+        rows = min(planner.memory(job)["largest_mbs"], LARGEST_TRACE // job.seq_length)
+        planner.estimate(job).add(max(rows, 1))
 
 
 def main(argv: Sequence[str]) -> int:
