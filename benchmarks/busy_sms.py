@@ -22,8 +22,8 @@ TOKENS = 4096
 HIDDEN = 4096
 INTERMEDIATE = 14336
 HELD_SMS = 16
-HOLDS = {"alone": 0, "held for 1 ms": 1_000_000, "held throughout": 6_000_000}  # Nanoseconds.
-HEAD_START = 400_000  # Cycles, after which the other kernel surely has its SMs.
+HOLDS = {"alone": 0, "a hold of 1 ms": 1_000_000, "held throughout": 6_000_000}  # Nanoseconds, head start included.
+HEAD_START = 400_000  # Cycles, or about 0.2 ms, after which the other kernel surely has its SMs.
 REPEATS = 25
 
 

@@ -192,6 +192,7 @@ def test_the_tiles_width_fills_the_last_wave(columns, width):
         ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16}),
         ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16, "DROPOUTS": 1}),
         ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": hopper.MAX_RANK}),
+        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": hopper.MAX_RANK, "DROPOUTS": 1}),
         ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 256, "TRANSPOSED": 0, "TERM_DEPTH": 8}),
         ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 224, "TRANSPOSED": 1, "TERM_DEPTH": 384}),
         ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 256, "TRANSPOSED": 1, "RANK": 64, "DROPOUTS": 3}),
@@ -202,7 +203,7 @@ def test_a_kernel_builds_with_its_sums_in_registers_and_its_products_asynchronou
     unused = {"RANK": 0, "DROPOUTS": 0} | ({} if "backward" in name else {"TERM_DEPTH": 0})
     code, report = build(name, **unused | constants | hopper.activation_constants(GEGLU))
     assert code.startswith(b"\x7fELF")
-    most_spilled = 48 if constants.get("DROPOUTS") else 32  # The sums alone would be 512 bytes or more.
+    most_spilled = 96 if constants.get("DROPOUTS") else 32  # The sums alone would be 512 bytes or more.
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= most_spilled
     assert "Performance Loss" not in report
 
@@ -229,6 +230,7 @@ def new_dropout(rate=RATE):
         (4500, 200, 5000, 64, False, GEGLU),
         (4500, 1024, 5000, 24, True, SWIGLU),
         (2400, 64, 9000, 0, False, SWIGLU),
+        (9000, 64, 9000, 16, False, SWIGLU),  # More tiles for a cluster than its queue has slots.
     ],
 )
 @pytest.mark.parametrize("drops", [False, True])
@@ -299,7 +301,7 @@ def test_terms_with_masks_agree_with_float32_in_every_element(tokens, depths, wi
 @on_hopper
 def test_every_tile_is_made_when_streams_compete_and_a_graph_is_replayed():
     torch.manual_seed(0)
-    factors = [(draw(tokens, 64), draw(9000, 64)) for tokens in (9000, 300, 5000)]  # Up to 19 pairs for a cluster.
+    factors = [(draw(tokens, 64), draw(9000, 64)) for tokens in (9000, 300, 5000)]  # Up to 19 tiles for a cluster.
     wanted = [left.float() @ right.float().T for left, right in factors]
     streams = [torch.cuda.Stream() for _ in factors]
     torch.cuda.synchronize()

@@ -210,10 +210,11 @@ def test_the_largest_batch_fits_and_one_more_row_does_not(four_cards):
     assert fitting <= 23.6 - 1.5 < beyond
 
 
-def test_a_row_of_another_layout_has_the_largest_batch_of_that_layouts_own_plan_where_the_mlp_is_tiled():
+@pytest.mark.parametrize("flags", ["--gradient-checkpointing --gpu-memory 12", "--lora-dropout 0.1 --gpu-memory 30"])
+def test_a_row_of_another_layout_has_the_largest_batch_of_that_layouts_own_plan_where_the_mlp_is_tiled(flags):
     pytest.importorskip("triton")
     job = "--model meta-llama/Llama-3.1-8B --fixed-num-hidden-layers 2 --lora-targets up_proj --seq-length 8192"
-    job += " --kernels fused --gradient-checkpointing --gpu h100 --gpu-memory 12"
+    job += f" --kernels fused --gpu h100 {flags}"
     [derived] = [row for row in planned(f"{job} --gpus 2 --strategy fsdp2")["scaling"] if row["gpus"] == 1]
     assert derived["largest_mbs"] == planned(job)["job"]["largest_mbs"] > 2
 

@@ -162,7 +162,7 @@ def sums_on_hopper(d_out: Tensor, layers: list[Linear]) -> bool:
     """Whether one kernel can make the gradient of the layers' input, with their adapters' terms."""
     ranks = {len(layer.a) for layer in layers if layer.dropout}
     masks_suit = len(ranks) <= 1 and all(rank <= hopper.MAX_RANK for rank in ranks)
-    return len(layers) <= 3 and masks_suit and suits_hopper(d_out, layers)
+    return len(layers) <= hopper.MOST_TERMS and masks_suit and suits_hopper(d_out, layers)
 
 
 def needs_dropout_pass(d_out: Tensor, layers: list[Linear]) -> bool:
@@ -179,11 +179,12 @@ def input_gradient_on_hopper(d_outs: Sequence[Tensor], layers: list[Linear], d_l
 
 def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, stacked: Any) -> Tensor:
     """Of the input that the layers share, through their weights and, if there is a `d_low`, their adapters."""
+    if d_low is not None and sums_on_hopper(d_outs[0], layers):
+        return input_gradient_on_hopper(d_outs, layers, d_low, stacked)
+    assert d_low is None or not has_dropout(layers), "Terms with a mask are for `through_dropout`."
     if layers[0].is_fp8:
         d_x = fp8.input_gradient(d_outs, [layer.weight for layer in layers], [layer.row_scales for layer in layers])
         return d_x if d_low is None else d_x.addmm_(d_low, stacked)
-    if d_low is not None and sums_on_hopper(d_outs[0], layers):
-        return input_gradient_on_hopper(d_outs, layers, d_low, stacked)
     total = None if d_low is None else d_low @ stacked
     for d_out, layer in zip(d_outs, layers, strict=True):
         total = d_out @ layer.matrix() if total is None else total.addmm_(d_out, layer.matrix())

@@ -85,8 +85,11 @@ def take_traces(planner: Planner, job: Options, jobs: list[Options]) -> None:
         planner.estimate(layout)
         planner.estimate(planner.as_run(layout))
         first_of_family.setdefault(family(planner.lean(layout)), layout)
-    tiles_its_mlp = job.kernels == "fused" and (job.gradient_checkpointing or job.activation_offload)
-    for layout in first_of_family.values() if tiles_its_mlp else [job]:  # With tiles, later rows cost less.
+    tiles_its_mlp = job.kernels == "fused" and (
+        job.gradient_checkpointing or job.activation_offload or job.lora_dropout
+    )
+    to_refine = first_of_family.values() if tiles_its_mlp else [job]  # Tiles bend the peak's line.
+    for layout in to_refine:
         trace_largest_batch(planner, planner.lean(layout))
 
 

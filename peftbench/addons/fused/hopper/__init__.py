@@ -19,7 +19,7 @@ from ..activation import Activation
 from ..low_rank import Sums, Term
 from ..masks import Dropout
 from ..pointwise import is_hopper
-from .dropout import MaskedTerm, dropout_struct, terms_struct
+from .dropout import MOST_TERMS, MaskedTerm, dropout_struct, terms_struct
 from .launch import boxes, launch, resident_blocks
 
 FEWEST_TOKENS = 1024  # With fewer there are too few tiles to fill the GPU.
@@ -173,7 +173,7 @@ def sum_of_products(
     arguments = []
     for left, right in frozen:
         arguments += [*boxes(left_box, left), *boxes(right_box, right), left.shape[1]]
-    arguments += [*boxes(left_box, None, None), 0] * (3 - len(frozen))
+    arguments += [*boxes(left_box, None, None), 0] * (MOST_TERMS - len(frozen))
     low, thin = term or (None, None)
     arguments += [*boxes(left_box, low), *boxes(right_box, thin), terms_struct(masked)]
     arguments += [*boxes(OUTPUT_BOX, out), bias, skip, *out.shape]

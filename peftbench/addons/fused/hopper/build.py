@@ -6,7 +6,7 @@ from typing import Any
 
 FOLDER = Path(__file__).parent
 THIN_COLUMNS = 16
-STREAMS = 4096  # A kernel has a counter of tiles for each.
+COUNTERS = 4096  # Of tiles, in each kernel. A CUDA stream needs one.
 
 
 def checked(answer: tuple[Any, ...]) -> Any:
@@ -41,7 +41,7 @@ def build(name: str, **constants: Any) -> tuple[bytes, str]:
     products = map(wgmma_source, (THIN_COLUMNS, constants["COLUMNS"]))
     source = "\n".join(['#include "ptx.cuh"', *products, f'#include "{name}.cu"'])
     flags = ["--gpu-architecture=sm_90a", "--std=c++17", "--ftz=true", "--ptxas-options=--verbose", f"-I{FOLDER}"]
-    flags += ["--device-as-default-execution-space", f"-DSTREAMS={STREAMS}"]
+    flags += ["--device-as-default-execution-space", f"-DCOUNTERS={COUNTERS}"]
     flags += [f"-D{constant}={value}" for constant, value in constants.items()]
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:

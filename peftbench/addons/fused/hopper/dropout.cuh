@@ -1,4 +1,5 @@
-// The masks of masks.py, bit for bit, and the gradient that passes through one. The build defines RANK and DROPOUTS.
+// The masks of masks.py, bit for bit, and the gradient that passes through one.
+// The build defines DROPOUTS, the number of the kernel's masks, and the RANK of their adapters.
 
 struct Dropout {
     const u64* seed;
@@ -44,7 +45,7 @@ struct Mask {
         return int(bits) >= threshold;
     }
 
-    // Of the two bfloat16 numbers that are the pair of that number.
+    // Zeroes the dropped halves of this thread's `pair`-th register.
     INLINE u32 applied(u32 values, int pair) const {
         if (!keeps(2 * pair)) values &= 0xffff0000;
         if (!keeps(2 * pair + 1)) values &= 0x0000ffff;
@@ -71,10 +72,8 @@ struct MaskedTerm {
 };
 
 struct MaskedTerms {
-    MaskedTerm each[3];
+    MaskedTerm each[3];  // MOST_TERMS in dropout.py.
 };
-
-#define TERMS const __grid_constant__ MaskedTerms
 
 // A term in a warp's 16 rows, from some column on.
 struct TermRows {

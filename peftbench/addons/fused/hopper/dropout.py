@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..masks import Dropout, mask_arguments
 
-MOST_TERMS = 3
+MOST_TERMS = 3  # As many as a kernel has frozen products.
 
 
 class MaskedTerm(NamedTuple):
@@ -44,7 +44,9 @@ def dropout_struct(dropout: Dropout | None) -> DropoutStruct:
 
 
 def terms_struct(terms: Sequence[MaskedTerm]) -> TermsStruct:
-    """The terms have one rank."""
+    ranks = {len(term.a) for term in terms}
+    assert len(ranks) <= 1, "A kernel is built for one rank."
+    assert not any(term.d_low.stride(0) % len(term.a) for term in terms), "It steps through `d_low` in whole ranks."
     struct = TermsStruct()
     struct.transposed = torch.stack([term.a.T for term in terms]) if terms else ()
     for index, (term, a) in enumerate(zip(terms, struct.transposed, strict=True)):

@@ -114,9 +114,9 @@ INLINE void for_each_pair(const Thin& sums, int first_row, int rows, int slice, 
 // The five float32 gradients are added to.
 KERNEL gate_up_backward_matmul(
     MAP d_out, MAP down_weight, MAP d_down_low, MAP down_a, MAP gate, MAP up, MAP d_gate, MAP d_up,
-    MAP gate_low, MAP up_low, MAP d_down_low_slices, MAP gate_b, MAP up_b, TERMS masked,
+    MAP gate_low, MAP up_low, MAP d_down_low_slices, MAP gate_b, MAP up_b, GRID_CONSTANT MaskedTerms masked,
     float* d_gate_low, float* d_gate_b, float* d_up_low, float* d_up_b, float* d_down_a,
-    int low_stride, float scale, int rows, int columns, int depth, int stream
+    int low_stride, float scale, int rows, int columns, int depth, int counter
 ) {
     auto load_thin = [&](int row, int column, int slice) {
         load_box(low_of(GATE), gate_low, row, slice * SLICE, epilogue_barrier());
@@ -204,5 +204,5 @@ KERNEL gate_up_backward_matmul(
         }
     };
     Factors products[] = {{d_out, down_weight, depth}, {d_down_low, down_a, TERM_DEPTH}};
-    run_matmul({rows, columns}, stream, products, epilogue);
+    run_matmul({rows, columns}, counter, products, epilogue);
 }

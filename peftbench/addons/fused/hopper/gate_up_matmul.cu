@@ -34,7 +34,7 @@ INLINE void shrink(const u32 (&hidden)[HALVES][PAIRS], Tile tile, Shape shape, c
 // `low` is scaled, and up's columns of it begin at `up_offset`.
 KERNEL gate_up_matmul(
     MAP x, MAP gate_weight, MAP up_weight, MAP low, MAP gate_b, MAP up_b, MAP gate, MAP up, MAP hidden,
-    const u32* down_a, Dropout dropout, float* down_low, int up_offset, int rows, int columns, int depth, int stream
+    const u32* down_a, Dropout dropout, float* down_low, int up_offset, int rows, int columns, int depth, int counter
 ) {
     Shape shape = {rows, columns};
     bool copies_up = block_in_cluster();
@@ -43,7 +43,7 @@ KERNEL gate_up_matmul(
         {low, copies_up ? up_b : gate_b, TERM_DEPTH, 0, copies_up ? up_offset : 0},
     };
     Outlet outlet;
-    run_matmul(shape, stream, products, [&](Sums& sums, Tile tile, int) {
+    run_matmul(shape, counter, products, [&](Sums& sums, Tile tile, int) {
         u32 hidden_pairs[HALVES][PAIRS];
         UNROLL for (int half = 0; half < HALVES; half++) {
             UNROLL for (int start = 0; start < PAIRS; start += 8) {

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .build import STREAMS, build, checked
+from .build import COUNTERS, build, checked
 
 THREADS = 384
 SHARED_BYTES = 227 * 1024
 TensorMap = ctypes.c_char * 128
 NO_MAP = TensorMap()
-STREAM_NUMBERS = itertools.count()
+FREE_COUNTERS = itertools.count()
 
 
 def boxes(size: tuple[int, int], *matrices: Tensor | None) -> list[Any]:
@@ -63,10 +63,10 @@ def load(device: torch.device, name: str, **constants: Any) -> Any:
 
 
 @functools.cache
-def stream_number(_stream: int) -> int:
-    number = next(STREAM_NUMBERS)
-    if number >= STREAMS:
-        raise RuntimeError(f"The Hopper matmuls serve at most {STREAMS} CUDA streams in a process. Reuse streams.")
+def counter_of(_stream: int) -> int:
+    number = next(FREE_COUNTERS)
+    if number >= COUNTERS:
+        raise RuntimeError(f"The Hopper matmuls serve at most {COUNTERS} CUDA streams in a process. Reuse streams.")
     return number
 
 
@@ -85,7 +85,7 @@ def launch(device: torch.device, name: str, arguments: list[Any], **constants: A
 
     kernel = load(device, name, **constants)
     stream = torch.cuda.current_stream(device).cuda_stream
-    values = list(map(as_c_value, [*arguments, stream_number(stream)]))
+    values = list(map(as_c_value, [*arguments, counter_of(stream)]))
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     grid = (resident_blocks(device), 1, 1)
     block = (THREADS, 1, 1)

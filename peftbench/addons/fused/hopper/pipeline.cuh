@@ -21,7 +21,9 @@ constexpr int RIGHT_BOXES = (COLUMNS + 63) / 64;
 constexpr int LEFT_BYTES = TILE_ROWS * ROW_BYTES;
 constexpr int STAGE_BYTES = LEFT_BYTES + (TRANSPOSED ? RIGHT_BOXES * 64 : COLUMNS) * ROW_BYTES;
 constexpr int SHARED_BYTES = 227 * 1024;
-constexpr int EPILOGUE_BYTES = SHARED_BYTES - 1024 - STAGES * STAGE_BYTES;
+constexpr int BARRIER_BYTES = 1024;
+constexpr int PIPELINE_BARRIERS = 2 * STAGES + 1;  // Each stage is full or empty, and the epilogue has one.
+constexpr int EPILOGUE_BYTES = SHARED_BYTES - BARRIER_BYTES - STAGES * STAGE_BYTES;
 
 // The numbers of barriers. A turn has one for each warpgroup.
 enum { MATMUL_TURN = 1, EPILOGUE_TURN = 3, IN_EPILOGUE = 5 };
@@ -151,13 +153,13 @@ INLINE void multiply(Sums& sums, Stage stage, int steps, int warpgroup) {
 // Calls `epilogue(sums, tile, number)` in a warpgroup, for this block's tiles in the order of their numbers.
 // The last of the products is the term.
 template <int COUNT, typename Epilogue>
-INLINE void run_matmul(Shape shape, int stream, const Factors (&products)[COUNT], Epilogue epilogue) {
+INLINE void run_matmul(Shape shape, int counter, const Factors (&products)[COUNT], Epilogue epilogue) {
     if (threadIdx.x == 0) {
         for (int index = 0; index < STAGES; index++) {
             barrier_init(Stage{index}.full(), 1);
             barrier_init(Stage{index}.empty(), 2 * 4 * (PINGPONG ? 1 : 2));
         }
-        for (int number = 0; number < NOTICES; number++) barrier_init(notice_barrier(number), 1);
+        for (int number = 0; number < QUEUE; number++) barrier_init(queue_barrier(number), 1);
         barrier_init(epilogue_barrier(), 1);
         fence_shared();
     }
@@ -168,8 +170,8 @@ INLINE void run_matmul(Shape shape, int stream, const Factors (&products)[COUNT]
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         Stage stage;
         for (int number = 0; threadIdx.x == 2 * WARPGROUP; number++) {
-            take_pair(shape, number, stream);
-            if (!find_tile(shape, wait_for_pair(number), tile)) break;
+            take_tile(shape, number, counter);
+            if (!find_tile(shape, wait_for_tile(number), tile)) break;
             UNROLL for (int index = 0; index < COUNT; index++) copy_factors(products[index], tile, stage);
         }
         __syncwarp();
@@ -181,7 +183,7 @@ INLINE void run_matmul(Shape shape, int stream, const Factors (&products)[COUNT]
             end_turn(MATMUL_TURN, warpgroup);
             end_turn(EPILOGUE_TURN, warpgroup);
         }
-        for (int number = 0; find_tile(shape, uniform(wait_for_pair(number)), tile); number++) {
+        for (int number = 0; find_tile(shape, uniform(wait_for_tile(number)), tile); number++) {
             if (PINGPONG && number % 2 != warpgroup) continue;
             Sums sums;
             multiply(sums, Stage::after(number * steps), steps, warpgroup);

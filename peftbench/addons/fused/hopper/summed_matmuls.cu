@@ -30,7 +30,8 @@ INLINE void add_term(Sums& sums, Tile tile, Shape shape, const MaskedTerm& term)
 
 KERNEL summed_matmuls(
     MAP left_0, MAP right_0, int depth_0, MAP left_1, MAP right_1, int depth_1, MAP left_2, MAP right_2, int depth_2,
-    MAP low, MAP b, TERMS masked, MAP out, const u32* bias, const u32* skip, int rows, int columns, int stream
+    MAP low, MAP b, GRID_CONSTANT MaskedTerms masked, MAP out, const u32* bias, const u32* skip,
+    int rows, int columns, int counter
 ) {
     Shape shape = {rows, columns};
     int offset = block_in_cluster() * COLUMNS / 2;
@@ -41,7 +42,7 @@ KERNEL summed_matmuls(
         {low, b, TERM_DEPTH, offset},
     };
     Outlet outlet;
-    run_matmul(shape, stream, products, [&](Sums& sums, Tile tile, int) {
+    run_matmul(shape, counter, products, [&](Sums& sums, Tile tile, int) {
         _Pragma("unroll 1") for (int term = 0; term < DROPOUTS; term++) add_term(sums, tile, shape, masked.each[term]);
         if (bias) add_matrix(sums, tile, shape, bias, 0);
         if (skip) add_matrix(sums, tile, shape, skip, columns / 2);
