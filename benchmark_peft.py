@@ -551,6 +551,7 @@ FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
 FAST_CHOICES = (*FUSED_RECIPE, "cuda_graphs")  # What --fast may set.
 FAST_EXTRAS = ("keep_attention", "keep_gathered")  # What it may add to the fused kernels, where memory is spare.
 LONG_ROW = 8192  # Tokens. From there on, attention is worth keeping under a checkpoint.
+LONG_ROW_IN_A_GRAPH = 4096  # The same under a CUDA graph, where keeping it costs the host nothing.
 FAST_OVERRIDES = (*FUSED_RECIPE, "compile_scope")  # Giving one of these, even its default, changes what --fast does.
 KERNEL_ADDONS = ("fused", "liger")
 FSDP2_OPTIONS = ("shard_size", "no_reshard_after_forward", "keep_gathered", "cpu_offload", "simulate_world_size")
@@ -8663,7 +8664,8 @@ def most_bytes_keeping_attention(model: Any, options: Options) -> int:
 def gains_by_keeping_attention(options: Options) -> bool:
     """With offloading, or a number of blocks to checkpoint, the user has already decided what the memory is for."""
     is_decided = options.activation_offload or options.cpu_offload or options.checkpoint_blocks
-    return options.gradient_checkpointing and options.seq_length >= LONG_ROW and not is_decided
+    shortest = LONG_ROW_IN_A_GRAPH if options.cuda_graphs else LONG_ROW
+    return options.gradient_checkpointing and options.seq_length >= shortest and not is_decided
 
 
 @dataclass(frozen=True)

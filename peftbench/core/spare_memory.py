@@ -12,7 +12,7 @@ from .derived import could_keep_gathered, shard_count
 from .model.config import Config, head_size_of
 from .model.experts import active_experts
 from .model.structure import weight_groups
-from .options import LONG_ROW, Options, altered
+from .options import LONG_ROW, LONG_ROW_IN_A_GRAPH, Options, altered
 from .parallel.shards import kept_bytes, tensor_bytes
 
 SURE_SHARE = 0.85  # Of a card's memory. The rest is for the allocator's gaps and a CUDA graph's own pool,
@@ -66,7 +66,8 @@ def most_bytes_keeping_attention(model: Any, options: Options) -> int:
 def gains_by_keeping_attention(options: Options) -> bool:
     """With offloading, or a number of blocks to checkpoint, the user has already decided what the memory is for."""
     is_decided = options.activation_offload or options.cpu_offload or options.checkpoint_blocks
-    return options.gradient_checkpointing and options.seq_length >= LONG_ROW and not is_decided
+    shortest = LONG_ROW_IN_A_GRAPH if options.cuda_graphs else LONG_ROW
+    return options.gradient_checkpointing and options.seq_length >= shortest and not is_decided
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import copy
 import functools
 import re
 from collections import Counter
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -37,15 +36,17 @@ RECIPES = [
     ("llama", RANK_8 | {"target_modules": ["q_proj", "v_proj"]}, EVERY_KERNEL),
     ("llama", RANK_8 | {"target_modules": ["up_proj", "down_proj"]}, {"sum_of_products"}),
     ("llama", RANK_8 | {"alpha_pattern": {"up_proj": 3}}, {"sum_of_products"}),
-    ("llama", {"r": 72}, {"sum_of_products"}),
+    ("llama", {"r": 72}, EVERY_KERNEL),
+    ("phi3", {"r": 40}, EVERY_KERNEL),
+    ("phi3", {"r": 136}, EVERY_KERNEL),
     ("llama", {"r": 5}, set()),
 ]
-DROPOUT_RECIPES = [  # The last figure is how many of a block's terms go into a sum of products with their mask.
-    ("llama", RANK_8, EVERY_KERNEL, 6),
-    ("phi3", {"r": 24}, EVERY_KERNEL, 3),
-    ("llama", RANK_8 | {"target_modules": ["q_proj", "v_proj"]}, EVERY_KERNEL, 2),
-    ("qwen2", RANK_8 | {"rank_pattern": {"k_proj": 16}}, EVERY_KERNEL, 3),
-    ("llama", {"r": 72}, {"sum_of_products"}, 0),
+DROPOUT_RECIPES = [
+    ("llama", RANK_8, EVERY_KERNEL),
+    ("phi3", {"r": 24}, EVERY_KERNEL),
+    ("qwen2", {"r": 64}, EVERY_KERNEL),
+    ("llama", RANK_8 | {"target_modules": ["q_proj", "v_proj"]}, EVERY_KERNEL),
+    ("llama", {"r": 72}, {"sum_of_products"}),
 ]
 
 
@@ -62,7 +63,8 @@ def plain_gate_and_up(x, weights, outs, adapters, activation):
     outs[0].copy_(gate)
     outs[1].copy_(up)
     hidden = ACTIVATIONS[activation](gate) * up
-    return hidden, dropped(hidden, adapters.down_dropout) @ adapters.down_a.T if rank else None
+    has_thin_product = 0 < rank <= hopper.MAX_RANK
+    return hidden, dropped(hidden, adapters.down_dropout) @ adapters.down_a.T if has_thin_product else None
 
 
 def plain_backward(d_out, down_weight, outs, d_outs, adapters, d_down_low, sums, activation):
@@ -74,17 +76,19 @@ def plain_backward(d_out, down_weight, outs, d_outs, adapters, d_down_low, sums,
         d_gate, d_up = torch.autograd.grad(hidden, (gate, up), d_hidden)
     d_outs[0].copy_(d_gate)
     d_outs[1].copy_(d_up)
+    if sums is None:
+        return hidden.detach()
     if rank:
         sums.gate_low.add_(d_gate @ adapters.gate_b, alpha=adapters.scale)
         sums.up_low.add_(d_up @ adapters.up_b, alpha=adapters.scale)
         sums.gate_b.add_(d_gate.T @ adapters.low[:, :rank], alpha=adapters.scale)
         sums.up_b.add_(d_up.T @ adapters.low[:, -rank:], alpha=adapters.scale)
         sums.down_a.add_(d_down_low.T @ dropped(hidden.detach(), adapters.down_dropout))
+    return None
 
 
-def plain_sum(frozen, term, transposed, bias=None, skip=None, masked=()):
+def plain_sum(frozen, term, transposed, bias=None, skip=None):
     products = [left @ (right if transposed else right.T) for left, right in filter(None, [*frozen, term])]
-    products += [dropped(d_low @ a, dropout) for d_low, a, dropout in masked]
     return sum(part for part in (*products, bias, skip) if part is not None)
 
 
@@ -94,9 +98,9 @@ PLAIN = {"gate_and_up": plain_gate_and_up, "gate_and_up_backward": plain_backwar
 def count_calls(functions, monkeypatch):
     calls = Counter()
 
-    def counted(name, *arguments, **named):
+    def counted(name, *arguments):
         calls[name] += 1
-        return functions[name](*arguments, **named)
+        return functions[name](*arguments)
 
     for name in functions:
         monkeypatch.setattr(hopper, name, functools.partial(counted, name))
@@ -120,15 +124,13 @@ def test_a_block_hands_the_kernels_what_gives_pefts_gradients(family, lora, kern
     assert set(stand_ins) == kernels
 
 
-@pytest.mark.parametrize(("family", "lora", "kernels", "masked"), DROPOUT_RECIPES)
-def test_a_block_hands_the_kernels_its_dropout_masks(family, lora, kernels, masked, stand_ins):
+@pytest.mark.parametrize(("family", "lora", "kernels"), DROPOUT_RECIPES)
+def test_a_block_hands_the_kernels_its_dropout_masks(family, lora, kernels, stand_ins):
     model = lora_model(family, lora | {"lora_dropout": RATE}, hidden_size=64)
     model.enable_input_require_grads()
-    with patch.object(hopper, "input_gradient", wraps=hopper.input_gradient) as input_gradient:
-        found, stock = with_the_same_masks(model, batch())
+    found, stock = with_the_same_masks(model, batch())
     assert max(errors(found, outcome(stock, batch())).values()) < 1e-4
     assert set(stand_ins) == kernels
-    assert sum(len(call.args[-1]) for call in input_gradient.call_args_list) == 2 * masked
 
 
 def test_tiles_under_a_checkpoint_take_the_kernels_too(stand_ins, monkeypatch):
@@ -186,24 +188,23 @@ def test_the_tiles_width_fills_the_last_wave(columns, width):
 @pytest.mark.parametrize(
     ("name", "constants"),
     [
-        ("gate_up_matmul", hopper.GATE_UP | {"RANK": 16, "TERM_DEPTH": 32}),
-        ("gate_up_matmul", hopper.GATE_UP | {"RANK": 0, "TERM_DEPTH": 0}),
-        ("gate_up_matmul", hopper.GATE_UP | {"RANK": 16, "TERM_DEPTH": 32, "DROPOUTS": 1}),
-        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16}),
-        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16, "DROPOUTS": 1}),
-        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": hopper.MAX_RANK}),
-        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": hopper.MAX_RANK, "DROPOUTS": 1}),
+        ("gate_up_matmul", hopper.GATE_UP | {"RANK": 16, "TERM_DEPTH": 32, "DROPOUT": 0}),
+        ("gate_up_matmul", hopper.GATE_UP | {"RANK": 16, "TERM_DEPTH": 32, "DROPOUT": 1}),
+        ("gate_up_matmul", hopper.GATE_UP | {"RANK": 0, "TERM_DEPTH": 256, "DROPOUT": 0}),
+        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16, "THIN_PRODUCTS": 1, "DROPOUT": 0}),
+        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16, "THIN_PRODUCTS": 1, "DROPOUT": 1}),
+        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 32, "THIN_PRODUCTS": 1, "DROPOUT": 0}),
+        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 64, "THIN_PRODUCTS": 0, "DROPOUT": 1}),
+        ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 256, "THIN_PRODUCTS": 0, "DROPOUT": 0}),
         ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 256, "TRANSPOSED": 0, "TERM_DEPTH": 8}),
         ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 224, "TRANSPOSED": 1, "TERM_DEPTH": 384}),
-        ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 256, "TRANSPOSED": 1, "RANK": 64, "DROPOUTS": 3}),
     ],
 )
 def test_a_kernel_builds_with_its_sums_in_registers_and_its_products_asynchronous(name, constants):
     pytest.importorskip("cuda.bindings")
-    unused = {"RANK": 0, "DROPOUTS": 0} | ({} if "backward" in name else {"TERM_DEPTH": 0})
-    code, report = build(name, **unused | constants | hopper.activation_constants(GEGLU))
+    code, report = build(name, **constants | hopper.activation_constants(GEGLU))
     assert code.startswith(b"\x7fELF")
-    most_spilled = 96 if constants.get("DROPOUTS") else 32  # The sums alone would be 512 bytes or more.
+    most_spilled = 48 if constants.get("DROPOUT") else 32  # The sums alone would be 512 bytes or more.
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= most_spilled
     assert "Performance Loss" not in report
 
@@ -216,8 +217,8 @@ def in_float32(nested):
     return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.float() if x.ndim else x, nested)  # Not a seed.
 
 
-def new_dropout(rate=RATE):
-    return Dropout(torch.randint(2**62, (), device="cuda"), rate)
+def new_dropout():
+    return Dropout(torch.randint(2**62, (), device="cuda"), RATE)
 
 
 @pytest.mark.gpu
@@ -230,6 +231,7 @@ def new_dropout(rate=RATE):
         (4500, 200, 5000, 64, False, GEGLU),
         (4500, 1024, 5000, 24, True, SWIGLU),
         (2400, 64, 9000, 0, False, SWIGLU),
+        (1001, 520, 5000, 136, False, SWIGLU),
         (9000, 64, 9000, 16, False, SWIGLU),  # More tiles for a cluster than its queue has slots.
     ],
 )
@@ -242,7 +244,8 @@ def test_the_mlps_kernels_agree_with_float32(tokens, depth, width, rank, is_one_
     low = draw(tokens, rank if is_one_layer else 2 * rank)
     d_down_low = draw(tokens, rank) if rank else None
     adapters = hopper.Adapters(low, *draw(2, width, rank, size=0.2), 0.7, draw(rank, width, size=0.2))
-    adapters = adapters._replace(down_dropout=new_dropout() if drops else None) if rank else hopper.Adapters()
+    adapters = adapters._replace(down_dropout=new_dropout() if drops and rank <= hopper.MAX_RANK else None)
+    adapters = adapters if rank else hopper.Adapters()
 
     def both_passes(forward, backward, inputs):
         x, d_out, weights, down_weight, d_down_low, adapters = inputs
@@ -251,12 +254,15 @@ def test_the_mlps_kernels_agree_with_float32(tokens, depth, width, rank, is_one_
         d_low, d_gate_b, d_up_b, d_down_a = (torch.zeros(shape, device="cuda") for shape in shapes)
         sums = Sums(d_low[:, :rank], d_gate_b, d_low[:, -rank:], d_up_b, d_down_a)
         hidden, down_low = forward(x, weights, outs, adapters, activation)
-        backward(d_out, down_weight, outs, d_outs, adapters, d_down_low, sums, activation)
-        return dict(enumerate([hidden, *outs, *d_outs, *([down_low, *sums] if rank else [])]))
+        sums = sums if rank <= hopper.MAX_BACKWARD_RANK else None
+        again = backward(d_out, down_weight, outs, d_outs, adapters, d_down_low, sums, activation)
+        results = [hidden, *outs, *d_outs, down_low, again, *(sums if rank and sums else [])]
+        return {index: result for index, result in enumerate(results) if result is not None}
 
     inputs = (x, d_out, weights, down_weight, d_down_low, adapters)
     found = both_passes(hopper.gate_and_up, hopper.gate_and_up_backward, inputs)
     wanted = both_passes(plain_gate_and_up, plain_backward, in_float32(inputs))
+    assert found.keys() == wanted.keys()
     assert all(error < BFLOAT16_ERROR for error in errors(found, wanted).values()), errors(found, wanted)
 
 
@@ -277,24 +283,6 @@ def test_a_sum_of_products_agrees_with_float32(tokens, depths, width, rank, tran
     inputs = (list(map(pair, depths)), pair(rank), transposed, draw(width), draw(tokens, width))
     wanted = plain_sum(*in_float32(inputs))
     torch.testing.assert_close(hopper.sum_of_products(*inputs).float(), wanted, rtol=2**-8, atol=1e-3)
-
-
-@pytest.mark.gpu
-@on_hopper
-@pytest.mark.parametrize(
-    ("tokens", "depths", "width", "rank"),
-    [(1001, [520], 776, 8), (4096, [256, 72, 8], 3584, 16), (4090, [64, 64], 4096, 24), (4096, [128, 8], 3072, 64)],
-)
-def test_terms_with_masks_agree_with_float32_in_every_element(tokens, depths, width, rank):
-    torch.manual_seed(0)
-    d_outs = [draw(tokens, depth) for depth in depths]
-    weights = [draw(depth, width, size=depth**-0.5) for depth in depths]
-    d_lows = draw(tokens, rank * len(depths)).split(rank, 1)
-    masked = [hopper.MaskedTerm(low, draw(rank, width), new_dropout(0.1 + n / 4)) for n, low in enumerate(d_lows)]
-    frozen = list(zip(d_outs, weights, strict=True))
-    wanted = plain_sum(in_float32(frozen), None, True, masked=in_float32(masked))
-    found = hopper.input_gradient(d_outs, weights, None, masked)
-    torch.testing.assert_close(found.float(), wanted, rtol=2**-8, atol=1e-3)
 
 
 @pytest.mark.gpu
@@ -335,7 +323,7 @@ def test_a_model_on_the_kernels_is_as_near_to_float32_as_peft_is(family, lora, k
 
 @pytest.mark.gpu
 @on_hopper
-@pytest.mark.parametrize(("family", "lora", "kernels"), [recipe[:3] for recipe in DROPOUT_RECIPES])
+@pytest.mark.parametrize(("family", "lora", "kernels"), DROPOUT_RECIPES)
 def test_a_model_with_dropout_is_as_near_to_float32_as_peft_is_with_its_masks(family, lora, kernels, monkeypatch):
     calls = count_calls({name: getattr(hopper, name) for name in PLAIN}, monkeypatch)
     inputs = batch(20, 31)

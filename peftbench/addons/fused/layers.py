@@ -158,33 +158,13 @@ def adapter_backward(d_out: Tensor, layer: Linear, low: Any, d_low: Any) -> Tens
     return torch.empty_like(layer.b).addmm_(d_out.T, low, beta=0, alpha=layer.scale)
 
 
-def sums_on_hopper(d_out: Tensor, layers: list[Linear]) -> bool:
-    """Whether one kernel can make the gradient of the layers' input, with their adapters' terms."""
-    ranks = {len(layer.a) for layer in layers if layer.dropout}
-    masks_suit = len(ranks) <= 1 and all(rank <= hopper.MAX_RANK for rank in ranks)
-    return len(layers) <= hopper.MOST_TERMS and masks_suit and suits_hopper(d_out, layers)
-
-
-def needs_dropout_pass(d_out: Tensor, layers: list[Linear]) -> bool:
-    """Whether the terms with a mask are left to `through_dropout`, since no matmul can add them."""
-    return has_dropout(layers) and not sums_on_hopper(d_out, layers)
-
-
-def input_gradient_on_hopper(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Tensor, stacked: Tensor) -> Tensor:
-    weights = [layer.matrix() for layer in layers]
-    pairs = zip(layers, by_layer(d_low, layers, 1), strict=True)
-    masked = [hopper.MaskedTerm(d_part, layer.a, layer.dropout) for layer, d_part in pairs if layer.dropout]
-    return hopper.input_gradient(d_outs, weights, None if masked else (d_low, stacked), masked)
-
-
 def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, stacked: Any) -> Tensor:
-    """Of the input that the layers share, through their weights and, if there is a `d_low`, their adapters."""
-    if d_low is not None and sums_on_hopper(d_outs[0], layers):
-        return input_gradient_on_hopper(d_outs, layers, d_low, stacked)
-    assert d_low is None or not has_dropout(layers), "Terms with a mask are for `through_dropout`."
+    """Of the input that the layers share, through their weights and their adapters."""
     if layers[0].is_fp8:
         d_x = fp8.input_gradient(d_outs, [layer.weight for layer in layers], [layer.row_scales for layer in layers])
         return d_x if d_low is None else d_x.addmm_(d_low, stacked)
+    if d_low is not None and len(layers) <= 3 and suits_hopper(d_outs[0], layers):
+        return hopper.input_gradient(d_outs, [layer.matrix() for layer in layers], d_low, stacked)
     total = None if d_low is None else d_low @ stacked
     for d_out, layer in zip(d_outs, layers, strict=True):
         total = d_out @ layer.matrix() if total is None else total.addmm_(d_out, layer.matrix())
@@ -192,34 +172,27 @@ def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, s
     return total
 
 
-def a_gradients(x: Any, layers: list[Linear], d_low: Any, d_x: Tensor | None = None) -> list[Any]:
-    """Without adapters, `x` is not read. With dropout, the same pass adds the adapters' terms to any `d_x`."""
-    if not has_dropout(layers):
-        return by_layer(None if d_low is None else d_low.T @ x, layers, 0)
-    d_stacked = x.new_zeros(d_low.shape[1], x.shape[1], dtype=torch.float32)
-    for layer, d_part, d_a in zip(layers, by_layer(d_low, layers, 1), by_layer(d_stacked, layers, 0), strict=True):
-        if layer.dropout:
-            dropout.shrink_backward(x.contiguous(), layer.a, layer.dropout, d_part, d_x, d_a)
-    return by_layer(d_stacked.to(x.dtype), layers, 0)
-
-
 def through_dropout(
     x: Tensor, d_outs: Sequence[Tensor], layers: list[Linear], d_low: Tensor, needs_d_x: bool
 ) -> tuple[Any, list[Any]]:
     """The gradients of the layers' input and of each `a`, where the adapters have dropout."""
     d_x = input_gradient(d_outs, layers, None, None) if needs_d_x else None
-    return d_x, a_gradients(x, layers, d_low, d_x)
+    d_stacked = x.new_zeros(d_low.shape[1], x.shape[1], dtype=torch.float32)
+    for layer, d_part, d_a in zip(layers, by_layer(d_low, layers, 1), by_layer(d_stacked, layers, 0), strict=True):
+        if layer.dropout:
+            dropout.shrink_backward(x.contiguous(), layer.a, layer.dropout, d_part, d_x, d_a)
+    return d_x, by_layer(d_stacked.to(x.dtype), layers, 0)
 
 
 def through_layers(
     x: Any, d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, stacked: Any, needs_d_x: bool
 ) -> tuple[Any, list[Any]]:
     """The gradients of the layers' input and of each `a`. Without adapters, `x` is not read."""
-    if needs_dropout_pass(d_outs[0], layers):
+    if has_dropout(layers):
         return through_dropout(x, d_outs, layers, d_low, needs_d_x)
-    d_as = a_gradients(x, layers, d_low)
+    d_stacked = None if d_low is None else d_low.T @ x
     d_x = input_gradient(d_outs, layers, d_low, stacked) if needs_d_x else None
-    return d_x, d_as
+    return d_x, by_layer(d_stacked, layers, 0)
 
 
 def through_norm(
@@ -228,7 +201,7 @@ def through_norm(
 ) -> tuple[Tensor | None, list[Any]]:  # fmt: skip
     """The gradients of `x` and of each `a`, for layers that read the norm of `x`. That norm is redone, not kept."""
     normed: Any
-    if needs_dropout_pass(d_outs[0], layers):
+    if has_dropout(layers):
         needs_d_x = ctx.needs_input_grad[0]
         normed = pointwise.norm(x, gain, ctx.eps, x.dtype)
         d_normed, d_as = through_dropout(normed, d_outs, layers, d_low, needs_d_x)
@@ -241,4 +214,5 @@ def through_norm(
     else:
         d_x = None
         normed = pointwise.norm(x, gain, ctx.eps, x.dtype)
-    return d_x, a_gradients(normed, layers, d_low)
+    d_stacked = None if d_low is None else d_low.T @ normed
+    return d_x, by_layer(d_stacked, layers, 0)

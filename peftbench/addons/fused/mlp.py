@@ -7,7 +7,7 @@ Up to `MAX_RANK`, the adapters' terms are made inside SwiGLU's kernels. Above it
 and up are kept with their terms added. So they are on Hopper, where SwiGLU is in the epilogues of the frozen matmuls.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +19,10 @@ from . import hopper, low_rank, pointwise
 from .activation import SWIGLU, Activation
 from .layers import (
     Linear,
-    adapter_backward,
     as_arguments,
-    by_layer,
     from_arguments,
     frozen,
-    input_gradient,
+    has_dropout,
     layer_gradients,
     project,
     project_each,
@@ -35,7 +33,15 @@ from .layers import (
     through_layers,
     through_norm,
 )
-from .low_rank import MAX_RANK, Term
+from .low_rank import MAX_RANK
+from .mlp_gradients import (
+    gate_and_up_terms,
+    halves,
+    hopper_adapters,
+    in_an_epilogue,
+    with_terms_apart,
+    with_terms_inside,
+)
 from .norms import AddNorm
 
 
@@ -47,7 +53,7 @@ class FirstHalf:
     low: Any
     outs: list[Tensor]
     way_back: Callable[..., list[Any]]  # Through SwiGLU. It depends on whether `outs` include the terms.
-    activated: tuple[Tensor, Tensor | None] | None = None  # From an epilogue: down's input and its thin product.
+    activated: tuple[Tensor, Tensor | None] | None = None  # From an epilogue: down's input and any thin product.
 
     def for_backward(self) -> list[Any]:
         return [self.stacked, self.low, *self.outs]
@@ -79,25 +85,6 @@ def mlp_around_linears(x: Tensor, modules: list[Any], activation: Activation) ->
     return down(hidden.view(*x.shape[:-1], -1))
 
 
-def halves(tensors: Sequence[Any], dim: int) -> Sequence[Any]:
-    """The gate's and the up projection's, whether they are two layers or, as in Phi-3, one."""
-    if len(tensors) == 2:
-        return tensors
-    return (None, None) if tensors[0] is None else tensors[0].chunk(2, dim)
-
-
-def gate_and_up_terms(layers: list[Linear], low: Any) -> list[Term | None]:
-    lows = by_layer(low, layers, 1)
-    bs = halves([layer.b for layer in layers], 0)
-    return [None if bs[side] is None else Term(lows[side], bs[side], layers[side].scale) for side in (0, -1)]
-
-
-def views_like(buffer: Tensor, tensors: Sequence[Tensor | None]) -> list[Any]:
-    """Consecutive parts of a flat buffer, in the shapes of the tensors that are not None."""
-    parts = buffer.split_with_sizes([0 if tensor is None else tensor.numel() for tensor in tensors])
-    return [None if tensor is None else part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
-
-
 def has_high_rank(layers: list[Linear]) -> bool:
     return any(layer.a is not None and len(layer.a) > MAX_RANK for layer in layers)
 
@@ -110,71 +97,8 @@ def takes_epilogues(x: Tensor, all_layers: list[Linear], activation: Activation)
     ranks = {0 if layer.a is None else len(layer.a) for layer in all_layers}
     are_alike = len(ranks) == 1 and layers[0].scale == layers[-1].scale
     is_plain = activation.limit is None and not activation.shift and all(layer.bias is None for layer in layers)
-    return are_alike and is_plain and max(ranks) <= hopper.MAX_RANK
-
-
-def hopper_adapters(layers: list[Linear], low: Any, down: Linear) -> hopper.Adapters:
-    gate_b, up_b = halves([layer.b for layer in layers], 0)
-    return hopper.Adapters(low, gate_b, up_b, layers[0].scale, down.a, down.dropout)
-
-
-def new_sums(layers: list[Linear], low: Any, down: Linear, like: Tensor) -> tuple[low_rank.Sums, Callable[[], Any]]:
-    """Float32 zeros for a kernel to add to. The function casts them: `low`'s, down's `a`'s and each layer's `b`'s."""
-    summed = [low, down.a, *(layer.b for layer in layers)]
-    size = sum(tensor.numel() for tensor in summed if tensor is not None)
-    buffer = like.new_zeros(size, dtype=torch.float32)  # One buffer takes one launch to clear, and one to cast.
-    d_low, d_down_a, *d_bs = views_like(buffer, summed)
-    d_lows = by_layer(d_low, layers, 1)
-    d_gate_b, d_up_b = halves(d_bs, 0)
-    sums = low_rank.Sums(d_lows[0], d_gate_b, d_lows[-1], d_up_b, d_down_a)
-    return sums, lambda: views_like(buffer.to(like.dtype), summed)
-
-
-def with_terms_inside(
-    outs: list[Tensor], d_outs: list[Tensor], layers: list[Linear], low: Any, down: Linear, d_out: Tensor,
-    d_down_low: Any, activation: Activation,
-) -> list[Any]:  # fmt: skip
-    """From down's output back to those of gate and up. Fills `d_outs`.
-
-    Returns the gradients of `low`, of down's `a` and of each layer's `b`.
-    """
-    sums, cast_sums = new_sums(layers, low, down, d_out)
-    gate, up = halves(outs, 1)
-    d_gate, d_up = halves(d_outs, 1)
-    gate_term, up_term = gate_and_up_terms(layers, low)
-    d_hidden = input_gradient([d_out], [down], None, None)
-    low_rank.swiglu_backward(
-        gate, up, d_gate, d_up, d_hidden, gate_term, up_term, down.a, d_down_low, sums, down.dropout, activation
-    )
-    return cast_sums()
-
-
-def in_an_epilogue(
-    outs: list[Tensor], d_outs: list[Tensor], layers: list[Linear], low: Any, down: Linear, d_out: Tensor,
-    d_down_low: Any, activation: Activation,
-) -> list[Any]:  # fmt: skip
-    """The same on Hopper, where `outs` include the adapters' terms."""
-    sums, cast_sums = new_sums(layers, low, down, d_out)
-    adapters = hopper_adapters(layers, low, down)
-    hopper.gate_and_up_backward(
-        d_out.contiguous(), down.matrix(), halves(outs, 1), halves(d_outs, 1), adapters, d_down_low, sums, activation
-    )
-    return cast_sums()
-
-
-def with_terms_apart(
-    outs: list[Tensor], d_outs: list[Tensor], layers: list[Linear], low: Any, down: Linear, d_out: Tensor,
-    d_down_low: Any, activation: Activation,
-) -> list[Any]:  # fmt: skip
-    """The same, where `outs` include the adapters' terms."""
-    gate, up = halves(outs, 1)
-    d_gate, d_up = halves(d_outs, 1)
-    hidden = None if down.a is None else low_rank.swiglu(gate, up, activation=activation)[0]
-    d_hidden, [d_down_a] = through_layers(hidden, [d_out], [down], d_down_low, down.a, needs_d_x=True)
-    low_rank.swiglu_backward(gate, up, d_gate, d_up, d_hidden, activation=activation)
-    d_low = None if low is None else torch.empty_like(low)
-    d_bs = map(adapter_backward, d_outs, layers, by_layer(low, layers, 1), by_layer(d_low, layers, 1))
-    return [d_low, d_down_a, *d_bs]
+    masks_suit = max(ranks) <= hopper.MAX_RANK or not has_dropout(all_layers)
+    return are_alike and is_plain and masks_suit
 
 
 def gate_and_up(
@@ -183,9 +107,9 @@ def gate_and_up(
     *layers, down = all_layers
     normed = x if gain is None else pointwise.norm(x, gain, eps, x.dtype)
     stacked, low = shrink(normed, layers)
-    if has_high_rank(all_layers):
-        return FirstHalf(stacked, low, project_each(normed, layers, low), with_terms_apart)
     if not takes_epilogues(x, all_layers, activation):
+        if has_high_rank(all_layers):
+            return FirstHalf(stacked, low, project_each(normed, layers, low), with_terms_apart)
         return FirstHalf(stacked, low, frozen(normed, layers), with_terms_inside)
     outs = [x.new_empty(len(x), len(layer.weight)) for layer in layers]
     weights = halves([layer.matrix() for layer in layers], 0)
@@ -197,6 +121,9 @@ def gate_and_up(
 def activate(first_half: FirstHalf, all_layers: list[Linear], activation: Activation) -> tuple[Tensor, Any]:
     """Down's input, and its thin product."""
     *layers, down = all_layers
+    if first_half.activated:
+        hidden, down_low = first_half.activated
+        return hidden, shrink(hidden, [down])[1] if down_low is None else down_low
     gate, up = halves(first_half.outs, 1)
     if has_high_rank(all_layers):
         hidden, _ = low_rank.swiglu(gate, up, activation=activation)
@@ -253,7 +180,7 @@ class SwiGluAndDown(torch.autograd.Function):
         all_layers: list[Linear], activation: Activation,
     ) -> Tensor:  # fmt: skip
         down = all_layers[-1]
-        hidden, down_low = first_half.activated or activate(first_half, all_layers, activation)
+        hidden, down_low = activate(first_half, all_layers, activation)
         ctx.down_low = down_low  # Not saved, or a checkpoint would come this far for it. It has only `rank` columns.
         ctx.down_scale = down.scale
         return project(hidden, down, down_low, skip)

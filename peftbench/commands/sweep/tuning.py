@@ -10,7 +10,7 @@ from pathlib import Path
 from peftbench.core.derived import could_keep_gathered
 from peftbench.core.flags import Json
 from peftbench.core.model.config import load_config
-from peftbench.core.options import LONG_ROW, Options
+from peftbench.core.options import LONG_ROW_IN_A_GRAPH, Options
 
 from .. import plan, stored
 from ..compare.rows import key_of
@@ -65,7 +65,7 @@ class Tuner:
         off: Json = {}
         if could_keep_gathered(self.job):
             off["keep_gathered"] = 0
-        if self.own.memory_budget and point.checkpointing and self.job.seq_length >= LONG_ROW:
+        if self.own.memory_budget and point.checkpointing and self.job.seq_length >= LONG_ROW_IN_A_GRAPH:
             off["keep_attention"] = False
         return {name: value for name, value in off.items() if name not in self.fixed}
 

@@ -19,11 +19,12 @@ from ..activation import Activation
 from ..low_rank import Sums, Term
 from ..masks import Dropout
 from ..pointwise import is_hopper
-from .dropout import MOST_TERMS, MaskedTerm, dropout_struct, terms_struct
+from .dropout import MaskedTerm, dropout_struct
 from .launch import boxes, launch, resident_blocks
 
 FEWEST_TOKENS = 1024  # With fewer there are too few tiles to fill the GPU.
-MAX_RANK = 64  # Of the MLP's kernels, and of a term with a mask.
+MAX_RANK = 64  # With dropout, and of the thin product in the forward pass's epilogue.
+MAX_BACKWARD_RANK = 32  # Of the thin products in the backward pass's epilogue. Beyond it, cuBLAS's are quicker.
 ALIGNMENT = 8  # Of every width and rank: the copies move 16 bytes at a time.
 TILE_ROWS = 128
 STEP = 64  # The depth of a box of a factor.
@@ -54,9 +55,6 @@ class Adapters(NamedTuple):
     @property
     def low_width(self) -> int:
         return 0 if self.low is None else self.low.shape[1]
-
-    def constants(self) -> dict[str, int]:
-        return {"RANK": self.rank, "DROPOUTS": int(self.down_dropout is not None)}
 
 
 class Switch:
@@ -109,11 +107,15 @@ def activation_constants(activation: Activation) -> dict[str, float]:
 def gate_and_up(
     x: Tensor, weights: Sequence[Tensor], outs: Sequence[Tensor], adapters: Adapters, activation: Activation
 ) -> tuple[Tensor, Tensor | None]:
-    """Fill `outs` with gate and up, terms included. Returns their activation, and its product with down's `a`."""
+    """Fill `outs` with gate and up, terms included. Returns their activation, and its product with down's `a`.
+
+    Beyond `MAX_RANK`, that product is left to the caller.
+    """
     rank = adapters.rank
+    thin_rank = rank if rank <= MAX_RANK else 0
     scaled = adapters.low * adapters.scale if rank else None
     hidden = x.new_empty(outs[0].shape)
-    down_low = x.new_zeros(len(x), rank, dtype=torch.float32) if rank else None
+    down_low = x.new_zeros(len(x), rank, dtype=torch.float32) if thin_rank else None
     left_box = (TILE_ROWS, STEP)
     right_box = (GATE_UP["COLUMNS"] // 2, STEP)
     arguments = [
@@ -123,20 +125,27 @@ def gate_and_up(
         adapters.down_a, dropout_struct(adapters.down_dropout), down_low, adapters.low_width - rank,
         *hidden.shape, x.shape[1],
     ]  # fmt: skip
-    constants = GATE_UP | adapters.constants() | activation_constants(activation)
-    launch(x.device, "gate_up_matmul", arguments, TERM_DEPTH=adapters.low_width, **constants)
+    constants = GATE_UP | activation_constants(activation) | {"DROPOUT": int(bool(adapters.down_dropout))}
+    launch(x.device, "gate_up_matmul", arguments, RANK=thin_rank, TERM_DEPTH=adapters.low_width, **constants)
     return hidden, None if down_low is None else down_low.to(x.dtype)
 
 
 def gate_and_up_backward(
     d_out: Tensor, down_weight: Tensor, outs: Sequence[Tensor], d_outs: Sequence[Tensor], adapters: Adapters,
-    d_down_low: Any, sums: Sums, activation: Activation,
-) -> None:  # fmt: skip
-    """Fill `d_outs` and add to `sums`, from the gradients of down's output and of its thin product."""
+    d_down_low: Any, sums: Sums | None, activation: Activation,
+) -> Tensor | None:  # fmt: skip
+    """Fill `d_outs` and add to `sums`, from the gradients of down's output and of its thin product.
+
+    With no `sums` it returns down's input, from which the caller makes the adapters' gradients.
+    """
     rank = adapters.rank
     torch.cuda.set_device(d_out.device)  # Autograd's thread may have no CUDA context yet, and the driver needs one.
     lows = (adapters.low[:, :rank], adapters.low[:, -rank:]) if rank else (None, None)
-    masked = [MaskedTerm(d_down_low, adapters.down_a, adapters.down_dropout)] if adapters.down_dropout else []
+    hidden = d_out.new_empty(outs[0].shape) if rank and sums is None else None
+    masked = MaskedTerm()
+    if adapters.down_dropout:
+        a_transposed = adapters.down_a.T.contiguous()
+        masked = MaskedTerm(d_down_low.data_ptr(), a_transposed.data_ptr(), dropout_struct(adapters.down_dropout))
     left_box = (TILE_ROWS, STEP)
     right_box = (STEP // 2, STEP)
     arguments = [
@@ -144,10 +153,14 @@ def gate_and_up_backward(
         *boxes(left_box, d_down_low), *boxes(right_box, adapters.down_a),
         *boxes(left_box, *outs, *d_outs),
         *boxes((TILE_ROWS, SLICE), *lows, d_down_low), *boxes((STEP, SLICE), adapters.gate_b, adapters.up_b),
-        terms_struct(masked), *sums, adapters.low_width, float(adapters.scale), *outs[0].shape, d_out.shape[1],
+        *boxes(left_box, hidden), masked, *(sums or Sums()),
+        adapters.low_width, float(adapters.scale), *outs[0].shape, d_out.shape[1],
     ]  # fmt: skip
-    constants = GATE_UP_BACKWARD | adapters.constants() | activation_constants(activation)
-    launch(d_out.device, "gate_up_backward_matmul", arguments, **constants)
+    constants = GATE_UP_BACKWARD | activation_constants(activation) | {"DROPOUT": int(bool(adapters.down_dropout))}
+    launch(
+        d_out.device, "gate_up_backward_matmul", arguments, RANK=rank, THIN_PRODUCTS=int(hidden is None), **constants
+    )
+    return hidden
 
 
 def best_columns(rows: int, columns: int, blocks: int) -> int:
@@ -162,7 +175,7 @@ def best_columns(rows: int, columns: int, blocks: int) -> int:
 
 def sum_of_products(
     frozen: Sequence[tuple[Tensor, Tensor]], term: tuple[Tensor, Tensor] | None, transposed: bool,
-    bias: Tensor | None = None, skip: Tensor | None = None, masked: Sequence[MaskedTerm] = (),
+    bias: Tensor | None = None, skip: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Of up to three pairs and the term's. The right factors are depth x columns if they are `transposed`."""
     x, weight = frozen[0]
@@ -173,17 +186,11 @@ def sum_of_products(
     arguments = []
     for left, right in frozen:
         arguments += [*boxes(left_box, left), *boxes(right_box, right), left.shape[1]]
-    arguments += [*boxes(left_box, None, None), 0] * (MOST_TERMS - len(frozen))
+    arguments += [*boxes(left_box, None, None), 0] * (3 - len(frozen))
     low, thin = term or (None, None)
-    arguments += [*boxes(left_box, low), *boxes(right_box, thin), terms_struct(masked)]
-    arguments += [*boxes(OUTPUT_BOX, out), bias, skip, *out.shape]
-    constants = PROJECT | {
-        "COLUMNS": columns,
-        "TRANSPOSED": int(transposed),
-        "TERM_DEPTH": 0 if low is None else low.shape[1],
-        "DROPOUTS": len(masked),
-        "RANK": len(masked[0].a) if masked else 0,
-    }
+    arguments += [*boxes(left_box, low), *boxes(right_box, thin), *boxes(OUTPUT_BOX, out), bias, skip, *out.shape]
+    term_depth = 0 if low is None else low.shape[1]
+    constants = PROJECT | {"COLUMNS": columns, "TRANSPOSED": int(transposed), "TERM_DEPTH": term_depth}
     launch(x.device, "summed_matmuls", arguments, **constants)
     return out
 
@@ -193,10 +200,7 @@ def project(x: Tensor, weight: Tensor, term: Term, bias: Tensor | None, skip: Te
     return sum_of_products([(x.contiguous(), weight)], (term.low * term.scale, term.b), False, bias, skip)
 
 
-def input_gradient(
-    d_outs: Sequence[Tensor], weights: Sequence[Tensor], term: tuple[Tensor, Tensor] | None,
-    masked: Sequence[MaskedTerm] = (),
-) -> Tensor:  # fmt: skip
-    """Of the input that up to three layers share. Their adapters are one `term`, or with dropout one each."""
+def input_gradient(d_outs: Sequence[Tensor], weights: Sequence[Tensor], d_low: Tensor, stacked: Tensor) -> Tensor:
+    """Of the input that up to three layers share."""
     frozen = [(d_out.contiguous(), weight) for d_out, weight in zip(d_outs, weights, strict=True)]
-    return sum_of_products(frozen, term, True, masked=masked)
+    return sum_of_products(frozen, (d_low, stacked), True)

@@ -1,5 +1,5 @@
 // The masks of masks.py, bit for bit, and the gradient that passes through one.
-// The build defines DROPOUTS, the number of the kernel's masks, and the RANK of their adapters.
+// The build defines DROPOUT, which is 0 or 1, and the adapter's RANK.
 
 struct Dropout {
     const u64* seed;
@@ -67,12 +67,7 @@ struct alignas(RANK_PAIRS % 4 == 0 ? 16 : RANK_PAIRS % 2 == 0 ? 8 : 4) Ranks {
 struct MaskedTerm {
     const Ranks* d_low;
     const Ranks* a_transposed;
-    int d_low_stride;
     Dropout dropout;
-};
-
-struct MaskedTerms {
-    MaskedTerm each[3];  // MOST_TERMS in dropout.py.
 };
 
 // A term in a warp's 16 rows, from some column on.
@@ -82,20 +77,19 @@ struct TermRows {
     const Ranks* a_transposed;
     int column, columns;
 
-    static INLINE Ranks own_ranks(const Ranks* matrix, int first_row, int rows, int stride) {
-        return matrix[min(first_row + lane() / 4, rows - 1) * stride + lane() % 4];
+    static INLINE Ranks own_ranks(const Ranks* matrix, int first_row, int rows) {
+        return matrix[min(first_row + lane() / 4, rows - 1) * 4 + lane() % 4];
     }
 
     static INLINE TermRows at(const MaskedTerm& term, int row, int column, Shape shape) {
-        int stride = term.d_low_stride / (2 * RANK_PAIRS);
-        Ranks upper = own_ranks(term.d_low, row, shape.rows, stride);
-        Ranks lower = own_ranks(term.d_low, row + 8, shape.rows, stride);
+        Ranks upper = own_ranks(term.d_low, row, shape.rows);
+        Ranks lower = own_ranks(term.d_low, row + 8, shape.rows);
         return {Mask::at(term.dropout, row, column), upper, lower, term.a_transposed, column, shape.columns};
     }
 
     // To the four sums of that block of eight columns.
     INLINE void add_to(float* sums, int block) const {
-        Ranks right = own_ranks(a_transposed, column + 8 * block, columns, 4);
+        Ranks right = own_ranks(a_transposed, column + 8 * block, columns);
         float product[4] = {};
         UNROLL for (int pair = 0; pair < RANK_PAIRS; pair += 2) {
             u32 left[] = {upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]};

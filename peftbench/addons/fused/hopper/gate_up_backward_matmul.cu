@@ -1,9 +1,10 @@
 // From the gradient of down's output to those of gate and up, and of the adapters' matrices that lie between.
-// The gradient of `hidden` never leaves the registers. The build defines RANK and DROPOUTS.
+// The gradient of `hidden` never leaves the registers.
+// The build defines RANK, DROPOUT and THIN_PRODUCTS. Without those, it stores `hidden` for whoever makes them.
 
 #define TRANSPOSED 1
 #define TILE_WIDTH COLUMNS
-#define TERM_DEPTH (DROPOUTS ? 0 : RANK)
+#define TERM_DEPTH (DROPOUT ? 0 : RANK)
 
 #include "pipeline.cuh"
 #include "activation.cuh"
@@ -14,7 +15,7 @@ constexpr int CHUNK = 64;
 constexpr int CHUNKS = COLUMNS / CHUNK;
 constexpr int CHUNK_BYTES = TILE_ROWS * ROW_BYTES;
 constexpr int SLICE = 16;
-constexpr int SLICES = (RANK + SLICE - 1) / SLICE;
+constexpr int SLICES = THIN_PRODUCTS ? (RANK + SLICE - 1) / SLICE : 0;
 constexpr int SLICE_ROW_BYTES = 2 * SLICE;
 constexpr int LOW_BYTES = TILE_ROWS * SLICE_ROW_BYTES;
 constexpr int B_BYTES = CHUNK * SLICE_ROW_BYTES;
@@ -45,7 +46,7 @@ INLINE void through_activation(const u32* d_hidden, int half, const TermRows& te
     UNROLL for (int block = 0; block < CHUNK / 8; block++) {
         const u32* own = d_hidden + 2 * block;
         float d_block[] = {first_of(own[0]), second_of(own[0]), first_of(own[1]), second_of(own[1])};
-        if (DROPOUTS) term.add_to(d_block, block);
+        if (DROPOUT) term.add_to(d_block, block);
         UNROLL for (int below = 0; below < 2; below++) {
             int pair = 2 * block + below;
             Activated first = activate(first_of(gate[pair]), first_of(up[pair]));
@@ -55,13 +56,13 @@ INLINE void through_activation(const u32* d_hidden, int half, const TermRows& te
             gate[pair] = pack(d_first * first.by_gate, d_second * second.by_gate);
             up[pair] = pack(d_first * first.by_up, d_second * second.by_up);
             hidden[pair] = pack(first.value, second.value);
-            if (DROPOUTS) hidden[pair] = term.mask.applied(hidden[pair], pair);
+            if (DROPOUT && THIN_PRODUCTS) hidden[pair] = term.mask.applied(hidden[pair], pair);
         }
     }
     UNROLL for (int block = 0; block < CHUNK / 16; block++) {
         store_fragment(chunk_of(GATE) + offset(block), gate + 4 * block);
         store_fragment(chunk_of(UP) + offset(block), up + 4 * block);
-        if (SLICES) store_fragment(chunk_of(HIDDEN) + offset(block), hidden + 4 * block);
+        if (RANK) store_fragment(chunk_of(HIDDEN) + offset(block), hidden + 4 * block);
     }
 }
 
@@ -114,7 +115,7 @@ INLINE void for_each_pair(const Thin& sums, int first_row, int rows, int slice, 
 // The five float32 gradients are added to.
 KERNEL gate_up_backward_matmul(
     MAP d_out, MAP down_weight, MAP d_down_low, MAP down_a, MAP gate, MAP up, MAP d_gate, MAP d_up,
-    MAP gate_low, MAP up_low, MAP d_down_low_slices, MAP gate_b, MAP up_b, GRID_CONSTANT MaskedTerms masked,
+    MAP gate_low, MAP up_low, MAP d_down_low_slices, MAP gate_b, MAP up_b, MAP hidden, MaskedTerm masked,
     float* d_gate_low, float* d_gate_b, float* d_up_low, float* d_up_b, float* d_down_a,
     int low_stride, float scale, int rows, int columns, int depth, int counter
 ) {
@@ -169,7 +170,7 @@ KERNEL gate_up_backward_matmul(
             __syncwarp();
             UNROLL for (int half = 0; half < HALVES; half++) {
                 TermRows term = {};
-                if (DROPOUTS) term = TermRows::at(masked.each[0], tile.row + warp_row(half), column, {rows, columns});
+                if (DROPOUT) term = TermRows::at(masked, tile.row + warp_row(half), column, {rows, columns});
                 through_activation(d_hidden[half], half, term);
                 // Registers have no index, so the next chunk moves up.
                 UNROLL for (int pair = 0; pair < (COLUMNS - CHUNK) / 4; pair++) {
@@ -181,6 +182,7 @@ KERNEL gate_up_backward_matmul(
             if (is_leader()) {
                 store_box(d_gate, tile.row, column, chunk_of(GATE));
                 store_box(d_up, tile.row, column, chunk_of(UP));
+                if (RANK && !THIN_PRODUCTS) store_box(hidden, tile.row, column, chunk_of(HIDDEN));
             }
             __syncwarp();
             _Pragma("unroll 1") for (int slice = 0; slice < SLICES; slice++) {

@@ -1,5 +1,5 @@
 // Gate and up with their adapters' terms, their activation, and its product with down's `a`.
-// A tile's sums are the same columns of gate and then of up. The build defines RANK, TERM_DEPTH and DROPOUTS.
+// A tile's sums are the same columns of gate and then of up. The build defines RANK, TERM_DEPTH and DROPOUT.
 
 #define TRANSPOSED 0
 #define TILE_WIDTH (COLUMNS / 2)
@@ -61,7 +61,7 @@ KERNEL gate_up_matmul(
                 outlet.store(up, row, column, up_pairs);
                 outlet.store(hidden, row, column, hidden_pairs[half] + start);
             }
-            if (DROPOUTS) {
+            if (DROPOUT) {
                 Mask mask = Mask::at(dropout, tile.row + warp_row(half), tile.column);
                 u32* pairs = hidden_pairs[half];
                 UNROLL for (int pair = 0; pair < PAIRS; pair++) pairs[pair] = mask.applied(pairs[pair], pair);

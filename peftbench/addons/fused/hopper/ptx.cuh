@@ -8,8 +8,7 @@ struct alignas(64) TensorMap {
 };
 
 #define INLINE __device__ __forceinline__
-#define GRID_CONSTANT const __grid_constant__
-#define MAP GRID_CONSTANT TensorMap
+#define MAP const __grid_constant__ TensorMap
 #define UNROLL _Pragma("unroll")
 
 // Two bfloat16 numbers in one register.

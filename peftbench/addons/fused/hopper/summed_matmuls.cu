@@ -1,10 +1,9 @@
-// The sum of up to three frozen products, the adapters' terms, a bias and a residual.
-// The build defines TRANSPOSED, TERM_DEPTH, and the RANK of the DROPOUTS terms that have a mask.
+// The sum of up to three frozen products, an adapter's term, a bias and a residual.
+// The build defines TRANSPOSED and TERM_DEPTH.
 
 #define TILE_WIDTH COLUMNS
 
 #include "pipeline.cuh"
-#include "dropout.cuh"
 
 // Adds a matrix of pairs to this thread's sums. A `stride` of 0 gives every row the same.
 INLINE void add_matrix(Sums& sums, Tile tile, Shape shape, const u32* matrix, long stride) {
@@ -21,17 +20,9 @@ INLINE void add_matrix(Sums& sums, Tile tile, Shape shape, const u32* matrix, lo
     }
 }
 
-INLINE void add_term(Sums& sums, Tile tile, Shape shape, const MaskedTerm& term) {
-    UNROLL for (int half = 0; half < HALVES; half++) {
-        TermRows rows = TermRows::at(term, tile.row + warp_row(half), tile.column, shape);
-        UNROLL for (int block = 0; block < COLUMNS / 8; block++) rows.add_to(sums[half] + 4 * block, block);
-    }
-}
-
 KERNEL summed_matmuls(
     MAP left_0, MAP right_0, int depth_0, MAP left_1, MAP right_1, int depth_1, MAP left_2, MAP right_2, int depth_2,
-    MAP low, MAP b, GRID_CONSTANT MaskedTerms masked, MAP out, const u32* bias, const u32* skip,
-    int rows, int columns, int counter
+    MAP low, MAP b, MAP out, const u32* bias, const u32* skip, int rows, int columns, int counter
 ) {
     Shape shape = {rows, columns};
     int offset = block_in_cluster() * COLUMNS / 2;
@@ -43,7 +34,6 @@ KERNEL summed_matmuls(
     };
     Outlet outlet;
     run_matmul(shape, counter, products, [&](Sums& sums, Tile tile, int) {
-        _Pragma("unroll 1") for (int term = 0; term < DROPOUTS; term++) add_term(sums, tile, shape, masked.each[term]);
         if (bias) add_matrix(sums, tile, shape, bias, 0);
         if (skip) add_matrix(sums, tile, shape, skip, columns / 2);
         UNROLL for (int half = 0; half < HALVES; half++) {
