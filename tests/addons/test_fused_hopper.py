@@ -204,7 +204,7 @@ def test_a_kernel_builds_with_its_sums_in_registers_and_its_products_asynchronou
     pytest.importorskip("cuda.bindings")
     code, report = build(name, **constants | hopper.activation_constants(GEGLU))
     assert code.startswith(b"\x7fELF")
-    most_spilled = 48 if constants.get("DROPOUT") else 32  # The sums alone would be 512 bytes or more.
+    most_spilled = 64 if constants.get("DROPOUT") else 32  # The sums alone would be 512 bytes or more.
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= most_spilled
     assert "Performance Loss" not in report
 

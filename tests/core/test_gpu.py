@@ -329,6 +329,7 @@ def test_fast_keeps_attention_on_long_rows_and_trains_as_it_does_without(bench, 
         "",
         "--method qlora --gradient-checkpointing",
         "--lora-rank 128 --packing",
+        "--lora-rank 64 --lora-dropout 0.05 --method qlora",
         "--adapter-dtype float32 --autocast --lora-dropout 0.05",
     ],
 )
