@@ -95,6 +95,14 @@ def test_the_readmes_headline_is_the_kept_result():
     assert f"{speeds['fast'] / speeds['unsloth']:.2f} times Unsloth's speed" in readme
 
 
+def test_every_kept_turn_has_its_speed_in_the_benchmarks():
+    jobs = json.loads((ROOT / "benchmarks/reference/peer-turns.json").read_text())
+    speeds = [f" {turn['timed_tokens'] / turn['seconds']:,.0f} " for turns in jobs.values() for turn in turns.values()]
+    page = (ROOT / "docs/benchmarks.md").read_text()
+    assert len(speeds) > 30
+    assert [speed for speed in speeds if speed not in page] == []
+
+
 def test_the_example_of_the_python_interface_runs_and_every_public_name_is_listed(tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/reference/python.md").read_text()
     monkeypatch.chdir(tmp_path)

@@ -26,7 +26,8 @@ from .layers import (
     through_layers,
     through_norm,
 )
-from .mlp import GateAndUp, Gated, SwiGluAndDown, gate_and_up_terms, halves  # noqa: F401
+from .mlp import GateAndUp, Gated, SwiGluAndDown
+from .mlp_gradients import gate_and_up_terms, halves  # noqa: F401
 from .norms import Norm  # noqa: F401
 
 

@@ -1,7 +1,7 @@
 """Matmuls of our own for Hopper GPUs, whose epilogues do the passes over memory that follow cuBLAS's.
 
-An adapter's term is a few more steps of the frozen matmul, unless it passes through dropout's mask: then the epilogue
-makes it. All matrices are bfloat16, with contiguous rows.
+An adapter's term is a few more steps of the frozen matmul, unless it passes through dropout's mask.
+All matrices are bfloat16, with contiguous rows.
 """
 
 import contextlib
