@@ -88,7 +88,7 @@ def plain_backward(d_out, down_weight, outs, d_outs, adapters, d_down_low, sums,
 
 
 def plain_sum(frozen, term, transposed, bias=None, skip=None):
-    products = [left @ (right if transposed else right.T) for left, right in filter(None, [*frozen, term])]
+    products = [left @ (right if transposed else right.T) for left, right in [*frozen, term]]
     return sum(part for part in (*products, bias, skip) if part is not None)
 
 
@@ -190,6 +190,7 @@ def test_the_tiles_width_fills_the_last_wave(columns, width):
     [
         ("gate_up_matmul", hopper.GATE_UP | {"RANK": 16, "TERM_DEPTH": 32, "DROPOUT": 0}),
         ("gate_up_matmul", hopper.GATE_UP | {"RANK": 16, "TERM_DEPTH": 32, "DROPOUT": 1}),
+        ("gate_up_matmul", hopper.GATE_UP | {"RANK": 0, "TERM_DEPTH": 0, "DROPOUT": 0}),
         ("gate_up_matmul", hopper.GATE_UP | {"RANK": 0, "TERM_DEPTH": 256, "DROPOUT": 0}),
         ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16, "THIN_PRODUCTS": 1, "DROPOUT": 0}),
         ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 16, "THIN_PRODUCTS": 1, "DROPOUT": 1}),

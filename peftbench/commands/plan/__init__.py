@@ -80,11 +80,11 @@ def take_traces(planner: Planner, job: Options, jobs: list[Options]) -> None:
     """Only the first of each family is traced, so begin with the job, and go on with the layouts nearest to it."""
     planner.estimate(job)
     centre = max(planner.own.gpus, 8)
-    first_of_family = {family(planner.lean(job)): job}
+    first_of_family = {family(job): job}
     for layout in sorted(jobs, key=lambda layout: abs(job_size(layout) - centre)):
         planner.estimate(layout)
         planner.estimate(planner.as_run(layout))
-        first_of_family.setdefault(family(planner.lean(layout)), layout)
+        first_of_family.setdefault(family(layout), layout)
     tiles_its_mlp = job.kernels == "fused" and (
         job.gradient_checkpointing or job.activation_offload or job.lora_dropout
     )

@@ -144,7 +144,7 @@ def gate_and_up_backward(
     hidden = d_out.new_empty(outs[0].shape) if rank and sums is None else None
     masked = MaskedTerm()
     if adapters.down_dropout:
-        a_transposed = adapters.down_a.T.contiguous()
+        a_transposed = adapters.down_a.T.contiguous()  # The name keeps it alive until the launch.
         masked = MaskedTerm(d_down_low.data_ptr(), a_transposed.data_ptr(), dropout_struct(adapters.down_dropout))
     left_box = (TILE_ROWS, STEP)
     right_box = (STEP // 2, STEP)

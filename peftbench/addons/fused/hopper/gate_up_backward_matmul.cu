@@ -1,6 +1,6 @@
 // From the gradient of down's output to those of gate and up, and of the adapters' matrices that lie between.
 // The gradient of `hidden` never leaves the registers.
-// The build defines RANK, DROPOUT and THIN_PRODUCTS. Without those, it stores `hidden` for whoever makes them.
+// The build defines RANK, DROPOUT and THIN_PRODUCTS. Without thin products, it stores `hidden` for the caller's.
 
 #define TRANSPOSED 1
 #define TILE_WIDTH COLUMNS
