@@ -29,6 +29,7 @@ TRITON_PARTS = {
     "swiglu": "SwiGLU",
     "shrink": "adapters' thin matmuls",
     "shrink_backward": "adapters' thin matmuls",
+    "masked_terms": "adapters' terms and residuals",
     "matmul": "experts' grouped matmuls",
     "outer": "gradients of the experts' adapters",
     "gating": "experts' activation",

@@ -10,6 +10,8 @@ from peft_models import DEVICE, batch, errors, lora_model, outcome
 from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("triton")
+from dropout_masks import mask_of
+
 from peftbench.addons import fused
 from peftbench.addons.fused import dropout, head, layers, masks, mlp_tiles
 
@@ -35,19 +37,29 @@ def test_they_take_the_fastest_route_and_give_pefts_gradients(family, lora, monk
     assert max(errors(outcome(model, batch()), wanted).values()) < 1e-4
 
 
-def test_every_piece_of_an_adapter_sees_one_dropout_mask():
+@pytest.mark.parametrize(
+    ("rows", "width", "ranks", "rates"),
+    [
+        (9, 40, [150], [0.5]),
+        (70, 600, [5, 5, 5, 5], [0.5] * 4),
+        (530, 24, [16, 16, 3, 70], [0.5, 0.2, 0.2, 0.2]),
+    ],
+)
+def test_adapters_that_share_a_pass_each_see_one_dropout_mask_in_all_three_products(rows, width, ranks, rates):
     torch.manual_seed(0)
-    rows, width, rank = 9, 40, 150
-    x, a, d_low = (torch.randn(shape, device=DEVICE) for shape in [(rows, width), (rank, width), (rows, rank)])
-    drop = masks.Dropout(torch.tensor(5, device=DEVICE), 0.5)
-    mask = torch.empty_like(x)
-    dropout.shrink(torch.ones_like(x), torch.eye(width, device=DEVICE), drop, mask)
-    low, d_x, d_a = torch.empty_like(d_low), torch.zeros_like(x), torch.zeros_like(a)
-    dropout.shrink(x, a, drop, low)
-    dropout.shrink_backward(x, a, drop, d_low, d_x, d_a)
-    assert 0.3 < mask.mean() < 0.7
-    wanted = (x * mask) @ a.T, (d_low @ a) * mask, d_low.T @ (x * mask)
-    torch.testing.assert_close((low, d_x, d_a), wanted, rtol=1e-4, atol=1e-4)
+    shapes = [(rows, width), (rows, width), (sum(ranks), width), (rows, sum(ranks))]
+    x, before, stacked, d_low = (torch.randn(shape, device=DEVICE) for shape in shapes)
+    drops = list(map(masks.Dropout, torch.arange(len(rates), device=DEVICE), rates))
+    adapters = list(zip(ranks, drops, strict=True))
+    d_x = before.clone()
+    dropout.add_input_gradient(d_x, stacked, adapters, d_low)
+    found = dropout.shrink(x, stacked, adapters), d_x, dropout.shrink_backward(x, adapters, d_low)
+
+    inputs = x.clone().requires_grad_(), stacked.clone().requires_grad_()
+    own = zip(inputs[1].split(ranks), drops, strict=True)
+    low = torch.cat([(inputs[0] * mask_of(drop, rows, width)) @ a.T for a, drop in own], 1)
+    terms, d_stacked = torch.autograd.grad(low, inputs, d_low)
+    torch.testing.assert_close(found, (low, before + terms, d_stacked), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("targets", ["all-linear", ["up_proj"]])

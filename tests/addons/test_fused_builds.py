@@ -28,7 +28,7 @@ def test_every_kernel_builds_and_fits(capability, tmp_path):
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     sizes = [int(line) for line in done.stdout.split()]
-    assert len(sizes) == 95 + (VARLEN_BUILDS if capability == 90 else 0)
+    assert len(sizes) == 98 + (VARLEN_BUILDS if capability == 90 else 0)
     assert 0 < max(sizes) <= SHARED_MEMORY_BYTES[capability]
 
 
@@ -133,8 +133,10 @@ def print_shared_memory(capability, whole):
         dropping = masks.Dropout(empty(1, dtype=torch.long), 0.05)
         low_rank.swiglu(x, x, term, term, a, dropping)
         low_rank.swiglu_backward(x, x, x, x, x, term, term, a, term.low, sums, dropping)
-        dropout.shrink(x, a, dropping, term.low)
-        dropout.shrink_backward(x, a, dropping, term.low, x, empty(rank, 512, dtype=torch.float32))
+        stacked, three = a.repeat(3, 1), [(rank, dropping)] * 3
+        low = dropout.shrink(x, stacked, three)
+        dropout.add_input_gradient(x, stacked, three, low)
+        dropout.shrink_backward(x, three, low)
     low_rank.expand(x, term, x[0], x, add=True)
     nf4.decode(empty(512, 64, dtype=torch.float32), empty(512, 8))
     pointwise.norm(x, x[0].float(), 1e-6, x.dtype, x)

@@ -88,7 +88,7 @@ def plain_backward(d_out, down_weight, outs, d_outs, adapters, d_down_low, sums,
 
 
 def plain_sum(frozen, term, transposed, bias=None, skip=None):
-    products = [left @ (right if transposed else right.T) for left, right in [*frozen, term]]
+    products = [left @ (right if transposed else right.T) for left, right in filter(None, [*frozen, term])]
     return sum(part for part in (*products, bias, skip) if part is not None)
 
 

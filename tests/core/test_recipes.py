@@ -29,7 +29,8 @@ def test_the_fused_kernels_pass_the_check_and_say_what_ran(more, llama, bench):
 
 @interpreted
 @pytest.mark.parametrize(
-    ("flags", "kernel"), [("--lora-rank 8", "dropout.shrink_backward"), ("--lora-rank 65", "low_rank.swiglu_backward")]
+    ("flags", "kernel"),
+    [("--lora-rank 8", "dropout.add_input_gradient"), ("--lora-rank 65", "low_rank.swiglu_backward")],
 )
 def test_the_check_covers_the_route_that_dropout_takes(flags, kernel, llama, bench, monkeypatch):
     job = f"--model {llama} --kernels fused --lora-dropout 0.1 --check {ONE_STEP} {flags}"

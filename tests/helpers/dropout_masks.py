@@ -16,7 +16,7 @@ def mask_of(dropping, rows, width):
     """With ones for `a` and for the gradient, the input's gradient is the mask."""
     d_x = torch.zeros(rows, width, device=DEVICE)
     a, d_low = torch.ones(1, width, device=DEVICE), torch.ones(rows, 1, device=DEVICE)
-    dropout.shrink_backward(d_x.clone(), a, dropping, d_low, d_x, torch.zeros_like(a))
+    dropout.add_input_gradient(d_x, a, [(1, dropping)], d_low)
     return d_x
 
 

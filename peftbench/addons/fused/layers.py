@@ -82,19 +82,26 @@ def has_dropout(layers: list[Linear]) -> bool:
     return any(layer.dropout for layer in layers)
 
 
+def masks_of(layers: list[Linear]) -> dropout.Masks:
+    return [(len(layer.a), layer.dropout) for layer in layers if layer.dropout]
+
+
 def shrink(x: Tensor, layers: list[Linear]) -> tuple[Any, Any]:
     """The layers' `a` matrices stacked, and `x` through all of them."""
     matrices = [layer.a for layer in layers if layer.a is not None]
     if not matrices:
         return None, None
     stacked = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-    if not has_dropout(layers):
-        return stacked, x @ stacked.T
-    low = x.new_empty(len(x), len(stacked))
-    for layer, part in zip(layers, by_layer(low, layers, 1), strict=True):
-        if layer.dropout:  # Each has a mask of its own, as in peft.
-            dropout.shrink(x.contiguous(), layer.a, layer.dropout, part)
-    return stacked, low
+    if has_dropout(layers):
+        return stacked, dropout.shrink(x.contiguous(), stacked, masks_of(layers))
+    return stacked, x @ stacked.T
+
+
+def shrink_backward(x: Any, layers: list[Linear], d_low: Any) -> list[Any]:
+    """The gradient of each `a`. Without adapters, `x` is not read."""
+    if has_dropout(layers):
+        return by_layer(dropout.shrink_backward(x.contiguous(), masks_of(layers), d_low), layers, 0)
+    return by_layer(None if d_low is None else d_low.T @ x, layers, 0)
 
 
 def by_layer(joined: Any, layers: list[Linear], dim: int) -> list[Any]:
@@ -160,10 +167,15 @@ def adapter_backward(d_out: Tensor, layer: Linear, low: Any, d_low: Any) -> Tens
 
 def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, stacked: Any) -> Tensor:
     """Of the input that the layers share, through their weights and their adapters."""
+    if d_low is not None and has_dropout(layers):  # No matmul can add a term that has a mask.
+        d_x = input_gradient(d_outs, layers, None, None)
+        dropout.add_input_gradient(d_x, stacked, masks_of(layers), d_low)
+        return d_x
     if layers[0].is_fp8:
         d_x = fp8.input_gradient(d_outs, [layer.weight for layer in layers], [layer.row_scales for layer in layers])
         return d_x if d_low is None else d_x.addmm_(d_low, stacked)
-    if d_low is not None and len(layers) <= 3 and suits_hopper(d_outs[0], layers):
+    is_a_sum = d_low is not None or len(layers) > 1
+    if is_a_sum and len(layers) <= 3 and suits_hopper(d_outs[0], layers):
         return hopper.input_gradient(d_outs, [layer.matrix() for layer in layers], d_low, stacked)
     total = None if d_low is None else d_low @ stacked
     for d_out, layer in zip(d_outs, layers, strict=True):
@@ -172,27 +184,13 @@ def input_gradient(d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, s
     return total
 
 
-def through_dropout(
-    x: Tensor, d_outs: Sequence[Tensor], layers: list[Linear], d_low: Tensor, needs_d_x: bool
-) -> tuple[Any, list[Any]]:
-    """The gradients of the layers' input and of each `a`, where the adapters have dropout."""
-    d_x = input_gradient(d_outs, layers, None, None) if needs_d_x else None
-    d_stacked = x.new_zeros(d_low.shape[1], x.shape[1], dtype=torch.float32)
-    for layer, d_part, d_a in zip(layers, by_layer(d_low, layers, 1), by_layer(d_stacked, layers, 0), strict=True):
-        if layer.dropout:
-            dropout.shrink_backward(x.contiguous(), layer.a, layer.dropout, d_part, d_x, d_a)
-    return d_x, by_layer(d_stacked.to(x.dtype), layers, 0)
-
-
 def through_layers(
     x: Any, d_outs: Sequence[Tensor], layers: list[Linear], d_low: Any, stacked: Any, needs_d_x: bool
 ) -> tuple[Any, list[Any]]:
     """The gradients of the layers' input and of each `a`. Without adapters, `x` is not read."""
-    if has_dropout(layers):
-        return through_dropout(x, d_outs, layers, d_low, needs_d_x)
-    d_stacked = None if d_low is None else d_low.T @ x
+    d_as = shrink_backward(x, layers, d_low)
     d_x = input_gradient(d_outs, layers, d_low, stacked) if needs_d_x else None
-    return d_x, by_layer(d_stacked, layers, 0)
+    return d_x, d_as
 
 
 def through_norm(
@@ -200,13 +198,6 @@ def through_norm(
     stacked: Any,
 ) -> tuple[Tensor | None, list[Any]]:  # fmt: skip
     """The gradients of `x` and of each `a`, for layers that read the norm of `x`. That norm is redone, not kept."""
-    normed: Any
-    if has_dropout(layers):
-        needs_d_x = ctx.needs_input_grad[0]
-        normed = pointwise.norm(x, gain, ctx.eps, x.dtype)
-        d_normed, d_as = through_dropout(normed, d_outs, layers, d_low, needs_d_x)
-        d_x = pointwise.norm_backward(x, gain, ctx.eps, d_normed, d_skip.contiguous()) if needs_d_x else None
-        return d_x, d_as
     if ctx.needs_input_grad[0]:
         normed = None if d_low is None else torch.empty_like(x)
         d_normed = input_gradient(d_outs, layers, d_low, stacked)
@@ -214,5 +205,4 @@ def through_norm(
     else:
         d_x = None
         normed = pointwise.norm(x, gain, ctx.eps, x.dtype)
-    d_stacked = None if d_low is None else d_low.T @ normed
-    return d_x, by_layer(d_stacked, layers, 0)
+    return d_x, shrink_backward(normed, layers, d_low)

@@ -20,7 +20,8 @@ TILINGS = {
     "expand": (32, 128, 1, 4, 1),
     "swiglu": (64, 64, 8, 4, 3),
     "swiglu_backward": (64, 64, 8, 4, 3),
-    "dropout_shrink": (16, 256, 1, 4, 3),
+    "dropout_shrink": (64, 64, 8, 4, 3),
+    "dropout_terms": (64, 64, 8, 4, 3),
     "dropout_shrink_backward": (64, 64, 8, 4, 3),
 }
 

@@ -13,6 +13,7 @@ from .layers import (
     adapter_backward,
     by_layer,
     input_gradient,
+    shrink_backward,
     through_layers,
 )
 from .low_rank import Term
@@ -92,7 +93,7 @@ def in_an_epilogue(
         hopper.gate_and_up_backward(*arguments, sums, activation)
         return cast_sums()
     hidden = hopper.gate_and_up_backward(*arguments, None, activation)
-    _, [d_down_a] = through_layers(hidden, [d_out], [down], d_down_low, down.a, needs_d_x=False)
+    [d_down_a] = shrink_backward(hidden, [down], d_down_low)
     return adapters_gradients(d_outs, layers, low, d_down_a)
 
 
