@@ -549,7 +549,8 @@ class RaisingParser(Parser):
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
 FAST_CHOICES = (*FUSED_RECIPE, "cuda_graphs")  # What --fast may set.
-FAST_EXTRAS = ("keep_attention", "keep_gathered")  # What it may add to the fused kernels, where memory is spare.
+# What it may add to the fused kernels, where memory is spare.
+FAST_EXTRAS = ("keep_attention", "keep_attention_blocks", "keep_gathered")
 LONG_ROW = 8192  # Tokens. From there on, attention is worth keeping under a checkpoint.
 LONG_ROW_IN_A_GRAPH = 4096  # The same under a CUDA graph, where keeping it costs the host nothing.
 FAST_OVERRIDES = (*FUSED_RECIPE, "compile_scope")  # Giving one of these, even its default, changes what --fast does.
@@ -734,6 +735,9 @@ class Options(argparse.Namespace):
     keep_attention: bool = declare(
         False, "keep attention's output under checkpointing, with no compiler; --no-keep-attention overrules --fast",
         Affects.STEPS, release=2, addons={True: "keep_attention"}, in_graphs=False)
+    keep_attention_blocks: int | None = declare(
+        None, "with --keep-attention, keep it only in the last N of the checkpointed blocks (default: all)",
+        Affects.STEPS, COUNT, "N", release=2, in_graphs=False)
     activation_offload: bool = declare(
         False, "keep what the blocks save for the backward pass in host memory",
         Affects.STEPS, addons={True: "activation_offload"})
@@ -1341,6 +1345,8 @@ def training_faults(options: Options) -> Iterator[str]:
         yield "--gradient-checkpointing acts on the backward pass, and --forward-only has none. Drop one."
     if (options.checkpoint_blocks or options.keep_attention) and not options.gradient_checkpointing:
         yield "--checkpoint-blocks and --keep-attention need --gradient-checkpointing."
+    if options.keep_attention_blocks and not options.keep_attention:
+        yield "--keep-attention-blocks needs --keep-attention."
     if options.keep_attention and options.jit_backend != "eager":
         yield "--keep-attention acts on eager and the fused kernels. Drop it, or use --jit-backend eager."
     if options.forward_only and options.activation_offload:
@@ -1993,6 +1999,7 @@ def recipe_text(o: Options) -> str:
         "checkpointing": o.gradient_checkpointing,
         f"of the first {o.checkpoint_blocks} block(s)": o.checkpoint_blocks,
         "attention's output kept": o.keep_attention,
+        f"in {o.keep_attention_blocks} block(s)": o.keep_attention_blocks,
         "chunked loss": o.loss == "chunked",
         f"kernels {o.kernels}": o.kernels != "stock",
         "matmuls by cuBLAS": o.no_hopper_matmuls,
@@ -2055,7 +2062,7 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
         ("with --forward-only", o.forward_only, "lr lora_dropout"),
         ("with --forward-only", o.forward_only, "lr_scheduler warmup_steps optim weight_decay max_grad_norm"),
         ("in float32", o.dtype == "float32" and not o.config, "autocast"),
-        ("with eager or math attention", has_no_attention_kernel(o), "keep_attention"),
+        ("with eager or math attention", has_no_attention_kernel(o), "keep_attention keep_attention_blocks"),
         ("without a compiler", o.jit_backend == "eager", "compile_scope"),
         ("without FSDP2", o.strategy != "fsdp2", "prefetch"),
         ("with no gradients to reduce", o.strategy == "auto" or o.forward_only, "reduce_dtype"),
@@ -6040,9 +6047,10 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
         compiler.fallbacks.append("to one graph a block: thunder.jit cannot trace a whole transformers model")
     blocks = find_blocks(model)
     recomputed = blocks[: options.checkpoint_blocks] if options.gradient_checkpointing else []
+    keeping = recomputed[-(options.keep_attention_blocks or len(blocks)) :] if options.keep_attention else []
     for block in blocks:  # The last ones keep their activations, which the backward pass frees first.
         block.forward = wrap_block(block.forward, compiler if scope == "block" else None, block in recomputed)
-        if options.keep_attention and block in recomputed:
+        if block in keeping:
             contexts = load_addon("keep_attention", "--keep-attention").contexts
             block.forward = functools.partial(block.forward, context_fn=contexts)
     if scope == "model":
@@ -8622,6 +8630,10 @@ ROUTED_TENSORS = 4  # As wide as the stream, for each expert of a token.
 STATE_BYTES = 16  # For a trained element: its gradient, Adam's moments and a copy to reduce, all as if in float32.
 DECODED_BLOCKS = 4  # A 4-bit block, once it is decoded.
 HEAD_BYTES = 2**31  # The logits of one chunk.
+# Whoever checkpoints wants a low peak. So --fast spends on attention's output at most a share of what the weights and
+# the blocks' inputs take, or a small amount if that is more.
+ATTENTION_SHARE = 0.25
+SMALL_BYTES = 2 * 2**30
 
 
 def held_bytes(groups: list[list[Tensor]], options: Options) -> int:
@@ -8639,14 +8651,20 @@ def held_bytes(groups: list[list[Tensor]], options: Options) -> int:
     return total
 
 
+def attention_bytes(text: Config) -> list[int]:
+    """For each block, what it keeps of a token's softmax attention: a bfloat16 output and float32 log sums."""
+    sizes = [layer.num_attention_heads * (2 * head_size_of(layer) + 4) for layer in text.per_layer_config]
+    kinds = getattr(text, "layer_types", None) or [None] * len(sizes)
+    return [0 if kind == "linear_attention" else size for size, kind in zip(sizes, kinds, strict=True)]
+
+
 def bytes_a_token(text: Config) -> int:
-    """A bound on the activations in bfloat16, where each block keeps its input and its attention's output."""
+    """A bound on the activations in bfloat16, where each block keeps only its input."""
     kept = 0
     working = 0
     for layer in text.per_layer_config:
         attention_width = layer.num_attention_heads * head_size_of(layer)
-        log_sums = 2 * layer.num_attention_heads  # They are in float32.
-        kept += layer.hidden_size + attention_width + log_sums
+        kept += layer.hidden_size
         dense_width = getattr(layer, "intermediate_size", 0) + getattr(layer, "shared_expert_intermediate_size", 0)
         expert_width = getattr(layer, "moe_intermediate_size", None) or dense_width
         an_expert = MLP_TENSORS * expert_width + ROUTED_TENSORS * layer.hidden_size
@@ -8657,8 +8675,22 @@ def bytes_a_token(text: Config) -> int:
 
 def most_bytes_keeping_attention(model: Any, options: Options) -> int:
     """A bound on the peak of a checkpointed, fused step with --keep-attention. `model` may be on the meta device."""
-    activations = options.mbs * options.seq_length * bytes_a_token(model.config.get_text_config())
+    text = model.config.get_text_config()
+    kept = sum(attention_bytes(text)[::-1][: options.keep_attention_blocks])
+    activations = options.mbs * options.seq_length * (bytes_a_token(text) + kept)
     return held_bytes(weight_groups(model), options) + activations
+
+
+def blocks_to_keep_attention(model: Any, options: Options) -> int | None:
+    """None for all. It goes by the unsharded model and by no card, so that a job does the same work on any GPUs."""
+    text = model.config.get_text_config()
+    tokens = options.mbs * options.seq_length
+    inputs = tokens * sum(2 * layer.hidden_size for layer in text.per_layer_config)
+    weights = sum(map(tensor_bytes, weight_groups(model)))
+    budget = max(ATTENTION_SHARE * (weights + inputs), SMALL_BYTES)
+    totals = list(itertools.accumulate(reversed(attention_bytes(text))))
+    count = sum(tokens * total <= budget for total in totals)
+    return None if count == len(totals) else max(count, 1)  # The last block's is there at the peak anyway.
 
 
 def gains_by_keeping_attention(options: Options) -> bool:
@@ -8683,7 +8715,10 @@ class Extras:
         options = self.taken_from(options)
         if "keep_attention" in self.names and gains_by_keeping_attention(options):
             room = SURE_SHARE * card_bytes - SURE_RESERVE_BYTES
-            options.keep_attention = most_bytes_keeping_attention(self.model, options) <= room
+            blocks = blocks_to_keep_attention(self.model, options)
+            keeping = altered(options, keep_attention=True, keep_attention_blocks=blocks)
+            if most_bytes_keeping_attention(self.model, keeping) <= room:
+                options = keeping
         if "keep_gathered" in self.names and could_keep_gathered(options):
             options.keep_gathered = "auto"
         return options
@@ -8697,6 +8732,8 @@ UNSHARED_CARD = 0.9  # The share of its memory that is free, at the least.
 EXTRA_NOTES = {
     "keep_attention": "--fast keeps attention's output, since the rows are long and it fits. "
     "--no-keep-attention saves that memory.",
+    "keep_attention_blocks": "It does so in only some blocks, to leave checkpointing most of its saving. "
+    "--keep-attention keeps it in all, which is faster.",
     "keep_gathered": "--fast keeps as many blocks gathered as fit, which a trial step shows first. "
     "--keep-gathered 0 saves that memory.",
 }
@@ -8811,7 +8848,8 @@ def agree_on_attention(options: Options, world: World, report: Report) -> None:
             "--fast drops --keep-attention, since a card is too small for it, or another process holds memory there."
         )
         options.keep_attention = False
-        report.result["fast_extras"].remove("keep_attention")
+        options.keep_attention_blocks = None
+        report.result["fast_extras"] = [name for name in report.result["fast_extras"] if name == "keep_gathered"]
         report.result["command"] = repeat_command(options)
 
 

@@ -37,7 +37,7 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
         ("with --forward-only", o.forward_only, "lr lora_dropout"),
         ("with --forward-only", o.forward_only, "lr_scheduler warmup_steps optim weight_decay max_grad_norm"),
         ("in float32", o.dtype == "float32" and not o.config, "autocast"),
-        ("with eager or math attention", has_no_attention_kernel(o), "keep_attention"),
+        ("with eager or math attention", has_no_attention_kernel(o), "keep_attention keep_attention_blocks"),
         ("without a compiler", o.jit_backend == "eager", "compile_scope"),
         ("without FSDP2", o.strategy != "fsdp2", "prefetch"),
         ("with no gradients to reduce", o.strategy == "auto" or o.forward_only, "reduce_dtype"),

@@ -234,9 +234,10 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
         compiler.fallbacks.append("to one graph a block: thunder.jit cannot trace a whole transformers model")
     blocks = find_blocks(model)
     recomputed = blocks[: options.checkpoint_blocks] if options.gradient_checkpointing else []
+    keeping = recomputed[-(options.keep_attention_blocks or len(blocks)) :] if options.keep_attention else []
     for block in blocks:  # The last ones keep their activations, which the backward pass frees first.
         block.forward = wrap_block(block.forward, compiler if scope == "block" else None, block in recomputed)
-        if options.keep_attention and block in recomputed:
+        if block in keeping:
             contexts = load_addon("keep_attention", "--keep-attention").contexts
             block.forward = functools.partial(block.forward, context_fn=contexts)
     if scope == "model":

@@ -27,6 +27,8 @@ UNSHARED_CARD = 0.9  # The share of its memory that is free, at the least.
 EXTRA_NOTES = {
     "keep_attention": "--fast keeps attention's output, since the rows are long and it fits. "
     "--no-keep-attention saves that memory.",
+    "keep_attention_blocks": "It does so in only some blocks, to leave checkpointing most of its saving. "
+    "--keep-attention keeps it in all, which is faster.",
     "keep_gathered": "--fast keeps as many blocks gathered as fit, which a trial step shows first. "
     "--keep-gathered 0 saves that memory.",
 }
@@ -141,5 +143,6 @@ def agree_on_attention(options: Options, world: World, report: Report) -> None:
             "--fast drops --keep-attention, since a card is too small for it, or another process holds memory there."
         )
         options.keep_attention = False
-        report.result["fast_extras"].remove("keep_attention")
+        options.keep_attention_blocks = None
+        report.result["fast_extras"] = [name for name in report.result["fast_extras"] if name == "keep_gathered"]
         report.result["command"] = repeat_command(options)

@@ -10,7 +10,8 @@ from .flags import ANY_VALUE, Affects, Flag, Heading, Json, NotGiven, as_it_is, 
 FAST_RECIPE = {"jit_backend": "inductor", "loss": "chunked"}  # Where the fused kernels do not suit.
 FUSED_RECIPE = {"jit_backend": "eager", "loss": "stock", "kernels": "fused"}
 FAST_CHOICES = (*FUSED_RECIPE, "cuda_graphs")  # What --fast may set.
-FAST_EXTRAS = ("keep_attention", "keep_gathered")  # What it may add to the fused kernels, where memory is spare.
+# What it may add to the fused kernels, where memory is spare.
+FAST_EXTRAS = ("keep_attention", "keep_attention_blocks", "keep_gathered")
 LONG_ROW = 8192  # Tokens. From there on, attention is worth keeping under a checkpoint.
 LONG_ROW_IN_A_GRAPH = 4096  # The same under a CUDA graph, where keeping it costs the host nothing.
 FAST_OVERRIDES = (*FUSED_RECIPE, "compile_scope")  # Giving one of these, even its default, changes what --fast does.
@@ -195,6 +196,9 @@ class Options(argparse.Namespace):
     keep_attention: bool = declare(
         False, "keep attention's output under checkpointing, with no compiler; --no-keep-attention overrules --fast",
         Affects.STEPS, release=2, addons={True: "keep_attention"}, in_graphs=False)
+    keep_attention_blocks: int | None = declare(
+        None, "with --keep-attention, keep it only in the last N of the checkpointed blocks (default: all)",
+        Affects.STEPS, COUNT, "N", release=2, in_graphs=False)
     activation_offload: bool = declare(
         False, "keep what the blocks save for the backward pass in host memory",
         Affects.STEPS, addons={True: "activation_offload"})

@@ -24,6 +24,10 @@ ROUTED_TENSORS = 4  # As wide as the stream, for each expert of a token.
 STATE_BYTES = 16  # For a trained element: its gradient, Adam's moments and a copy to reduce, all as if in float32.
 DECODED_BLOCKS = 4  # A 4-bit block, once it is decoded.
 HEAD_BYTES = 2**31  # The logits of one chunk.
+# Whoever checkpoints wants a low peak. So --fast spends on attention's output at most a share of what the weights and
+# the blocks' inputs take, or a small amount if that is more.
+ATTENTION_SHARE = 0.25
+SMALL_BYTES = 2 * 2**30
 
 
 def held_bytes(groups: list[list[Tensor]], options: Options) -> int:
@@ -41,14 +45,20 @@ def held_bytes(groups: list[list[Tensor]], options: Options) -> int:
     return total
 
 
+def attention_bytes(text: Config) -> list[int]:
+    """For each block, what it keeps of a token's softmax attention: a bfloat16 output and float32 log sums."""
+    sizes = [layer.num_attention_heads * (2 * head_size_of(layer) + 4) for layer in text.per_layer_config]
+    kinds = getattr(text, "layer_types", None) or [None] * len(sizes)
+    return [0 if kind == "linear_attention" else size for size, kind in zip(sizes, kinds, strict=True)]
+
+
 def bytes_a_token(text: Config) -> int:
-    """A bound on the activations in bfloat16, where each block keeps its input and its attention's output."""
+    """A bound on the activations in bfloat16, where each block keeps only its input."""
     kept = 0
     working = 0
     for layer in text.per_layer_config:
         attention_width = layer.num_attention_heads * head_size_of(layer)
-        log_sums = 2 * layer.num_attention_heads  # They are in float32.
-        kept += layer.hidden_size + attention_width + log_sums
+        kept += layer.hidden_size
         dense_width = getattr(layer, "intermediate_size", 0) + getattr(layer, "shared_expert_intermediate_size", 0)
         expert_width = getattr(layer, "moe_intermediate_size", None) or dense_width
         an_expert = MLP_TENSORS * expert_width + ROUTED_TENSORS * layer.hidden_size
@@ -59,8 +69,22 @@ def bytes_a_token(text: Config) -> int:
 
 def most_bytes_keeping_attention(model: Any, options: Options) -> int:
     """A bound on the peak of a checkpointed, fused step with --keep-attention. `model` may be on the meta device."""
-    activations = options.mbs * options.seq_length * bytes_a_token(model.config.get_text_config())
+    text = model.config.get_text_config()
+    kept = sum(attention_bytes(text)[::-1][: options.keep_attention_blocks])
+    activations = options.mbs * options.seq_length * (bytes_a_token(text) + kept)
     return held_bytes(weight_groups(model), options) + activations
+
+
+def blocks_to_keep_attention(model: Any, options: Options) -> int | None:
+    """None for all. It goes by the unsharded model and by no card, so that a job does the same work on any GPUs."""
+    text = model.config.get_text_config()
+    tokens = options.mbs * options.seq_length
+    inputs = tokens * sum(2 * layer.hidden_size for layer in text.per_layer_config)
+    weights = sum(map(tensor_bytes, weight_groups(model)))
+    budget = max(ATTENTION_SHARE * (weights + inputs), SMALL_BYTES)
+    totals = list(itertools.accumulate(reversed(attention_bytes(text))))
+    count = sum(tokens * total <= budget for total in totals)
+    return None if count == len(totals) else max(count, 1)  # The last block's is there at the peak anyway.
 
 
 def gains_by_keeping_attention(options: Options) -> bool:
@@ -85,7 +109,10 @@ class Extras:
         options = self.taken_from(options)
         if "keep_attention" in self.names and gains_by_keeping_attention(options):
             room = SURE_SHARE * card_bytes - SURE_RESERVE_BYTES
-            options.keep_attention = most_bytes_keeping_attention(self.model, options) <= room
+            blocks = blocks_to_keep_attention(self.model, options)
+            keeping = altered(options, keep_attention=True, keep_attention_blocks=blocks)
+            if most_bytes_keeping_attention(self.model, keeping) <= room:
+                options = keeping
         if "keep_gathered" in self.names and could_keep_gathered(options):
             options.keep_gathered = "auto"
         return options

@@ -51,6 +51,7 @@ def recipe_text(o: Options) -> str:
         "checkpointing": o.gradient_checkpointing,
         f"of the first {o.checkpoint_blocks} block(s)": o.checkpoint_blocks,
         "attention's output kept": o.keep_attention,
+        f"in {o.keep_attention_blocks} block(s)": o.keep_attention_blocks,
         "chunked loss": o.loss == "chunked",
         f"kernels {o.kernels}": o.kernels != "stock",
         "matmuls by cuBLAS": o.no_hopper_matmuls,

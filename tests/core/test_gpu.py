@@ -303,6 +303,7 @@ def test_todays_families_pass_the_check_under_the_compilers(family, backend, tmp
         "--lora-rank 128 --lora-dropout 0.1 --method qlora",
         "--adapter-dtype float32 --autocast --modules-to-save lm_head,embed_tokens",
         "--gradient-checkpointing --keep-attention --checkpoint-blocks 1",
+        "--gradient-checkpointing --keep-attention --keep-attention-blocks 1",
         "--gradient-checkpointing --keep-attention --packing",
     ],
 )
@@ -316,7 +317,7 @@ def test_everyday_recipes_keep_the_fused_kernels_and_their_graph(flags, llama, b
 def test_fast_keeps_attention_on_long_rows_and_trains_as_it_does_without(bench, monkeypatch):
     monkeypatch.setattr("peftbench.core.fast.UNSHARED_CARD", 0)  # Other tests may hold memory.
     job = "--device cuda --model tiny --seq-length 20000 --gradient-checkpointing --fast --max-steps 5"
-    kept, lean = bench(job), bench(f"{job} --no-keep-attention")  # The MLP takes two tiles.
+    kept, lean = bench(job), bench(f"{job} --no-keep-attention")  # The MLP takes three tiles.
     assert (kept["exit"], kept["fast_extras"], kept["config"]["cuda_graphs"]) == (0, ["keep_attention"], True)
     assert (lean["exit"], lean["fast_extras"], lean["config"]["keep_attention"]) == (0, [], False)
     for key, tolerance in (("loss", 1e-3), ("grad_norm", 0.05)):

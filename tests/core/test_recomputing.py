@@ -41,6 +41,9 @@ def attention_passes(flags):
         ("", "", 6),
         ("", "--checkpoint-blocks 2", 5),
         ("", "--keep-attention", 3),
+        ("", "--keep-attention --keep-attention-blocks 2", 4),
+        ("", "--keep-attention --keep-attention-blocks 1 --checkpoint-blocks 2", 4),
+        ("", "--keep-attention --keep-attention-blocks 9", 3),
         ("--packing", "--keep-attention --checkpoint-blocks 9", 3),
         pytest.param(
             "--kernels fused", "--keep-attention", 3, marks=pytest.mark.skipif(not INTERPRETED, reason="Triton")
@@ -58,6 +61,7 @@ def test_only_what_is_asked_for_is_recomputed_and_the_gradients_stay(job, flags,
     ("flags", "words"),
     [
         ("--checkpoint-blocks 1", "need --gradient-checkpointing"),
+        ("--gradient-checkpointing --keep-attention-blocks 1", "needs --keep-attention"),
         ("--gradient-checkpointing --keep-attention --jit-backend inductor", "--jit-backend eager"),
     ],
 )
@@ -73,6 +77,14 @@ def activations(flags):
     traced = Estimate(planner.model, planner.config, job)
     traced.add(job.mbs)
     return max(sizes[ACTIVATIONS] for sizes in traced.at(job.mbs).values())
+
+
+def test_plan_counts_attentions_output_in_the_blocks_that_keep_it():
+    deep = "--fixed-num-hidden-layers 9 --keep-attention"
+    few, more, every = (
+        activations(f"{deep} {flag}") for flag in ("--keep-attention-blocks 3", "--keep-attention-blocks 5", "")
+    )
+    assert every - more == 2 * (more - few) > 0
 
 
 def test_plan_holds_no_offloaded_block_however_deep_the_model():

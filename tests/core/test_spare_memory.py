@@ -39,11 +39,27 @@ def test_llama_8b_keeps_attention_where_it_was_measured_to_fit_and_not_at_four_t
     assert not extras.added_to(altered(job, mbs=4), 79.2 * GIB).keep_attention
 
 
+@pytest.mark.parametrize(
+    ("flags", "blocks"),
+    [
+        ("--seq-length 16384", None),
+        ("--seq-length 32768", 22),  # A quarter of 15.04 and 8 GiB, at 260 MiB for a block.
+        ("--seq-length 32768 --simulate-world-size 8", 22),
+        ("--seq-length 8192 --mbs 8", 15),
+        ("--seq-length 32768 --fixed-num-hidden-layers 7", None),  # That is over a quarter, but under 2 GiB.
+    ],
+)
+def test_attentions_output_gets_a_quarter_of_what_the_weights_and_the_blocks_inputs_take(flags, blocks):
+    job = options_for(f"{LLAMA} --dtype bfloat16 --gradient-checkpointing {flags}")
+    chosen = Extras(FAST_EXTRAS, meta_model_for(job)).added_to(job, 79.2 * GIB)
+    assert (chosen.keep_attention, chosen.keep_attention_blocks) == (True, blocks)
+
+
 @pytest.mark.parametrize(("other", "free", "kept"), [(True, 78, True), (False, 78, False), (True, 40, False)])
 def test_attention_is_kept_only_if_every_node_has_chosen_it_and_has_its_card_free(other, free, kept, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIB, 80 * GIB))
     given = options_for("--gradient-checkpointing")
-    chosen = altered(given, keep_attention=True)
+    chosen = altered(given, keep_attention=True, keep_attention_blocks=1)
     report = new_report(chosen)
     announce_fast(given, chosen, report)
     agree_on_attention(chosen, SimpleNamespace(on_gpu=True, device=0, gather=lambda own: [own, other]), report)

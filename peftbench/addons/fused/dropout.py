@@ -17,6 +17,7 @@ from .low_rank import MAX_RANK, dot, flat, thin, tiling
 from .masks import Dropout, kept, mask_arguments
 
 MOST_IN_A_PASS = 3
+TUNED_ROWS = 4096
 Masks = Sequence[tuple[int, Dropout]]  # Each adapter's rank and dropout, in the order of the stack.
 
 
@@ -70,10 +71,12 @@ def shrink(x: Tensor, stacked: Tensor, masks: Masks) -> Tensor:
     """`dropout(x) @ a.T` for each adapter. Strips of columns are summed apart, so that every SM has work."""
     count, width = x.shape
     launch = tiling("dropout_shrink", x, MAX_RANK)
-    strips = triton.cdiv(width, launch["COLUMNS"] * launch["TILES"])
+    longer = triton.next_power_of_2(triton.cdiv(count, TUNED_ROWS))  # With more rows, fewer strips are enough.
+    tiles = min(longer * launch["TILES"], triton.cdiv(width, launch["COLUMNS"]))
+    strips = triton.cdiv(width, launch["COLUMNS"] * tiles)
     parts = x.new_empty(strips, count, len(stacked), dtype=torch.float32)
     for start, rank, seeds, threshold in passes(masks):
-        launch = tiling("dropout_shrink", x, rank)
+        launch = tiling("dropout_shrink", x, rank) | {"TILES": tiles}
         shrink_kernel[triton.cdiv(count, launch["ROWS"]), strips](
             x, stacked[start:], parts[..., start:], len(stacked), count, seeds, threshold, rank, width, **launch
         )
@@ -107,6 +110,7 @@ def add_input_gradient(d_x: Tensor, stacked: Tensor, masks: Masks, d_low: Tensor
     count, width = d_x.shape
     for start, rank, seeds, threshold in passes(masks):
         launch = tiling("dropout_terms", d_x, rank)
+        launch["TILES"] = min(launch["TILES"], triton.cdiv(width, launch["COLUMNS"]))
         grid = triton.cdiv(count, launch["ROWS"]), triton.cdiv(width, launch["COLUMNS"] * launch["TILES"])
         masked_terms_kernel[grid](
             d_x, stacked[start:], d_low[:, start:], len(stacked), count, seeds, threshold, rank, width, **launch

@@ -20,9 +20,9 @@ TILINGS = {
     "expand": (32, 128, 1, 4, 1),
     "swiglu": (64, 64, 8, 4, 3),
     "swiglu_backward": (64, 64, 8, 4, 3),
-    "dropout_shrink": (64, 64, 8, 4, 3),
-    "dropout_terms": (64, 64, 8, 4, 3),
-    "dropout_shrink_backward": (64, 64, 8, 4, 3),
+    "dropout_shrink": (32, 64, 16, 2, 4),
+    "dropout_terms": (16, 128, 8, 4, 3),
+    "dropout_shrink_backward": (32, 64, 8, 4, 3),
 }
 
 

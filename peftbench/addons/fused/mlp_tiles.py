@@ -16,7 +16,7 @@ from .layers import Linear, as_arguments, from_arguments, has_dropout, restore, 
 from .mlp import SwiGluAndDown, gate_and_up, through_mlp
 from .mlp import mlp as whole_mlp
 
-TILE_TOKENS = 16384
+TILE_TOKENS = 8192
 
 
 def suits(x: Tensor, layers: list[Linear]) -> bool:

@@ -15,7 +15,8 @@ from .rows import MODEL, RECIPE, Row
 # The flags of a recipe, in the order of its name. The others, such as --mbs, follow it and leave its colour alone.
 RECIPE_FLAGS = (
     "method", "jit_backend", "compile_scope", "thunder_executors", "kernels", "sdpa_backend", "no_hopper_matmuls",
-    "fp8", "loss", "cuda_graphs", "gradient_checkpointing", "checkpoint_blocks", "keep_attention", "activation_offload",
+    "fp8", "loss", "cuda_graphs", "gradient_checkpointing", "checkpoint_blocks", "keep_attention",
+    "keep_attention_blocks", "activation_offload",
 )  # fmt: skip
 
 Thing = TypeVar("Thing")

@@ -50,6 +50,7 @@ CHOICES = {
     ("weight_decay", "0"): "no weight decay",
     ("fixed_num_hidden_layers", "1"): "1 layer",
     ("checkpoint_blocks", "1"): "checkpointing of 1 block",
+    ("keep_attention_blocks", "1"): "attention kept in 1 block",
     ("keep_gathered", "0"): "no block kept gathered",
     ("keep_gathered", "1"): "1 block kept gathered",
     ("keep_gathered", "auto"): "blocks kept gathered as fit",
@@ -84,6 +85,7 @@ TEMPLATES = {
     "dataset_split": "split {}",
     "tokenizer": "tokenizer {}",
     "checkpoint_blocks": "checkpointing of {} blocks",
+    "keep_attention_blocks": "attention kept in {} blocks",
     "kernels": "kernels {}",
     "sdpa_backend": "SDPA {}",
     "thunder_executors": "executors {}",
@@ -126,8 +128,9 @@ def phrase(name: str, value: Any) -> str:
 def phrases_of(options: Json, names: Iterable[str]) -> list[str]:
     """For those of the flags that a run would not have anyway."""
     said = [name for name in names if not is_implied(name, options)]
-    if "checkpoint_blocks" in said and "gradient_checkpointing" in said:  # The one phrase says both.
-        said.remove("gradient_checkpointing")
+    for count, switch in (("checkpoint_blocks", "gradient_checkpointing"), ("keep_attention_blocks", "keep_attention")):
+        if count in said and switch in said:  # The one phrase says both.
+            said.remove(switch)
     return [phrase(name, options[name]) for name in said]
 
 

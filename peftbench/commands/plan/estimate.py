@@ -43,7 +43,8 @@ class Estimate:
         unlike_the_middle = max(options.prefetch, 1) + 1  # Blocks at either end, since some are gathered ahead.
         if options.activation_offload:  # A block's tensors stay while the next runs, and the first's input for good.
             unlike_the_middle = max(unlike_the_middle, 3)
-        every_layer = every_layer or bool(options.checkpoint_blocks)  # No shallower model has its two kinds of block.
+        if options.checkpoint_blocks or options.keep_attention_blocks:  # No shallower model has both kinds of block.
+            every_layer = True
         self.depths = [self.layers] if every_layer else depths_to_trace(model, unlike_the_middle)
         self.edge = self.layers if len(self.depths) == 1 else (self.depths[0] + 1) // 2
         self.traced: dict[int, Peaks] = {}  # By the rows of a micro-batch, at the model's real depth.

@@ -17,7 +17,7 @@ from peftbench.core.model.config import Config
 from peftbench.core.model.describe import Blueprint, draw_blueprint
 from peftbench.core.model.flops import Flops
 from peftbench.core.model.linear_attention import has_fla, runs_stock_delta_rule
-from peftbench.core.options import Options, altered
+from peftbench.core.options import FAST_EXTRAS, Options, altered
 from peftbench.core.parallel.traffic import bytes_sent, count_traffic
 from peftbench.core.result import Report
 from peftbench.core.spare_memory import Extras
@@ -49,7 +49,7 @@ class Planner:
         layout = {"gpus": job_size(job), "strategy": strategy_name(job), "shard_size": shard_count(job)}
         lean = self.memory(self.lean(job))
         job = self.keeping_what_fits(self.as_run(job))
-        kept = {"keep_gathered": job.keep_gathered or 0, "keep_attention": job.keep_attention}
+        kept = {name: getattr(job, name) for name in FAST_EXTRAS} | {"keep_gathered": job.keep_gathered or 0}
         components = self.estimate(job).peak_of(job)(job.mbs)
         peak = {"peak_bytes": sum(components.values()), "by_component": components}
         return layout | kept | lean | peak | {"lean_peak_bytes": lean["peak_bytes"]} | self.speed(job)

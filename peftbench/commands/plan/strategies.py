@@ -53,7 +53,7 @@ def strategy_name(job: Options) -> str:
     return job.strategy
 
 
-def family(job: Options) -> tuple[bool, ...]:
+def family(job: Options) -> tuple[int | None, ...]:
     """Jobs of one family hold the same tensors, apart from the size of their shards."""
     accumulates = job.grad_acc_steps > 1 and not job.forward_only
     holds_partial_sums = job.method == "full" and strategy_name(job) == "hybrid"  # Those of adapters are small.
@@ -64,4 +64,5 @@ def family(job: Options) -> tuple[bool, ...]:
         accumulates,
         holds_partial_sums,
         job.keep_attention,
+        job.keep_attention_blocks,
     )

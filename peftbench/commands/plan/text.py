@@ -71,8 +71,9 @@ def fills_spare_memory(row: Json) -> bool:
 
 def kept_rows(row: Json) -> Rows:
     if fills_spare_memory(row):
+        some_blocks = f" in {count} block(s)" if (count := row.get("keep_attention_blocks")) else ""
         kept = {
-            "attention's output": row["keep_attention"],
+            f"attention's output{some_blocks}": row["keep_attention"],
             f"{row['keep_gathered']} gathered block(s)": row["keep_gathered"],
         }
         yield "", f"that keeps {' and '.join(those_that_apply(kept))} in spare memory"

@@ -41,7 +41,8 @@ class Arithmetic:
         flops: dict[str, float] = defaultdict(float)
         flops["matmuls"] = head + blocks / (FP8_GAIN if job.fp8 else 1)
         flops["experts"] = experts
-        again = 1 if job.keep_attention else 1 + recomputed / 3  # The forward pass is a third of attention's FLOPs.
+        kept = (job.keep_attention_blocks or self.layers) / self.layers if job.keep_attention else 0
+        again = 1 + max(recomputed - kept, 0) / 3  # The forward pass is a third of attention's FLOPs.
         flops["flash_attention"] = again * self.flops.recurrence
         distinct, repeats = np.unique(lengths, return_counts=True)
         layers = Counter(zip(self.flops.layer_costs(), self.flops.windows, self.head_sizes, strict=True))

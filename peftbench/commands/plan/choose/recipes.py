@@ -16,8 +16,8 @@ LARGEST_MICRO_BATCH = 2**15  # Tokens. A larger one gains little, and is a large
 FORMS = ("dtype", "method", "fp8")  # They change the numbers.
 TRIED = (
     *FORMS, "jit_backend", "kernels", "loss", "cuda_graphs", "packing", "var_seq_length", "mbs",
-    "grad_acc_steps", "gradient_checkpointing", "keep_attention", "activation_offload", "devices", "strategy",
-    "shard_size", "keep_gathered",
+    "grad_acc_steps", "gradient_checkpointing", "keep_attention", "keep_attention_blocks", "activation_offload",
+    "devices", "strategy", "shard_size", "keep_gathered",
 )  # fmt: skip
 WITHOUT_BEARING = (  # On a step's time or memory, though they affect something.
     "fast", "seed", "lr", "lr_scheduler", "warmup_steps", "weight_decay", "lora_alpha", "use_rslora", "max_steps",
