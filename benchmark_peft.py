@@ -736,7 +736,7 @@ class Options(argparse.Namespace):
         False, "keep attention's output under checkpointing, with no compiler; --no-keep-attention overrules --fast",
         Affects.STEPS, release=2, addons={True: "keep_attention"}, in_graphs=False)
     keep_attention_blocks: int | None = declare(
-        None, "with --keep-attention, keep it only in the last N of the checkpointed blocks (default: all)",
+        None, "as --keep-attention, in only the last N of the checkpointed blocks",
         Affects.STEPS, COUNT, "N", release=2, in_graphs=False)
     activation_offload: bool = declare(
         False, "keep what the blocks save for the backward pass in host memory",
@@ -905,6 +905,12 @@ def could_keep_gathered(options: Options) -> bool:
     """Whether --keep-gathered would save gathers, and the other flags allow it."""
     is_ruled_out = options.method == "full" or options.cpu_offload or options.no_reshard_after_forward
     return shard_count(options) > 1 and not is_ruled_out
+
+
+def keeping_attention(blocks: list[Any], options: Options) -> list[Any]:
+    """Those of the checkpointed blocks on which --keep-attention acts. The backward pass frees the last ones first."""
+    count = options.keep_attention_blocks or len(blocks)
+    return blocks[-count:]
 
 
 def kept_blocks(options: Options, blocks: int) -> list[int]:
@@ -1345,8 +1351,6 @@ def training_faults(options: Options) -> Iterator[str]:
         yield "--gradient-checkpointing acts on the backward pass, and --forward-only has none. Drop one."
     if (options.checkpoint_blocks or options.keep_attention) and not options.gradient_checkpointing:
         yield "--checkpoint-blocks and --keep-attention need --gradient-checkpointing."
-    if options.keep_attention_blocks and not options.keep_attention:
-        yield "--keep-attention-blocks needs --keep-attention."
     if options.keep_attention and options.jit_backend != "eager":
         yield "--keep-attention acts on eager and the fused kernels. Drop it, or use --jit-backend eager."
     if options.forward_only and options.activation_offload:
@@ -1501,11 +1505,16 @@ def build_parser(kind: type[Parser] = Parser) -> Parser:
     return parser
 
 
+def with_implied(given: Json) -> Json:
+    """--keep-attention-blocks turns on --keep-attention, unless that is given as off."""
+    return {"keep_attention": True} | given if given.get("keep_attention_blocks") else given
+
+
 def given_flags(parser: Parser, argv: Sequence[str] | None) -> Json:
     """Those that the command line gives, even as their defaults."""
     absent = object()
     parsed = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(FLAGS, absent)))
-    return {name: value for name, value in vars(parsed).items() if value is not absent}
+    return with_implied({name: value for name, value in vars(parsed).items() if value is not absent})
 
 
 def parse_flags(argv: Sequence[str] | None) -> Options:
@@ -1518,7 +1527,11 @@ def parse_flags(argv: Sequence[str] | None) -> Options:
         parser.set_defaults(**fast_defaults(given.get("kernels", "stock").lower()))
         if given.get("keep_attention"):  # No compiler takes it.
             parser.set_defaults(jit_backend="eager")
-    return Options(**vars(parser.parse_args(argv)) | {"config": config})
+    options = Options(**vars(parser.parse_args(argv)) | {"config": config})
+    options.keep_attention = given.get("keep_attention", options.keep_attention)
+    if not options.keep_attention:
+        options.keep_attention_blocks = None
+    return options
 
 
 def fast_defaults(kernels: str) -> Json:
@@ -1993,13 +2006,13 @@ def training_phrases(o: Options) -> list[str]:
 
 def recipe_text(o: Options) -> str:
     methods = {"lora": f"LoRA rank {o.lora_rank}", "qlora": f"QLoRA rank {o.lora_rank}", "full": "full fine-tune"}
+    some_blocks = f" in the last {o.keep_attention_blocks} block(s)" if o.keep_attention_blocks else ""
     extras = {
         "forward only": o.forward_only,
         f"attention by {o.attn_implementation}": o.attn_implementation != "sdpa" and o.kernels != "fused",
         "checkpointing": o.gradient_checkpointing,
         f"of the first {o.checkpoint_blocks} block(s)": o.checkpoint_blocks,
-        "attention's output kept": o.keep_attention,
-        f"in {o.keep_attention_blocks} block(s)": o.keep_attention_blocks,
+        f"attention's output kept{some_blocks}": o.keep_attention,
         "chunked loss": o.loss == "chunked",
         f"kernels {o.kernels}": o.kernels != "stock",
         "matmuls by cuBLAS": o.no_hopper_matmuls,
@@ -2079,6 +2092,12 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
             "--warmup-steps has no effect with --lr-scheduler constant, as in transformers. Use constant_with_warmup. "
             "To leave steps out of the timing, use --skip-iters.",
         )
+    if o.keep_attention_blocks:
+        layers = report.result["model"]["layers"]
+        checkpointed = min(o.checkpoint_blocks or layers, layers)
+        if o.keep_attention_blocks > checkpointed:
+            message = f"--keep-attention-blocks is {o.keep_attention_blocks}, but only {checkpointed} are checkpointed."
+            report.warn("flag_unused", f"{message} All of them keep it, as with --keep-attention.")
     if o.kernels == "fused" and o.lora_dropout and o.check:
         report.warn(
             "masks_unchecked",
@@ -2230,6 +2249,7 @@ def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
         "dropping --check": phase == "the check's reference",
         "a smaller --keep-gathered": options.keep_gathered not in (None, 0, "auto"),
         "--keep-gathered 0, which needs no such step": options.keep_gathered == "auto" and running,
+        "a smaller --keep-attention-blocks": training and (options.keep_attention_blocks or 0) > 1,
         "--no-keep-attention": training and options.keep_attention,
         "--attn-implementation sdpa if the model has it": running and could_take_sdpa(options),
         "--loss chunked": whole_logits,
@@ -6047,7 +6067,7 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
         compiler.fallbacks.append("to one graph a block: thunder.jit cannot trace a whole transformers model")
     blocks = find_blocks(model)
     recomputed = blocks[: options.checkpoint_blocks] if options.gradient_checkpointing else []
-    keeping = recomputed[-(options.keep_attention_blocks or len(blocks)) :] if options.keep_attention else []
+    keeping = keeping_attention(recomputed, options) if options.keep_attention else []
     for block in blocks:  # The last ones keep their activations, which the backward pass frees first.
         block.forward = wrap_block(block.forward, compiler if scope == "block" else None, block in recomputed)
         if block in keeping:
@@ -8633,7 +8653,7 @@ HEAD_BYTES = 2**31  # The logits of one chunk.
 # Whoever checkpoints wants a low peak. So --fast spends on attention's output at most a share of what the weights and
 # the blocks' inputs take, or a small amount if that is more.
 ATTENTION_SHARE = 0.25
-SMALL_BYTES = 2 * 2**30
+SMALL_BYTES = 3 * 2**30
 
 
 def held_bytes(groups: list[list[Tensor]], options: Options) -> int:
@@ -8676,7 +8696,7 @@ def bytes_a_token(text: Config) -> int:
 def most_bytes_keeping_attention(model: Any, options: Options) -> int:
     """A bound on the peak of a checkpointed, fused step with --keep-attention. `model` may be on the meta device."""
     text = model.config.get_text_config()
-    kept = sum(attention_bytes(text)[::-1][: options.keep_attention_blocks])
+    kept = sum(keeping_attention(attention_bytes(text), options))
     activations = options.mbs * options.seq_length * (bytes_a_token(text) + kept)
     return held_bytes(weight_groups(model), options) + activations
 
@@ -8693,11 +8713,15 @@ def blocks_to_keep_attention(model: Any, options: Options) -> int | None:
     return None if count == len(totals) else max(count, 1)  # The last block's is there at the peak anyway.
 
 
+def has_long_rows(options: Options) -> bool:
+    """Long enough that attention is worth keeping under a checkpoint."""
+    return options.seq_length >= (LONG_ROW_IN_A_GRAPH if options.cuda_graphs else LONG_ROW)
+
+
 def gains_by_keeping_attention(options: Options) -> bool:
     """With offloading, or a number of blocks to checkpoint, the user has already decided what the memory is for."""
     is_decided = options.activation_offload or options.cpu_offload or options.checkpoint_blocks
-    shortest = LONG_ROW_IN_A_GRAPH if options.cuda_graphs else LONG_ROW
-    return options.gradient_checkpointing and options.seq_length >= shortest and not is_decided
+    return options.gradient_checkpointing and has_long_rows(options) and not is_decided
 
 
 @dataclass(frozen=True)
@@ -8847,9 +8871,9 @@ def agree_on_attention(options: Options, world: World, report: Report) -> None:
         logger.info(
             "--fast drops --keep-attention, since a card is too small for it, or another process holds memory there."
         )
-        options.keep_attention = False
-        options.keep_attention_blocks = None
-        report.result["fast_extras"] = [name for name in report.result["fast_extras"] if name == "keep_gathered"]
+        for name in {"keep_attention", "keep_attention_blocks"}.intersection(report.result["fast_extras"]):
+            setattr(options, name, getattr(Options, name))
+            report.result["fast_extras"].remove(name)
         report.result["command"] = repeat_command(options)
 
 

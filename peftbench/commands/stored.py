@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from peftbench.core.command_line import with_implied
 from peftbench.core.errors import InputError
 from peftbench.core.flags import Json
 from peftbench.core.options import FAST_EXTRAS, Options, default_options
@@ -58,7 +59,7 @@ def interruption_mark(result: Path) -> Path:
 
 def extras_of_trial(config: Json, given: Json) -> list[str]:
     """What its result would have as `fast_extras`."""
-    return [name for name in FAST_EXTRAS if config.get(name) and name not in given]
+    return [name for name in FAST_EXTRAS if config.get(name) and name not in with_implied(given)]
 
 
 def not_run(path: Path, configuration: Json) -> Run:

@@ -54,6 +54,12 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
             "--warmup-steps has no effect with --lr-scheduler constant, as in transformers. Use constant_with_warmup. "
             "To leave steps out of the timing, use --skip-iters.",
         )
+    if o.keep_attention_blocks:
+        layers = report.result["model"]["layers"]
+        checkpointed = min(o.checkpoint_blocks or layers, layers)
+        if o.keep_attention_blocks > checkpointed:
+            message = f"--keep-attention-blocks is {o.keep_attention_blocks}, but only {checkpointed} are checkpointed."
+            report.warn("flag_unused", f"{message} All of them keep it, as with --keep-attention.")
     if o.kernels == "fused" and o.lora_dropout and o.check:
         report.warn(
             "masks_unchecked",
@@ -205,6 +211,7 @@ def memory_remedies(options: Options, model: ModelSection, phase: str) -> str:
         "dropping --check": phase == "the check's reference",
         "a smaller --keep-gathered": options.keep_gathered not in (None, 0, "auto"),
         "--keep-gathered 0, which needs no such step": options.keep_gathered == "auto" and running,
+        "a smaller --keep-attention-blocks": training and (options.keep_attention_blocks or 0) > 1,
         "--no-keep-attention": training and options.keep_attention,
         "--attn-implementation sdpa if the model has it": running and could_take_sdpa(options),
         "--loss chunked": whole_logits,

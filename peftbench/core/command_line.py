@@ -66,11 +66,16 @@ def build_parser(kind: type[Parser] = Parser) -> Parser:
     return parser
 
 
+def with_implied(given: Json) -> Json:
+    """--keep-attention-blocks turns on --keep-attention, unless that is given as off."""
+    return {"keep_attention": True} | given if given.get("keep_attention_blocks") else given
+
+
 def given_flags(parser: Parser, argv: Sequence[str] | None) -> Json:
     """Those that the command line gives, even as their defaults."""
     absent = object()
     parsed = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(FLAGS, absent)))
-    return {name: value for name, value in vars(parsed).items() if value is not absent}
+    return with_implied({name: value for name, value in vars(parsed).items() if value is not absent})
 
 
 def parse_flags(argv: Sequence[str] | None) -> Options:
@@ -83,7 +88,11 @@ def parse_flags(argv: Sequence[str] | None) -> Options:
         parser.set_defaults(**fast_defaults(given.get("kernels", "stock").lower()))
         if given.get("keep_attention"):  # No compiler takes it.
             parser.set_defaults(jit_backend="eager")
-    return Options(**vars(parser.parse_args(argv)) | {"config": config})
+    options = Options(**vars(parser.parse_args(argv)) | {"config": config})
+    options.keep_attention = given.get("keep_attention", options.keep_attention)
+    if not options.keep_attention:
+        options.keep_attention_blocks = None
+    return options
 
 
 def fast_defaults(kernels: str) -> Json:

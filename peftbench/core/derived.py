@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+from typing import Any
 
 from .flags import flag_name
 from .options import FSDP2_OPTIONS, Options
@@ -65,6 +66,12 @@ def could_keep_gathered(options: Options) -> bool:
     """Whether --keep-gathered would save gathers, and the other flags allow it."""
     is_ruled_out = options.method == "full" or options.cpu_offload or options.no_reshard_after_forward
     return shard_count(options) > 1 and not is_ruled_out
+
+
+def keeping_attention(blocks: list[Any], options: Options) -> list[Any]:
+    """Those of the checkpointed blocks on which --keep-attention acts. The backward pass frees the last ones first."""
+    count = options.keep_attention_blocks or len(blocks)
+    return blocks[-count:]
 
 
 def kept_blocks(options: Options, blocks: int) -> list[int]:

@@ -142,7 +142,7 @@ def agree_on_attention(options: Options, world: World, report: Report) -> None:
         logger.info(
             "--fast drops --keep-attention, since a card is too small for it, or another process holds memory there."
         )
-        options.keep_attention = False
-        options.keep_attention_blocks = None
-        report.result["fast_extras"] = [name for name in report.result["fast_extras"] if name == "keep_gathered"]
+        for name in {"keep_attention", "keep_attention_blocks"}.intersection(report.result["fast_extras"]):
+            setattr(options, name, getattr(Options, name))
+            report.result["fast_extras"].remove(name)
         report.result["command"] = repeat_command(options)

@@ -197,7 +197,7 @@ class Options(argparse.Namespace):
         False, "keep attention's output under checkpointing, with no compiler; --no-keep-attention overrules --fast",
         Affects.STEPS, release=2, addons={True: "keep_attention"}, in_graphs=False)
     keep_attention_blocks: int | None = declare(
-        None, "with --keep-attention, keep it only in the last N of the checkpointed blocks (default: all)",
+        None, "as --keep-attention, in only the last N of the checkpointed blocks",
         Affects.STEPS, COUNT, "N", release=2, in_graphs=False)
     activation_offload: bool = declare(
         False, "keep what the blocks save for the backward pass in host memory",

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .derived import could_keep_gathered, shard_count
+from .derived import could_keep_gathered, keeping_attention, shard_count
 from .model.config import Config, head_size_of
 from .model.experts import active_experts
 from .model.structure import weight_groups
@@ -27,7 +27,7 @@ HEAD_BYTES = 2**31  # The logits of one chunk.
 # Whoever checkpoints wants a low peak. So --fast spends on attention's output at most a share of what the weights and
 # the blocks' inputs take, or a small amount if that is more.
 ATTENTION_SHARE = 0.25
-SMALL_BYTES = 2 * 2**30
+SMALL_BYTES = 3 * 2**30
 
 
 def held_bytes(groups: list[list[Tensor]], options: Options) -> int:
@@ -70,7 +70,7 @@ def bytes_a_token(text: Config) -> int:
 def most_bytes_keeping_attention(model: Any, options: Options) -> int:
     """A bound on the peak of a checkpointed, fused step with --keep-attention. `model` may be on the meta device."""
     text = model.config.get_text_config()
-    kept = sum(attention_bytes(text)[::-1][: options.keep_attention_blocks])
+    kept = sum(keeping_attention(attention_bytes(text), options))
     activations = options.mbs * options.seq_length * (bytes_a_token(text) + kept)
     return held_bytes(weight_groups(model), options) + activations
 
@@ -87,11 +87,15 @@ def blocks_to_keep_attention(model: Any, options: Options) -> int | None:
     return None if count == len(totals) else max(count, 1)  # The last block's is there at the peak anyway.
 
 
+def has_long_rows(options: Options) -> bool:
+    """Long enough that attention is worth keeping under a checkpoint."""
+    return options.seq_length >= (LONG_ROW_IN_A_GRAPH if options.cuda_graphs else LONG_ROW)
+
+
 def gains_by_keeping_attention(options: Options) -> bool:
     """With offloading, or a number of blocks to checkpoint, the user has already decided what the memory is for."""
     is_decided = options.activation_offload or options.cpu_offload or options.checkpoint_blocks
-    shortest = LONG_ROW_IN_A_GRAPH if options.cuda_graphs else LONG_ROW
-    return options.gradient_checkpointing and options.seq_length >= shortest and not is_decided
+    return options.gradient_checkpointing and has_long_rows(options) and not is_decided
 
 
 @dataclass(frozen=True)

@@ -45,13 +45,13 @@ def training_phrases(o: Options) -> list[str]:
 
 def recipe_text(o: Options) -> str:
     methods = {"lora": f"LoRA rank {o.lora_rank}", "qlora": f"QLoRA rank {o.lora_rank}", "full": "full fine-tune"}
+    some_blocks = f" in the last {o.keep_attention_blocks} block(s)" if o.keep_attention_blocks else ""
     extras = {
         "forward only": o.forward_only,
         f"attention by {o.attn_implementation}": o.attn_implementation != "sdpa" and o.kernels != "fused",
         "checkpointing": o.gradient_checkpointing,
         f"of the first {o.checkpoint_blocks} block(s)": o.checkpoint_blocks,
-        "attention's output kept": o.keep_attention,
-        f"in {o.keep_attention_blocks} block(s)": o.keep_attention_blocks,
+        f"attention's output kept{some_blocks}": o.keep_attention,
         "chunked loss": o.loss == "chunked",
         f"kernels {o.kernels}": o.kernels != "stock",
         "matmuls by cuBLAS": o.no_hopper_matmuls,

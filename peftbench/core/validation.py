@@ -92,8 +92,6 @@ def training_faults(options: Options) -> Iterator[str]:
         yield "--gradient-checkpointing acts on the backward pass, and --forward-only has none. Drop one."
     if (options.checkpoint_blocks or options.keep_attention) and not options.gradient_checkpointing:
         yield "--checkpoint-blocks and --keep-attention need --gradient-checkpointing."
-    if options.keep_attention_blocks and not options.keep_attention:
-        yield "--keep-attention-blocks needs --keep-attention."
     if options.keep_attention and options.jit_backend != "eager":
         yield "--keep-attention acts on eager and the fused kernels. Drop it, or use --jit-backend eager."
     if options.forward_only and options.activation_offload:

@@ -41,11 +41,14 @@ def test_they_take_the_fastest_route_and_give_pefts_gradients(family, lora, monk
     ("rows", "width", "ranks", "rates"),
     [
         (9, 40, [150], [0.5]),
-        (70, 600, [5, 5, 5, 5], [0.5] * 4),
+        (45, 1100, [5, 5, 5, 5], [0.5] * 4),
         (530, 24, [16, 16, 3, 70], [0.5, 0.2, 0.2, 0.2]),
     ],
 )
-def test_adapters_that_share_a_pass_each_see_one_dropout_mask_in_all_three_products(rows, width, ranks, rates):
+def test_adapters_that_share_a_pass_each_see_one_dropout_mask_in_all_three_products(
+    rows, width, ranks, rates, monkeypatch
+):
+    monkeypatch.setattr(dropout, "TUNED_ROWS", 40)
     torch.manual_seed(0)
     shapes = [(rows, width), (rows, width), (sum(ranks), width), (rows, sum(ranks))]
     x, before, stacked, d_low = (torch.randn(shape, device=DEVICE) for shape in shapes)

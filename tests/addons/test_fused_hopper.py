@@ -133,6 +133,16 @@ def test_a_block_hands_the_kernels_its_dropout_masks(family, lora, kernels, stan
     assert set(stand_ins) == kernels
 
 
+def test_with_dropout_layers_that_share_an_input_still_sum_its_gradient_in_one_matmul(stand_ins):
+    model = lora_model(lora=RANK_8 | {"lora_dropout": RATE}, num_hidden_layers=1, hidden_size=64)
+    model.enable_input_require_grads()
+    fused.apply(model)
+    loss = model(**batch()).loss
+    stand_ins.clear()
+    loss.backward()
+    assert stand_ins["sum_of_products"] == 2  # Of q, k and v, and of gate and up.
+
+
 def test_tiles_under_a_checkpoint_take_the_kernels_too(stand_ins, monkeypatch):
     model = lora_model(lora=RANK_8, num_hidden_layers=1, hidden_size=64)
     inputs = batch(1, 23) | {"use_cache": False}
@@ -199,6 +209,7 @@ def test_the_tiles_width_fills_the_last_wave(columns, width):
         ("gate_up_backward_matmul", hopper.GATE_UP_BACKWARD | {"RANK": 256, "THIN_PRODUCTS": 0, "DROPOUT": 0}),
         ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 256, "TRANSPOSED": 0, "TERM_DEPTH": 8}),
         ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 224, "TRANSPOSED": 1, "TERM_DEPTH": 384}),
+        ("summed_matmuls", hopper.PROJECT | {"COLUMNS": 256, "TRANSPOSED": 1, "TERM_DEPTH": 0}),
     ],
 )
 def test_a_kernel_builds_with_its_sums_in_registers_and_its_products_asynchronous(name, constants):
@@ -272,7 +283,13 @@ def test_the_mlps_kernels_agree_with_float32(tokens, depth, width, rank, is_one_
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("tokens", "depths", "width", "rank"),
-    [(1001, [520], 776, 8), (4096, [256, 72, 8], 3584, 48), (4090, [64], 4096, 200), (4096, [128, 128], 3072, 64)],
+    [
+        (1001, [520], 776, 8),
+        (4096, [256, 72, 8], 3584, 48),
+        (4090, [64], 4096, 200),
+        (4096, [128, 128], 3072, 64),
+        (2000, [512, 72, 72], 1024, 0),
+    ],
 )
 def test_a_sum_of_products_agrees_with_float32(tokens, depths, width, rank, transposed):
     torch.manual_seed(0)
@@ -281,7 +298,7 @@ def test_a_sum_of_products_agrees_with_float32(tokens, depths, width, rank, tran
         shape = (depth, width) if transposed else (width, depth)
         return draw(tokens, depth), draw(*shape, size=depth**-0.5)
 
-    inputs = (list(map(pair, depths)), pair(rank), transposed, draw(width), draw(tokens, width))
+    inputs = (list(map(pair, depths)), pair(rank) if rank else None, transposed, draw(width), draw(tokens, width))
     wanted = plain_sum(*in_float32(inputs))
     torch.testing.assert_close(hopper.sum_of_products(*inputs).float(), wanted, rtol=2**-8, atol=1e-3)
 

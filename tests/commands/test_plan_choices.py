@@ -191,6 +191,23 @@ def test_offloading_is_tried_where_a_slow_link_needs_a_larger_batch():
     assert (cheapest["link_bound"], "--activation-offload" in cheapest["flags"]) == (False, True)
 
 
+def test_attention_is_kept_in_some_blocks_where_all_do_not_fit_and_a_row_without_it_tells_fast_so(monkeypatch):
+    monkeypatch.setattr("peftbench.core.spare_memory.SMALL_BYTES", 0)
+    job = "--model meta-llama/Llama-3.1-8B --fixed-num-hidden-layers 6 --seq-length 32768 --gradient-checkpointing"
+
+    def fastest(gib):
+        result = planned(
+            f"{job} --method lora --no-fp8 --no-activation-offload --tokens 1e8 --gpus 1 --gpu-memory {gib}"
+        )
+        return choice_with(result, "h100", "fastest")
+
+    some, none = fastest(10.75), fastest(9.9)
+    assert some["flags"] == ["--fast", "--keep-attention", "--keep-attention-blocks 5"]
+    assert none["flags"] == ["--fast", "--no-keep-attention"]
+    assert some["hours_low"] < none["hours_low"]
+    assert some["peak_bytes"] > none["peak_bytes"]
+
+
 def test_the_fewest_cards_may_be_an_odd_number():
     result = planned(
         f"{ONE_RECIPE} --gradient-checkpointing --loss chunked --gpu l4 --gpu-memory 15 --tokens 1e6 --gpus 2"

@@ -117,6 +117,7 @@ def chosen(monkeypatch, tmp_path):
 
 FUSED = "--jit-backend eager --loss stock --kernels fused"
 LONG = "--gradient-checkpointing --seq-length 8192"
+ONE_BLOCK = "--keep-attention-blocks 1"
 COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
 
 
@@ -146,6 +147,10 @@ COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
         ({"flags": f"{LONG} --seq-length 4095"}, f"{FUSED} --cuda-graphs"),
         ({"flags": f"{LONG} --seq-length 4096"}, f"{FUSED} --cuda-graphs --keep-attention"),
         ({"flags": f"{LONG} --seq-length 8191 --no-cuda-graphs"}, FUSED),
+        (
+            {"flags": f"{LONG} --keep-attention-blocks 1"},
+            f"{FUSED} --cuda-graphs --keep-attention --keep-attention-blocks 1",
+        ),
         ({"flags": f"{LONG} --no-keep-attention"}, f"{FUSED} --cuda-graphs"),
         ({"flags": f"{LONG} --checkpoint-blocks 1"}, f"{FUSED} --cuda-graphs"),
         ({"flags": f"{LONG} --activation-offload"}, FUSED),

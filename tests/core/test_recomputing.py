@@ -4,12 +4,13 @@ from collections import Counter
 
 import pytest
 import torch
-from harness import INTERPRETED, built, first_step
+from harness import INTERPRETED, built, first_step, options_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from peftbench.commands import plan
 from peftbench.commands.plan.estimate import Estimate
 from peftbench.commands.plan.ledger import ACTIVATIONS
+from peftbench.core.model.structure import find_blocks
 
 DEEP = "--fixed-num-hidden-layers 3 --seq-length 24"
 CHECKPOINTED = f"{DEEP} --gradient-checkpointing"
@@ -41,7 +42,7 @@ def attention_passes(flags):
         ("", "", 6),
         ("", "--checkpoint-blocks 2", 5),
         ("", "--keep-attention", 3),
-        ("", "--keep-attention --keep-attention-blocks 2", 4),
+        ("", "--keep-attention-blocks 2", 4),
         ("", "--keep-attention --keep-attention-blocks 1 --checkpoint-blocks 2", 4),
         ("", "--keep-attention --keep-attention-blocks 9", 3),
         ("--packing", "--keep-attention --checkpoint-blocks 9", 3),
@@ -61,7 +62,7 @@ def test_only_what_is_asked_for_is_recomputed_and_the_gradients_stay(job, flags,
     ("flags", "words"),
     [
         ("--checkpoint-blocks 1", "need --gradient-checkpointing"),
-        ("--gradient-checkpointing --keep-attention-blocks 1", "needs --keep-attention"),
+        ("--keep-attention-blocks 1", "need --gradient-checkpointing"),
         ("--gradient-checkpointing --keep-attention --jit-backend inductor", "--jit-backend eager"),
     ],
 )
@@ -69,6 +70,24 @@ def test_what_would_do_nothing_is_refused(flags, words, capsys):
     with pytest.raises(SystemExit):
         first_step(flags)
     assert words in capsys.readouterr().err
+
+
+def test_turning_it_off_also_drops_its_number_of_blocks():
+    job = options_for("--gradient-checkpointing --keep-attention --keep-attention-blocks 1 --no-keep-attention")
+    assert (job.keep_attention, job.keep_attention_blocks) == (False, None)
+
+
+@pytest.mark.parametrize(("blocks", "warns"), [(1, False), (2, True)])
+def test_more_blocks_than_are_checkpointed_get_a_warning(blocks, warns, bench):
+    result = bench(f"--gradient-checkpointing --checkpoint-blocks 1 --keep-attention-blocks {blocks}")
+    assert ("flag_unused" in [warning["code"] for warning in result["warnings"]]) == warns
+
+
+def test_it_is_the_last_of_the_checkpointed_blocks_that_keep_attention():
+    flags = f"{CHECKPOINTED} --checkpoint-blocks 2 --keep-attention --keep-attention-blocks 1"
+    with built(flags) as (trainer, _, _):
+        keywords = [getattr(block.forward, "keywords", {}) for block in find_blocks(trainer.model)]
+    assert ["context_fn" in given for given in keywords] == [False, True, False]
 
 
 def activations(flags):

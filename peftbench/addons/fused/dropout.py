@@ -55,7 +55,7 @@ def shrink_kernel(
         columns = (tl.program_id(1) * TILES + tile) * COLUMNS + tl.arange(0, COLUMNS)
         inside = (rows[:, None] < count) & (columns[None, :] < WIDTH)
         values = tl.load(x + rows[:, None] * WIDTH + columns[None, :], inside, 0.0)
-        grown: tl.tuple = ()
+        grown: tl.tuple = ()  # Triton has no lists.
         for index in tl.static_range(len(seeds)):
             masked = tl.where(kept(drawn[index], threshold, rows, columns), values, 0.0)
             a_tile = flat(a + index * RANK * WIDTH, columns, WIDTH, RANK, PAD)
@@ -67,13 +67,19 @@ def shrink_kernel(
         tl.store(target + index * RANK, totals[index], (rows[:, None] < count) & (ranks < RANK))
 
 
+def strips_of(x: Tensor) -> tuple[int, int]:
+    """Into how many strips `shrink` cuts the columns, and the tiles of each. With more rows, fewer are enough."""
+    tuned = tiling("dropout_shrink", x, 0)  # The rank changes only the stages.
+    tiles_across = triton.cdiv(x.shape[1], tuned["COLUMNS"])
+    times_the_rows = triton.next_power_of_2(triton.cdiv(len(x), TUNED_ROWS))
+    tiles = min(times_the_rows * tuned["TILES"], tiles_across)
+    return triton.cdiv(tiles_across, tiles), tiles
+
+
 def shrink(x: Tensor, stacked: Tensor, masks: Masks) -> Tensor:
     """`dropout(x) @ a.T` for each adapter. Strips of columns are summed apart, so that every SM has work."""
     count, width = x.shape
-    launch = tiling("dropout_shrink", x, MAX_RANK)
-    longer = triton.next_power_of_2(triton.cdiv(count, TUNED_ROWS))  # With more rows, fewer strips are enough.
-    tiles = min(longer * launch["TILES"], triton.cdiv(width, launch["COLUMNS"]))
-    strips = triton.cdiv(width, launch["COLUMNS"] * tiles)
+    strips, tiles = strips_of(x)
     parts = x.new_empty(strips, count, len(stacked), dtype=torch.float32)
     for start, rank, seeds, threshold in passes(masks):
         launch = tiling("dropout_shrink", x, rank) | {"TILES": tiles}

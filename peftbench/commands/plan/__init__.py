@@ -68,7 +68,7 @@ def make_plan(own: argparse.Namespace, job: Options) -> Json:
     if best is not None and best != job and not result["choices"]:
         result["warnings"] += warn_about_advice(planner.row(best))
     return result | {
-        "traced_layers": planner.estimate(job).depths,
+        "traced_layers": planner.estimate(planner.as_run(job)).depths,
         "job": asked,
         "scaling": scaling,
         "advice": reason,

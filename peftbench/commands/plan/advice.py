@@ -74,6 +74,8 @@ def memory_advice(job: Options) -> str:
     savers = {
         "dropping --no-reshard-after-forward": job.no_reshard_after_forward,
         "a smaller --keep-gathered": job.keep_gathered not in (None, 0, "auto"),
+        "a smaller --keep-attention-blocks": (job.keep_attention_blocks or 0) > 1,
+        "--no-keep-attention": job.keep_attention,
         "--gradient-checkpointing": not (job.gradient_checkpointing or job.forward_only),
         "--loss chunked": job.loss == "stock" and job.kernels == "stock",
         "--activation-offload": could_take(job, activation_offload=True),

@@ -200,7 +200,7 @@ def project(x: Tensor, weight: Tensor, term: Term, bias: Tensor | None, skip: Te
     return sum_of_products([(x.contiguous(), weight)], (term.low * term.scale, term.b), False, bias, skip)
 
 
-def input_gradient(d_outs: Sequence[Tensor], weights: Sequence[Tensor], d_low: Any, stacked: Any) -> Tensor:
+def input_gradient(d_outs: Sequence[Tensor], weights: Sequence[Tensor], d_low: Tensor | None, stacked: Any) -> Tensor:
     """Of the input that up to three layers share. `d_low` may be None."""
     frozen = [(d_out.contiguous(), weight) for d_out, weight in zip(d_outs, weights, strict=True)]
     return sum_of_products(frozen, None if d_low is None else (d_low, stacked), True)

@@ -70,33 +70,33 @@ struct MaskedTerm {
     Dropout dropout;
 };
 
-INLINE Ranks own_ranks(const Ranks* matrix, int first_row, int rows) {
-    return matrix[min(first_row + lane() / 4, rows - 1) * 4 + lane() % 4];
-}
+// A term in a warp's 16 rows, from some column on.
+struct TermRows {
+    Mask mask;
+    Ranks upper, lower;
+    const Ranks* a_transposed;
+    int column, columns;
 
-// Adds the term to this thread's pairs in a warp's 16 rows and 64 columns. Returns their mask, a bit for each element.
-INLINE u32 add_term(u32* pairs, const MaskedTerm& term, int row, int column, Shape shape) {
-    Ranks upper = own_ranks(term.d_low, row, shape.rows);
-    Ranks lower = own_ranks(term.d_low, row + 8, shape.rows);
-    Mask mask = Mask::at(term.dropout, row, column);
-    u32 kept = 0;
-    UNROLL for (int block = 0; block < 8; block++) {
-        Ranks right = own_ranks(term.a_transposed, column + 8 * block, shape.columns);
+    static INLINE Ranks own_ranks(const Ranks* matrix, int first_row, int rows) {
+        return matrix[min(first_row + lane() / 4, rows - 1) * 4 + lane() % 4];
+    }
+
+    static INLINE TermRows at(const MaskedTerm& term, int row, int column, Shape shape) {
+        Ranks upper = own_ranks(term.d_low, row, shape.rows);
+        Ranks lower = own_ranks(term.d_low, row + 8, shape.rows);
+        return {Mask::at(term.dropout, row, column), upper, lower, term.a_transposed, column, shape.columns};
+    }
+
+    // To the four sums of that block of eight columns.
+    INLINE void add_to(float* sums, int block) const {
+        Ranks right = own_ranks(a_transposed, column + 8 * block, columns);
         float product[4] = {};
         UNROLL for (int pair = 0; pair < RANK_PAIRS; pair += 2) {
             u32 left[] = {upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]};
             mma(product, left, right[pair], right[pair + 1]);
         }
-        u32* own = pairs + 2 * block;
-        float sums[] = {first_of(own[0]), second_of(own[0]), first_of(own[1]), second_of(own[1])};
         UNROLL for (int index = 0; index < 4; index++) {
-            if (!mask.keeps(4 * block + index)) continue;
-            sums[index] += product[index];
-            kept |= 1u << (4 * block + index);
+            if (mask.keeps(4 * block + index)) sums[index] += product[index];
         }
-        own[0] = pack(sums[0], sums[1]);
-        own[1] = pack(sums[2], sums[3]);
     }
-    asm volatile("" : "+r"(kept));  // Or the compiler keeps the 32 comparisons in place of the word.
-    return kept;
-}
+};

@@ -34,8 +34,8 @@ INLINE u32 b_of(int matrix) { return low_of(3) + matrix * B_BYTES; }
 
 INLINE bool is_leader() { return threadIdx.x % WARPGROUP == 0; }
 
-// `d_hidden` is this thread's pairs of the chunk, in that half of the rows. `kept` is what `add_term` returns.
-INLINE void through_activation(const u32* d_hidden, int half, u32 kept) {
+// `d_hidden` is this thread's pairs of the chunk, in that half of the rows. With dropout it lacks down's `term`.
+INLINE void through_activation(const u32* d_hidden, int half, const TermRows& term) {
     int row = warp_row(half) + lane() % 16;
     u32 gate[CHUNK / 4], up[CHUNK / 4], hidden[CHUNK / 4];
     auto offset = [&](int block) { return row * ROW_BYTES + ((2 * block + lane() / 16) ^ (row % 8)) * 16; };
@@ -43,16 +43,21 @@ INLINE void through_activation(const u32* d_hidden, int half, u32 kept) {
         load_fragment(gate + 4 * block, chunk_of(GATE) + offset(block));
         load_fragment(up + 4 * block, chunk_of(UP) + offset(block));
     }
-    UNROLL for (int pair = 0; pair < CHUNK / 4; pair++) {
-        Activated first = activate(first_of(gate[pair]), first_of(up[pair]));
-        Activated second = activate(second_of(gate[pair]), second_of(up[pair]));
-        float d_first = first_of(d_hidden[pair]);
-        float d_second = second_of(d_hidden[pair]);
-        gate[pair] = pack(d_first * first.by_gate, d_second * second.by_gate);
-        up[pair] = pack(d_first * first.by_up, d_second * second.by_up);
-        if (DROPOUT && THIN_PRODUCTS && !(kept >> 2 * pair & 1)) first.value = 0;
-        if (DROPOUT && THIN_PRODUCTS && !(kept >> 2 * pair & 2)) second.value = 0;
-        hidden[pair] = pack(first.value, second.value);
+    UNROLL for (int block = 0; block < CHUNK / 8; block++) {
+        const u32* own = d_hidden + 2 * block;
+        float d_block[] = {first_of(own[0]), second_of(own[0]), first_of(own[1]), second_of(own[1])};
+        if (DROPOUT) term.add_to(d_block, block);
+        UNROLL for (int below = 0; below < 2; below++) {
+            int pair = 2 * block + below;
+            Activated first = activate(first_of(gate[pair]), first_of(up[pair]));
+            Activated second = activate(second_of(gate[pair]), second_of(up[pair]));
+            float d_first = d_block[2 * below];
+            float d_second = d_block[2 * below + 1];
+            gate[pair] = pack(d_first * first.by_gate, d_second * second.by_gate);
+            up[pair] = pack(d_first * first.by_up, d_second * second.by_up);
+            hidden[pair] = pack(first.value, second.value);
+            if (DROPOUT && THIN_PRODUCTS) hidden[pair] = term.mask.applied(hidden[pair], pair);
+        }
     }
     UNROLL for (int block = 0; block < CHUNK / 16; block++) {
         store_fragment(chunk_of(GATE) + offset(block), gate + 4 * block);
@@ -161,17 +166,12 @@ KERNEL gate_up_backward_matmul(
                 load_box(chunk_of(UP), up, tile.row, column, epilogue_barrier());
                 if (SLICES) load_thin(tile.row, column, 0);
             }
-            u32 kept[HALVES] = {};
-            if (DROPOUT) {  // While the copies are under way.
-                __syncwarp();
-                UNROLL for (int half = 0; half < HALVES; half++) {
-                    kept[half] = add_term(d_hidden[half], masked, tile.row + warp_row(half), column, {rows, columns});
-                }
-            }
             barrier_wait(epilogue_barrier(), loads++ % 2);
             __syncwarp();
             UNROLL for (int half = 0; half < HALVES; half++) {
-                through_activation(d_hidden[half], half, kept[half]);
+                TermRows term = {};
+                if (DROPOUT) term = TermRows::at(masked, tile.row + warp_row(half), column, {rows, columns});
+                through_activation(d_hidden[half], half, term);
                 // Registers have no index, so the next chunk moves up.
                 UNROLL for (int pair = 0; pair < (COLUMNS - CHUNK) / 4; pair++) {
                     d_hidden[half][pair] = d_hidden[half][pair + CHUNK / 4];

@@ -1,13 +1,15 @@
 """The flags that a plan tries. It leaves alone those that the user has fixed."""
 
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from peftbench.core.command_line import fast_defaults
 from peftbench.core.derived import ampere_flags, usual_adapter_dtype, why_no_graph
 from peftbench.core.fast import choose_lean
 from peftbench.core.flags import Json, as_flags
 from peftbench.core.hardware import Gpu
-from peftbench.core.options import FAST_CHOICES, FAST_OVERRIDES, FLAGS, FSDP2_OPTIONS, LONG_ROW, Options, altered
+from peftbench.core.options import FAST_CHOICES, FAST_OVERRIDES, FLAGS, FSDP2_OPTIONS, Options, altered
+from peftbench.core.spare_memory import blocks_to_keep_attention, has_long_rows
 from peftbench.core.validation import flag_conflicts
 
 from ..strategies import variant
@@ -98,16 +100,19 @@ def forms_of_rows(job: Options, fixed: Fixed, gpu: Gpu, is_plain: bool) -> list[
     return [*(form for form in forms if form != job), job]
 
 
-def memory_savers(job: Options, fixed: Fixed) -> Iterator[Options]:
-    """From the fastest to the one that needs least."""
+def memory_savers(job: Options, fixed: Fixed, model: Any) -> Iterator[Options]:
+    """From the fastest to the one that needs least, but with attention kept in some blocks after none and all."""
     yield job
     checkpointed = job if job.forward_only else changed(job, fixed, gradient_checkpointing=True)
-    if checkpointed.gradient_checkpointing and job.kernels == "fused" and job.seq_length >= LONG_ROW:
-        keeping = changed(checkpointed, fixed, keep_attention=True)
-        if keeping != checkpointed:
-            yield keeping
+    keeping = changed(checkpointed, fixed, keep_attention=True)
+    is_worth_keeping = checkpointed.gradient_checkpointing and job.kernels == "fused" and has_long_rows(job)
+    tries_keeping = is_worth_keeping and keeping != checkpointed
+    if tries_keeping:
+        yield keeping
     if checkpointed != job:
         yield checkpointed
+    if tries_keeping and (blocks := blocks_to_keep_attention(model, keeping)):
+        yield altered(keeping, keep_attention_blocks=blocks)
     offloaded = changed(checkpointed, fixed, activation_offload=True)
     if offloaded != checkpointed:
         yield offloaded

@@ -63,6 +63,12 @@ def could_gain_by_offloading(found: list[Way], gpus: int) -> bool:
     return not found or (bool(on_as_many) and all(way.link_share > 1 for way in on_as_many))
 
 
+def only_lean_fits(found: list[Way], gpus: int) -> bool:
+    """Only then is attention in some of the blocks worth its trace, which takes every layer."""
+    jobs = [way.job for way in found if way.job.devices == gpus]
+    return bool(jobs) and all(job.gradient_checkpointing and not job.keep_attention for job in jobs)
+
+
 class Model:
     """What is known of the model with its weights in one form. None of it depends on the kind of GPU."""
 
@@ -101,7 +107,9 @@ class Search:
         for gpus in sorted({*range(1, self.own.gpus_per_node), 1, *usual_counts}):
             if found and (gpus > self.own.most_gpus or gpus not in usual_counts):
                 continue
-            for saver in memory_savers(recipe, self.fixed):
+            for saver in memory_savers(recipe, self.fixed, self.model.blueprint.model):
+                if saver.keep_attention_blocks != recipe.keep_attention_blocks and not only_lean_fits(found, gpus):
+                    continue
                 if saver.activation_offload != recipe.activation_offload and not could_gain_by_offloading(found, gpus):
                     break
                 for layout in layouts_on(saver, self.fixed, gpus, self.own.gpus_per_node):

@@ -6,6 +6,7 @@ import shlex
 from peftbench.core.command_line import changed_options
 from peftbench.core.flags import Json, as_flags
 from peftbench.core.options import FAST_CHOICES, Options, altered
+from peftbench.core.spare_memory import gains_by_keeping_attention
 
 from ..advice import launch_command
 from ..strategies import strategy_name
@@ -52,6 +53,11 @@ def choice_row(choice: Choice, chooser: Chooser) -> Json:
     }
 
 
+def fast_could_add_attention(job: Options) -> bool:
+    """The peak and the hours of a way are those without."""
+    return job.fast and job.kernels == "fused" and gains_by_keeping_attention(job) and not job.keep_attention
+
+
 def short_flags(choice: Choice, chooser: Chooser) -> list[str]:
     """Those that the plan chose, each with its value. --fast stands for its recipe, as it does in a run."""
     job: Options = choice.way.job
@@ -65,6 +71,8 @@ def short_flags(choice: Choice, chooser: Chooser) -> list[str]:
         unsaid.update(FAST_CHOICES)
     changed = changed_options(job)
     flags = [shlex.join(as_flags({name: changed[name]})) for name in TRIED if name in changed.keys() - unsaid]
+    if "keep_attention" not in unsaid and fast_could_add_attention(job):
+        flags.append("--no-keep-attention")
     return ["--fast", *flags] if job.fast else flags
 
 
