@@ -8650,9 +8650,9 @@ ROUTED_TENSORS = 4  # As wide as the stream, for each expert of a token.
 STATE_BYTES = 16  # For a trained element: its gradient, Adam's moments and a copy to reduce, all as if in float32.
 DECODED_BLOCKS = 4  # A 4-bit block, once it is decoded.
 HEAD_BYTES = 2**31  # The logits of one chunk.
-# Whoever checkpoints wants a low peak. So --fast spends on attention's output at most a share of what the weights and
-# the blocks' inputs take, or a small amount if that is more.
-ATTENTION_SHARE = 0.25
+# Whoever checkpoints wants a low peak. So attention's output may raise it by a share of what the weights and the
+# blocks' inputs take, or by a small amount if that is more.
+ATTENTION_SHARE = 0.2
 SMALL_BYTES = 3 * 2**30
 
 
@@ -8708,9 +8708,9 @@ def blocks_to_keep_attention(model: Any, options: Options) -> int | None:
     inputs = tokens * sum(2 * layer.hidden_size for layer in text.per_layer_config)
     weights = sum(map(tensor_bytes, weight_groups(model)))
     budget = max(ATTENTION_SHARE * (weights + inputs), SMALL_BYTES)
-    totals = list(itertools.accumulate(reversed(attention_bytes(text))))
-    count = sum(tokens * total <= budget for total in totals)
-    return None if count == len(totals) else max(count, 1)  # The last block's is there at the peak anyway.
+    *earlier, _ = attention_bytes(text)  # The last block's is there at the peak anyway.
+    affordable = sum(tokens * total <= budget for total in itertools.accumulate(reversed(earlier)))
+    return None if affordable == len(earlier) else affordable + 1
 
 
 def has_long_rows(options: Options) -> bool:

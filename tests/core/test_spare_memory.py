@@ -42,15 +42,15 @@ def test_llama_8b_keeps_attention_where_it_was_measured_to_fit_and_not_at_four_t
 @pytest.mark.parametrize(
     ("flags", "blocks"),
     [
-        ("--seq-length 16384", None),
-        ("--seq-length 32768", 22),  # A quarter of 15.04 and 8 GiB, at 260 MiB for a block.
-        ("--seq-length 32768 --simulate-world-size 8", 22),
-        ("--seq-length 8192 --mbs 8", 15),
-        ("--seq-length 32768 --fixed-num-hidden-layers 7", None),  # That is over a quarter, but under 3 GiB.
+        ("--seq-length 12288", None),
+        ("--seq-length 32768", 19),  # The last, and a fifth of 15.04 and 8 GiB at 260 MiB for each.
+        ("--seq-length 32768 --simulate-world-size 8", 19),
+        ("--seq-length 8192 --mbs 8", 13),
+        ("--seq-length 32768 --fixed-num-hidden-layers 7", None),  # That is over a fifth, but under 3 GiB.
         ("--seq-length 32768 --model Qwen/Qwen3.5-9B", None),  # Only every fourth block has softmax attention.
     ],
 )
-def test_attentions_output_gets_a_quarter_of_what_the_weights_and_the_blocks_inputs_take(flags, blocks):
+def test_attentions_output_gets_a_fifth_of_what_the_weights_and_the_blocks_inputs_take(flags, blocks):
     job = options_for(f"{LLAMA} --dtype bfloat16 --gradient-checkpointing {flags}")
     chosen = Extras(FAST_EXTRAS, meta_model_for(job)).added_to(job, 79.2 * GIB)
     assert (chosen.keep_attention, chosen.keep_attention_blocks) == (True, blocks)
