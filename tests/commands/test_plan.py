@@ -334,3 +334,12 @@ def test_rings_that_leave_a_node_share_its_network(shards, replicas, kind):
     one = Collective(kind, rings.shape[1], 1e15)
     job = Options(strategy="fsdp2", devices=ranks.size, shard_size=shards)
     assert Links(8, 100.0, 40.0).seconds([one], job) == pytest.approx(one.sent / (40 / leaving if leaving else 100))
+
+
+@pytest.mark.parametrize(("length", "measured_gib"), [(32768, 25.88), (131072, 57.49)])
+def test_long_rows_peak_in_attentions_backward_pass_as_they_did_on_an_h100(length, measured_gib):
+    pytest.importorskip("triton")
+    flags = f"--model meta-llama/Llama-3.1-8B --seq-length {length} --kernels fused --gradient-checkpointing"
+    own, job = plan.read_arguments(flags.split())
+    peak = plan.planner.make_planner(own, job, {"warnings": []}).memory(job)["peak_bytes"]
+    assert peak / 2**30 == pytest.approx(measured_gib, rel=0.01)

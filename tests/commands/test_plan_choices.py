@@ -201,7 +201,7 @@ def test_attention_is_kept_in_some_blocks_where_all_do_not_fit_and_a_row_without
         )
         return choice_with(result, "h100", "fastest")
 
-    some, none = fastest(10.75), fastest(9.9)
+    some, none = fastest(10.88), fastest(9.9)
     assert some["flags"] == ["--fast", "--keep-attention", "--keep-attention-blocks 5"]
     assert none["flags"] == ["--fast", "--no-keep-attention"]
     assert some["hours_low"] < none["hours_low"]

@@ -88,6 +88,20 @@ def attention_as_on_a_gpu(math_only: bool) -> Patch:
     return patch.object(F, "scaled_dot_product_attention", attention)
 
 
+def workspace_bytes(operator: Any, arguments: Any) -> int:
+    """What a GPU's attention holds during its backward pass in 16 bits, and a CPU's does not.
+
+    It sums the query's gradient in float32. Grouped keys and values get a gradient for each query head first.
+    """
+    if operator is not torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
+        return 0
+    _, query, key, *_ = arguments
+    if query.dtype == torch.float32:
+        return 0
+    is_grouped = key.shape[1] < query.shape[1]
+    return query.numel() * torch.float32.itemsize + is_grouped * 2 * query.nbytes
+
+
 class FlexMemory(torch.autograd.Function):
     """Allocates and keeps what flex_attention does, and computes nothing."""
 

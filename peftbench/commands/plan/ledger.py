@@ -16,7 +16,13 @@ from torch.distributed.tensor import DTensor
 from peftbench.addons import DryRun
 from peftbench.core.parallel.sharding import FakeCollectives, use_collectives
 
-from ..compat.fake_tensors import TorchDispatchMode, local_storage, watching_resizes, writes_an_argument
+from ..compat.fake_tensors import (
+    TorchDispatchMode,
+    local_storage,
+    watching_resizes,
+    workspace_bytes,
+    writes_an_argument,
+)
 from .meter import Meter
 
 COMPONENTS = ("weights", "gradients", "optimizer", "gathered", "activations", "logits")
@@ -61,6 +67,8 @@ class Ledger(TorchDispatchMode):
             is_logits = tensor.shape[-1:] == (self.vocabulary,)
             component = LOGITS if is_logits else ACTIVATIONS
             self.note(tensor.untyped_storage(), HOST if tensor.device.type == DryRun.HOST else component)
+        if size := workspace_bytes(function, args):
+            self.note_workspace(size)
         if outputs or writes_an_argument(function):
             self.meter.count_operator(function, tensors_in([args, *(kwargs or {}).values()]), outputs)
         return output
@@ -78,6 +86,12 @@ class Ledger(TorchDispatchMode):
             self.changes.append((allocation.number, size - allocation.size))
             allocation.size = size
         return allocation.number
+
+    def note_workspace(self, size: int) -> None:
+        """It lives only while its operator runs."""
+        number = len(self.components)
+        self.components.append(ACTIVATIONS)
+        self.changes += [(number, size), (number, -size)]
 
     def release(self, key: int) -> None:
         allocation = self.live.pop(key)
