@@ -907,6 +907,10 @@ def could_keep_gathered(options: Options) -> bool:
     return shard_count(options) > 1 and not is_ruled_out
 
 
+def checkpointed_count(options: Options, blocks: int) -> int:
+    return min(options.checkpoint_blocks or blocks, blocks) if options.gradient_checkpointing else 0
+
+
 def keeping_attention(blocks: list[Any], options: Options) -> list[Any]:
     """Those of the checkpointed blocks on which --keep-attention acts. The backward pass frees the last ones first."""
     count = options.keep_attention_blocks or len(blocks)
@@ -2093,8 +2097,7 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
             "To leave steps out of the timing, use --skip-iters.",
         )
     if o.keep_attention_blocks:
-        layers = report.result["model"]["layers"]
-        checkpointed = min(o.checkpoint_blocks or layers, layers)
+        checkpointed = checkpointed_count(o, report.result["model"]["layers"])
         if o.keep_attention_blocks > checkpointed:
             message = f"--keep-attention-blocks is {o.keep_attention_blocks}, but only {checkpointed} are checkpointed."
             report.warn("flag_unused", f"{message} All of them keep it, as with --keep-attention.")
@@ -6066,7 +6069,7 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
         scope = "block"
         compiler.fallbacks.append("to one graph a block: thunder.jit cannot trace a whole transformers model")
     blocks = find_blocks(model)
-    recomputed = blocks[: options.checkpoint_blocks] if options.gradient_checkpointing else []
+    recomputed = blocks[: checkpointed_count(options, len(blocks))]
     keeping = keeping_attention(recomputed, options) if options.keep_attention else []
     for block in blocks:  # The last ones keep their activations, which the backward pass frees first.
         block.forward = wrap_block(block.forward, compiler if scope == "block" else None, block in recomputed)

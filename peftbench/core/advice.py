@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .command_line import changed_options
-from .derived import ampere_flags, job_size, shard_count
+from .derived import ampere_flags, checkpointed_count, job_size, shard_count
 from .flags import flag_name
 from .options import Options, altered
 from .result import CheckSection, ModelSection, Report, StepRecord, WarningRecord, timed_steps
@@ -55,8 +55,7 @@ def warn_about_idle_flags(o: Options, report: Report) -> None:
             "To leave steps out of the timing, use --skip-iters.",
         )
     if o.keep_attention_blocks:
-        layers = report.result["model"]["layers"]
-        checkpointed = min(o.checkpoint_blocks or layers, layers)
+        checkpointed = checkpointed_count(o, report.result["model"]["layers"])
         if o.keep_attention_blocks > checkpointed:
             message = f"--keep-attention-blocks is {o.keep_attention_blocks}, but only {checkpointed} are checkpointed."
             report.warn("flag_unused", f"{message} All of them keep it, as with --keep-attention.")

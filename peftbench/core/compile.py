@@ -45,7 +45,7 @@ from .compat.transformers import (
     takes_experts_functions,
 )
 from .data.load import BUCKETS
-from .derived import keeping_attention, uses_varlen
+from .derived import checkpointed_count, keeping_attention, uses_varlen
 from .errors import InputError, first_line
 from .flags import Json
 from .model.experts import routed_experts
@@ -233,7 +233,7 @@ def checkpoint_and_compile(model: Any, compiler: Compiler, options: Options) -> 
         scope = "block"
         compiler.fallbacks.append("to one graph a block: thunder.jit cannot trace a whole transformers model")
     blocks = find_blocks(model)
-    recomputed = blocks[: options.checkpoint_blocks] if options.gradient_checkpointing else []
+    recomputed = blocks[: checkpointed_count(options, len(blocks))]
     keeping = keeping_attention(recomputed, options) if options.keep_attention else []
     for block in blocks:  # The last ones keep their activations, which the backward pass frees first.
         block.forward = wrap_block(block.forward, compiler if scope == "block" else None, block in recomputed)

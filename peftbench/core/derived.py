@@ -68,6 +68,10 @@ def could_keep_gathered(options: Options) -> bool:
     return shard_count(options) > 1 and not is_ruled_out
 
 
+def checkpointed_count(options: Options, blocks: int) -> int:
+    return min(options.checkpoint_blocks or blocks, blocks) if options.gradient_checkpointing else 0
+
+
 def keeping_attention(blocks: list[Any], options: Options) -> list[Any]:
     """Those of the checkpointed blocks on which --keep-attention acts. The backward pass frees the last ones first."""
     count = options.keep_attention_blocks or len(blocks)

@@ -117,7 +117,6 @@ def chosen(monkeypatch, tmp_path):
 
 FUSED = "--jit-backend eager --loss stock --kernels fused"
 LONG = "--gradient-checkpointing --seq-length 8192"
-ONE_BLOCK = "--keep-attention-blocks 1"
 COMPILED = "--jit-backend inductor --loss chunked --kernels stock"
 
 

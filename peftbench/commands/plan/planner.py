@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from peftbench.core.derived import averages_after_backward, job_size, shard_count
+from peftbench.core.derived import averages_after_backward, checkpointed_count, job_size, shard_count
 from peftbench.core.environment import new_report
 from peftbench.core.file_account import record_config_file
 from peftbench.core.flags import Json
@@ -189,7 +189,7 @@ def assumed_mfu(own: argparse.Namespace, job: Options) -> float | None:
 
 def recomputed_share(job: Options, layers: int) -> float:
     """Of the blocks."""
-    return min(job.checkpoint_blocks or layers, layers) / layers if job.gradient_checkpointing else 0
+    return checkpointed_count(job, layers) / layers
 
 
 def rate_at_mfu(mfu: float, gpu: Gpu, blueprint: Blueprint, job: Options, report: Report) -> float | None:
